@@ -1,0 +1,123 @@
+"""What the launchers share: argument checks, facts about the device, and the choice of a launch configuration."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+
+LOG2_E = math.log2(math.e)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+Config = TypeVar("Config")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int
+    """80 for sm_80, 90 for sm_90."""
+    multiprocessors: int
+
+
+@dataclass
+class Overrides:
+    """How a test steers the launchers. Process-wide, because autograd runs backward passes on threads of its own."""
+
+    gpu: Gpu | None = None
+    """What CPU tensors stand for, under the interpreter or when compiling without a GPU."""
+    choice: Callable[[Sequence[Any]], Any] | None = None
+    """Picks among the candidates of every `choose`."""
+
+
+overrides = Overrides()
+
+
+def choose(candidates: Sequence[Config], best: int = 0) -> Config:
+    """Picks a launch configuration. Every candidate must be right for this call: the suite forces each in turn."""
+    return candidates[best] if overrides.choice is None else overrides.choice(candidates)
+
+
+def gpu_of(tensor: Tensor) -> Gpu:
+    if tensor.is_cuda:
+        return _cuda_gpu(tensor.device.index)
+    # Few multiprocessors, so that persistent loops go round on small cases.
+    return overrides.gpu or Gpu(capability=90, multiprocessors=3)
+
+
+@functools.cache
+def _cuda_gpu(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Makes Triton launch on the tensor's device, and on that device's current stream."""
+    if tensor.is_cuda:
+        return torch.cuda.device(tensor.device.index)
+    if overrides.gpu is None and not triton.knobs.runtime.interpret:
+        raise ValueError(f"the inputs must be on a CUDA device, not {tensor.device}, unless Triton is interpreting")
+    return contextlib.nullcontext()
+
+
+def check_tensors(**tensors: tuple[Tensor, int]) -> None:
+    """Checks `name=(tensor, rank)` pairs: the ranks, one supported dtype and one device."""
+    first_name, (first, _) = next(iter(tensors.items()))
+    for name, (tensor, rank) in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.dim() != rank:
+            raise ValueError(f"{name} must have {rank} dimensions, not shape {tuple(tensor.shape)}")
+        if tensor.dtype not in DTYPES:
+            raise TypeError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}")
+        if tensor.dtype != first.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
+
+
+def check_head_dim(name: str, dim: int) -> None:
+    if dim % 8 or not 8 <= dim <= 256:
+        raise ValueError(f"the head dimension of {name} must be a multiple of 8 from 8 to 256, not {dim}")
+
+
+def check_head_groups(query_heads: int, key_heads: int) -> None:
+    if query_heads % key_heads if key_heads else query_heads:
+        raise ValueError(f"the {key_heads} heads of k must divide the {query_heads} heads of q")
+
+
+def check_number(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
+def resolve_scale(scale: float | None, dim: int) -> float:
+    return dim**-0.5 if scale is None else check_number("scale", scale)
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor itself if its rows are dense and start on 16-byte boundaries, else a contiguous copy.
+
+    Vector loads and TMA need such rows, and one layout spares a compilation for each unusual one.
+    """
+    *outer, inner = tensor.stride()
+    per_vector = 16 // tensor.element_size()
+    if inner == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % per_vector for stride in outer):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def forbid_backward(operator: Any, name: str) -> None:
+    """Makes a backward pass through a forward-only custom operator raise, where it would drop gradients silently."""
+
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(f"{name} is forward only: it has no backward pass")
+
+    operator.register_autograd(backward)

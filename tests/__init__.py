@@ -1,0 +1,1 @@
+"""The kernel suite: a module for each kernel, with its spec, cases and properties."""

@@ -1,0 +1,1 @@
+"""Thin adapters that give other people's kernels our signatures."""
