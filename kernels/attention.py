@@ -1,0 +1,86 @@
+"""Dense or causal softmax attention with grouped heads, and the choice among its forward back ends.
+
+    q [B,Sq,Hq,D]    k, v [B,Sk,Hk,D]    out [B,Sq,Hq,D]    lse [B,Hq,Sq]
+
+    s_ij = scale q_i·k_j        lse_i = ln Σ_j exp s_ij        out_i = Σ_j exp(s_ij − lse_i) v_j
+
+Query head h uses key head ⌊h / (Hq/Hk)⌋. A causal query i sees keys j ≤ i + Sk − Sq. All back ends share one backward
+pass.
+"""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from kernelgate.kernels import attention_forward
+from kernelgate.kernels._helpers import aligned, gpu_of, on_device_of, resolve_scale
+from kernelgate.kernels.attention_backward import register_backward
+from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
+
+BACKENDS = ("triton", "triton_ws", "tilelang")
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns out, and with `return_lse` also the float32 lse, which carries no gradient.
+
+    A query that sees nothing gives 0 and an lse of −∞. `scale` defaults to D^−½. `backend` defaults to the fastest that
+    fits the call; one that is named and doesn't fit raises `NotImplementedError`.
+    """
+    check_qkv(q, k, v)
+    for name, flag in (("causal", causal), ("return_lse", return_lse)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}")
+    out, lse = _attention(q, k, v, causal, resolve_scale(scale, q.shape[3]), backend)
+    return (out, lse) if return_lse else out
+
+
+@torch.library.custom_op("kernelgate::attention", mutates_args=())
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    if not q.numel() or not k.numel():
+        return blank_outputs(q)
+    with on_device_of(q):
+        q, k, v = aligned(q), aligned(k), aligned(v)
+        if (
+            backend is None
+            and gpu_of(q).capability == 90
+            and not _module("triton_ws").unsupported(q, k, v, causal, scale)
+        ):
+            backend = "triton_ws"
+        elif backend is None or backend == "triton":
+            return attention_forward.forward(q, k, v, *_window(causal), scale)
+        elif reason := _module(backend).unsupported(q, k, v, causal, scale):
+            raise NotImplementedError(f"backend {backend!r} can't take this call: {reason}")
+        return _module(backend).forward(q, k, v, causal, scale)
+
+
+def _module(backend: str) -> ModuleType:
+    """Imported on first use: TileLang is optional, and Gluon is of no use on most GPUs."""
+    if backend == "triton_ws":
+        import kernelgate.kernels.attention_ws as warp_specialised
+
+        return warp_specialised
+    import kernelgate.kernels.attention_tilelang as tilelang
+
+    return tilelang
+
+
+def _window(causal: bool) -> tuple[None, int | None]:
+    return None, 0 if causal else None
+
+
+_attention.register_fake(lambda q, *_: empty_outputs(q))
+register_backward(_attention, lambda causal, scale, _: (*_window(causal), scale))

@@ -1,0 +1,209 @@
+"""The backward pass of banded attention, for every back end of `attention` and for `sliding_window`.
+
+With g = ∂out, p = exp(scale q·k − lse) inside the band, and δ = Σ_d g·out for each query:
+
+    ds = p (g·v − δ)        ∂q = scale Σ_keys ds k        ∂k = scale Σ_queries ds q        ∂v = Σ_queries p g
+
+One kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of five,
+but every sum has one owner and one order, so the bits are the same on every call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_device_of
+from kernelgate.kernels.attention_tiles import (
+    Tiling,
+    band,
+    grid_over,
+    heads_in_cache,
+    load_tile,
+    locate,
+    mask_band,
+    padded_dim,
+    store_tile,
+    tiles_of,
+)
+
+_LOG2_E = tl.constexpr(LOG2_E)
+_SIZES = ["queries", "keys", "heads", "group", "interleaved", "low", "high"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _query_gradient(
+    q_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    g_tiles: tl.tensor_descriptor,
+    out_tiles: tl.tensor_descriptor,
+    dq_tiles: tl.tensor_descriptor,
+    lse_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    interleaved: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Writes ∂q, and δ for the kernel that follows."""
+    batch, head, query = locate(queries, heads, interleaved, ROWS, DESCENDING=True)
+    key_head = head // group
+    rows = query + tl.arange(0, ROWS)
+    row_offsets = (batch * heads + head).to(tl.int64) * queries + rows
+    log2_lse = tl.load(lse_ptr + row_offsets, rows < queries) * _LOG2_E
+    g = load_tile(g_tiles, batch, query, head)
+    delta = tl.sum(g.to(tl.float32) * load_tile(out_tiles, batch, query, head), 1)
+    tl.store(delta_ptr + row_offsets[:, None] * 2 + tl.arange(0, 2), tl.join(log2_lse, delta), rows[:, None] < queries)
+    q = load_tile(q_tiles, batch, query, head)
+
+    dq = tl.zeros(q.shape, tl.float32)
+    for key in range(tl.maximum(query + low, 0), tl.minimum(query + ROWS + high, keys), COLUMNS):
+        k = load_tile(k_tiles, batch, key, key_head)
+        v = load_tile(v_tiles, batch, key, key_head)
+        scores = tl.dot(q, k.T, input_precision="ieee")
+        dp = tl.dot(g, v.T, input_precision="ieee")
+        p = mask_band(tl.exp2(scores * (scale * _LOG2_E) - log2_lse[:, None]), query, key, low, high, keys, 0.0)
+        dq = tl.dot((p * (dp - delta[:, None])).to(k.dtype), k, dq, input_precision="ieee")
+    store_tile(dq_tiles, batch, query, head, dq * scale)
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def _key_gradients(
+    q_tiles: tl.tensor_descriptor,
+    k_tiles: tl.tensor_descriptor,
+    v_tiles: tl.tensor_descriptor,
+    g_tiles: tl.tensor_descriptor,
+    dk_tiles: tl.tensor_descriptor,
+    dv_tiles: tl.tensor_descriptor,
+    lse_ptr: tl.tensor,
+    delta_ptr: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    interleaved: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Writes ∂k and ∂v. Its tiles have keys for rows, so the band is mirrored, and p and ds need no transposing."""
+    batch, key_head, key = locate(keys, heads // group, interleaved, ROWS, DESCENDING=False)
+    k = load_tile(k_tiles, batch, key, key_head)
+    v = load_tile(v_tiles, batch, key, key_head)
+
+    dk = tl.zeros(k.shape, tl.float32)
+    dv = tl.zeros(v.shape, tl.float32)
+    for member in range(group):
+        head = key_head * group + member
+        head_offset = (batch * heads + head).to(tl.int64) * queries
+        for query in range(tl.maximum(key - high, 0), tl.minimum(key + ROWS - low, queries), COLUMNS):
+            q = load_tile(q_tiles, batch, query, head)
+            g = load_tile(g_tiles, batch, query, head)
+            columns = query + tl.arange(0, COLUMNS)
+            log2_lse, delta = tl.load(
+                delta_ptr + (head_offset + columns[:, None]) * 2 + tl.arange(0, 2), columns[:, None] < queries, 0.0
+            ).split()
+            scores = tl.dot(k, q.T, input_precision="ieee")
+            dp = tl.dot(v, g.T, input_precision="ieee")
+            p = tl.exp2(scores * (scale * _LOG2_E) - log2_lse[None, :])
+            p = mask_band(p, key, query, -high, -low, queries, 0.0)
+            dv = tl.dot(p.to(g.dtype), g, dv, input_precision="ieee")
+            dk = tl.dot((p * (dp - delta[None, :])).to(q.dtype), q, dk, input_precision="ieee")
+    store_tile(dk_tiles, batch, key, key_head, dk * scale)
+    store_tile(dv_tiles, batch, key, key_head, dv)
+
+
+def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
+    """For the kernel that owns queries, and for the one that owns keys."""
+    dim = padded_dim(q)
+    if q.dtype == torch.float32:
+        tiling = Tiling(32, 32, 4, 2) if dim <= 64 else Tiling(16, 16, 8, 1)
+        return choose([(tiling, tiling)])
+    if dim == 256:
+        return choose([(Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2))])
+    if dim == 128 and gpu_of(q).capability == 90:
+        return choose([(Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2))])
+    return choose([(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2))])
+
+
+@torch.library.custom_op("kernelgate::attention_backward", mutates_args=())
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    g: Tensor,
+    left: int | None,
+    right: int | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous (∂q, ∂k, ∂v), given the forward pass's out and lse."""
+    dq, dk, dv = _empty_gradients(q, k, v)
+    if not q.numel() or not k.numel():
+        return dq.zero_(), dk.zero_(), dv.zero_()
+
+    q, k, v, out, g = map(aligned, (q, k, v, out, g))
+    lse = lse.contiguous()
+    delta = lse.new_empty((*lse.shape, 2))
+    _, queries, heads, _ = q.shape
+    _, keys, key_heads, _ = k.shape
+    low, high = band(queries, keys, left, right)
+    sizes = (queries, keys, heads, heads // key_heads)
+    for_queries, for_keys = _tilings(q)
+    with on_device_of(q):
+        rows, columns, warps, stages = for_queries
+        _query_gradient[grid_over(q, rows)](
+            *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),
+            *(tiles_of(out, rows), tiles_of(dq, rows), lse, delta),
+            *(*sizes, heads_in_cache(k, low, high), low, high, scale),
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=warps,
+            num_stages=stages,
+        )
+        rows, columns, warps, stages = for_keys
+        _key_gradients[grid_over(k, rows)](
+            *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
+            *(tiles_of(dk, rows), tiles_of(dv, rows), lse, delta),
+            *(*sizes, heads_in_cache(q, low, high), low, high, scale),
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=warps,
+            num_stages=stages,
+        )
+    return dq, dk, dv
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+attention_backward.register_fake(_empty_gradients)
+
+
+def register_backward(operator: Any, settings: Callable[..., tuple[int | None, int | None, float]]) -> None:
+    """Makes `operator(q, k, v, *rest) -> (out, lse)` differentiable. `settings(*rest)` is (left, right, scale)."""
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:3], *output)
+        ctx.mark_non_differentiable(output[1])
+        ctx.rest = inputs[3:]
+
+    def backward(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse = ctx.saved_tensors
+        return *attention_backward(q, k, v, out, lse, g, *settings(*ctx.rest)), *(None for _ in ctx.rest)
+
+    operator.register_autograd(backward, setup_context=save)

@@ -1,0 +1,151 @@
+"""What the banded attention kernels share: which keys a query sees, and how tiles are found, loaded and masked.
+
+Dense, causal and windowed attention differ only in a band: query i sees key j when low ≤ j − i ≤ high. The band is a
+run-time argument, so one compiled kernel serves them all. Tiles move through tensor descriptors, which clip them at
+the end of the sequence and of the head dimension, and which use 64-bit offsets.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernelgate.kernels._helpers import LOG2_E, aligned, check_head_dim, check_head_groups, check_tensors, gpu_of
+
+# For each multiprocessor, about half of its share of a recent GPU's L2 cache.
+_CACHED_BYTES = 192 * 2**10
+_LN_2 = tl.constexpr(math.log(2))
+
+
+class Tiling(NamedTuple):
+    """A program owns `rows` tokens, and walks over the other side's tokens `columns` at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def locate(length: tl.tensor, heads: tl.tensor, interleaved: tl.tensor, ROWS: tl.constexpr, DESCENDING: tl.constexpr):  # type: ignore[no-untyped-def]
+    """This program's batch, head and first row.
+
+    Programs take `interleaved` heads at a time, tile by tile. So those heads stay in the cache, and the long tiles of
+    a causal band, which are at one end of the sequence, can all start before the short ones.
+    """
+    tiles = tl.cdiv(length, ROWS)
+    first_head = tl.program_id(0) // tiles // interleaved * interleaved
+    width = tl.minimum(interleaved, tl.num_programs(0) // tiles - first_head)
+    place = tl.program_id(0) - first_head * tiles
+    tile = place // width
+    if DESCENDING:
+        tile = tiles - 1 - tile
+    batch_head = first_head + place % width
+    return batch_head // heads, batch_head % heads, tile * ROWS
+
+
+@triton.jit
+def load_tile(tensor: tl.tensor_descriptor, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return tensor.load([batch, head, token, 0]).reshape(tensor.block_shape[2], tensor.block_shape[3])
+
+
+@triton.jit
+def store_tile(
+    tensor: tl.tensor_descriptor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, tile: tl.tensor
+) -> None:
+    tensor.store([batch, head, token, 0], tile.to(tensor.dtype).reshape(tensor.block_shape))
+
+
+@triton.jit
+def store_lse(
+    lse_ptr: tl.tensor, batch_head: tl.tensor, query: tl.tensor, queries: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> None:
+    """Stores ln(2^peak · total) for a tile's rows."""
+    rows = query + tl.arange(0, peak.shape[0])
+    tl.store(lse_ptr + batch_head.to(tl.int64) * queries + rows, (peak + tl.log2(total)) * _LN_2, rows < queries)
+
+
+@triton.jit
+def mask_band(
+    tile: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    columns: tl.tensor,
+    fill: tl.constexpr,
+) -> tl.tensor:
+    """Fills what is outside the band or beyond `columns`, in a tile whose first entry is (row, column)."""
+    # Most tiles of a wide band lie wholly inside it, and skip the comparisons.
+    if (column < row + tile.shape[0] - 1 + low) | (column + tile.shape[1] - 1 > tl.minimum(row + high, columns - 1)):
+        rows = row + tl.arange(0, tile.shape[0])[:, None]
+        first = rows + low - column
+        last = tl.minimum(rows + high, columns - 1) - column
+        offsets = tl.arange(0, tile.shape[1])[None, :]
+        tile = tl.where((offsets >= first) & (offsets <= last), tile, fill)
+    return tile
+
+
+def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_tensors(q=(q, 4), k=(k, 4), v=(v, 4))
+    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
+        raise ValueError(f"k {tuple(k.shape)} must have the batch size and head dimension of q {tuple(q.shape)}")
+    if v.shape != k.shape:
+        raise ValueError(f"v {tuple(v.shape)} must have the shape of k {tuple(k.shape)}")
+    check_head_dim("q", q.shape[3])
+    check_head_groups(q.shape[2], k.shape[2])
+
+
+def empty_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Contiguous out [B,Sq,Hq,D] and lse [B,Hq,Sq]."""
+    batch, queries, heads, _ = q.shape
+    return q.new_empty(q.shape), q.new_empty((batch, heads, queries), dtype=torch.float32)
+
+
+def blank_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
+    """(out, lse) of queries that see nothing."""
+    out, lse = empty_outputs(q)
+    return out.zero_(), lse.fill_(-math.inf)
+
+
+def positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """q and a positive λ that give the same logits. The least normal number stands in for zero.
+
+    A forward kernel masks and takes the maximum before it scales, which saves a multiplication for each score.
+    """
+    return aligned(-q) if scale < 0 else q, max(abs(scale) * LOG2_E, 2.0**-126)
+
+
+def band(queries: int, keys: int, left: int | None, right: int | None) -> tuple[int, int]:
+    """(low, high) for a window round the diagonal that ends at the last query and key. None is no limit."""
+    low = -queries if left is None else max(keys - queries - left, -queries)
+    high = keys if right is None else min(keys - queries + right, keys)
+    return low, high
+
+
+def padded_dim(tensor: Tensor) -> int:
+    return max(32, 1 << (tensor.shape[3] - 1).bit_length())
+
+
+def tiles_of(tensor: Tensor, tokens: int) -> TensorDescriptor:
+    """Describes an aligned [B,S,H,D] tensor as tiles of `tokens` rows of one head."""
+    batch, length, heads, dim = tensor.shape
+    batch_stride, token_stride, head_stride, _ = tensor.stride()
+    strides = [batch_stride, head_stride, token_stride, 1]
+    return TensorDescriptor(tensor, [batch, heads, length, dim], strides, [1, 1, tokens, padded_dim(tensor)])
+
+
+def grid_over(tensor: Tensor, tokens: int) -> tuple[int]:
+    batch, length, heads, _ = tensor.shape
+    return (batch * heads * -(-length // tokens),)
+
+
+def heads_in_cache(tensor: Tensor, low: int, high: int) -> int:
+    """For how many heads the cache holds what a band shows of two tensors like this one."""
+    _, length, _, dim = tensor.shape
+    shown = 2 * min(length, high - low + 1) * dim * tensor.element_size()
+    return max(1, gpu_of(tensor).multiprocessors * _CACHED_BYTES // shown)

@@ -1,0 +1,87 @@
+"""Softmax attention over a band of keys: the formula behind `attention` and `sliding_window`, a block at a time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernelgate.references._helpers import true_float32
+
+_BLOCK_ROWS = 512
+_BLOCK_SCORES = 2**24
+
+
+@dataclass(frozen=True)
+class Band:
+    """Query i sees key j when low ≤ j − i ≤ high."""
+
+    low: int
+    high: int
+
+    @property
+    def width(self) -> int:
+        return self.high - self.low + 1
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some rows of some slices, with all the keys that they see. `rows` and `keys` index folded tensors."""
+
+    rows: tuple[slice, slice]
+    keys: tuple[slice, slice]
+    visible: Tensor
+    logits: Tensor
+    """−∞ where the key isn't visible."""
+    p: Tensor
+
+
+def fold(tensor: Tensor, key_heads: int) -> Tensor:
+    """[B,S,H,D] → [B·Hk, S·H/Hk, D]: a slice for each key head, whose rows are all the queries that use it."""
+    return tensor.unflatten(2, (key_heads, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)
+
+
+def unfold(folded: Tensor, like: Tensor) -> Tensor:
+    """Undoes `fold(like)`, whatever the size of the last dimension."""
+    batch, length, heads, _ = like.shape
+    key_heads = len(folded) // batch
+    return folded.reshape(batch, key_heads, length, heads // key_heads, -1).transpose(1, 2).flatten(2, 3)
+
+
+def resolve_scale(scale: float | None, q: Tensor) -> float:
+    return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
+
+
+def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
+    """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
+    positions = positions.repeat_interleave(q.shape[1] // len(positions))
+    for start in range(0, len(positions), _BLOCK_ROWS):
+        rows = slice(start, start + _BLOCK_ROWS)
+        here = positions[rows]
+        first = max(int(here[0]) + band.low, 0)
+        end = max(min(int(here[-1]) + band.high + 1, k.shape[1]), first + 1)
+        distance = torch.arange(first, end, device=q.device) - here.to(q.device)[:, None]
+        visible = (band.low <= distance) & (distance <= band.high)
+        together = max(1, _BLOCK_SCORES // (max(len(here), q.shape[2]) * (end - first)))
+        for index in range(0, len(q), together):
+            slices, keys = slice(index, index + together), slice(first, end)
+            logits = (scale * (q[slices, rows] @ k[slices, keys].mT)).masked_fill(~visible, -math.inf)
+            p = logits.softmax(-1).masked_fill(~visible, 0)
+            yield Block((slices, rows), (slices, keys), visible, logits, p)
+
+
+@true_float32()
+def attend(q: Tensor, k: Tensor, v: Tensor, band: Band, scale: float | None) -> tuple[Tensor, Tensor]:
+    """(out, lse) in the dtype of the inputs. Autograd can differentiate out."""
+    batch, queries, heads, _ = q.shape
+    if not q.numel() or not k.numel():
+        # Sums over nothing: zeros that autograd can trace to the inputs.
+        nothing = sum(tensor[:0].sum() for tensor in (q, k, v))
+        return torch.zeros_like(q) + nothing, q.new_full((batch, heads, queries), -math.inf)
+    rows, keys, values = (fold(tensor, k.shape[2]) for tensor in (q, k, v))
+    out, lse = torch.empty_like(rows), rows.new_empty(rows.shape[:2])
+    for block in blocks(rows, keys, torch.arange(queries), band, resolve_scale(scale, q)):
+        out[block.rows] = block.p @ values[block.keys]
+        lse[block.rows] = block.logits.detach().logsumexp(-1)
+    return unfold(out, q), unfold(lse, q).squeeze(3).mT

@@ -1,0 +1,151 @@
+"""Values and magnitudes of banded attention and of its gradients.
+
+With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ), and with ρ and t from `Rounding`:
+
+    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²      S² = ds²A + t²      (t² where visible)
+    M_o²  = o² + P² v²           E = Σ g² M_o²     M_lse² = lse² + Σ p L²
+    M_dq² = dq² + c² [S² k² + (E + δ²)(p k)²]
+    M_dk² = dk² + c² [(S² + p²E)ᵀ q² + ((p δ)ᵀ q)²]
+    M_dv² = dv² + P²ᵀ g²
+
+L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
+output. Values keep the precision of the inputs; squares are float64, since they underflow in float32.
+"""
+
+import dataclasses
+import math
+import random
+
+import torch
+from torch import Tensor
+
+from kernelgate.expected import Expected, Rounding, Sample
+from kernelgate.references._helpers import true_float32
+from kernelgate.references.attention_band import Band, Block, attend, blocks, fold, resolve_scale, unfold
+from kernelgate.spec import Query
+
+# Beyond either of these, the whole reference takes too long or too much memory.
+_MOST_SCORES = 2**29
+_MOST_ELEMENTS = 2**27
+# The smallest query tile of any kernel that runs such a case.
+_TILE = 64
+
+
+def _squared(tensor: Tensor) -> Tensor:
+    return tensor.double().square()
+
+
+def _with_magnitude(value: Tensor, rounded: Tensor, terms: int) -> Expected:
+    """`rounded` is M² less the square of the value itself."""
+    own = _squared(value).masked_fill_(value.isinf(), 0)
+    return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms)
+
+
+class _Problem:
+    """Attention for the queries at `positions`, which q holds in that order."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, band: Band, query: Query) -> None:
+        self._like_q, self._like_k = q, k
+        self._q, self._k, self._v = (fold(tensor, k.shape[2]) for tensor in (q, k, v))
+        self._scale = resolve_scale(query.args.get("scale"), q)
+        self._positions, self._band = positions, band
+        self._rounding = Rounding(query.dtype, terms=min(k.shape[1], band.width))
+
+    def _losses(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+        """L², A and t²."""
+        logit = (_squared(self._q[block.rows]) * self._scale**2) @ _squared(self._k[block.keys]).mT
+        logit += 1 + _squared(block.logits.masked_fill(~block.visible, 0))
+        return logit, 1 + self._rounding.ratio**2 * logit, block.visible.double() * self._rounding.floor**2
+
+    def outputs(self) -> dict[str, Expected]:
+        out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
+        out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
+        for block in blocks(self._q, self._k, self._positions, self._band, self._scale):
+            p, v = block.p, self._v[block.keys]
+            logit, growth, underflow = self._losses(block)
+            out[block.rows] = p @ v
+            out_rounded[block.rows] = (_squared(p) * growth + underflow) @ _squared(v)
+            lse[block.rows] = block.logits.logsumexp(-1)
+            lse_rounded[block.rows] = (p * logit).sum(-1)
+        like, terms = self._like_q, self._rounding.terms
+        return {
+            "out": _with_magnitude(unfold(out, like), unfold(out_rounded, like), terms),
+            "lse": _with_magnitude(unfold(lse, like).squeeze(3).mT, unfold(lse_rounded, like).squeeze(3).mT, terms),
+        }
+
+    def gradients(self, grad_out: Tensor) -> dict[str, Expected]:
+        c, folded_g = self._scale, fold(grad_out, self._like_k.shape[2])
+        dq, dk, dv, dk_shift = (torch.zeros_like(tensor) for tensor in (self._q, self._k, self._v, self._k))
+        dq_rounded, dk_rounded, dv_rounded = (torch.zeros_like(tensor, dtype=torch.float64) for tensor in (dq, dk, dv))
+        for block in blocks(self._q, self._k, self._positions, self._band, c):
+            rows, keys, p = block.rows, block.keys, block.p
+            q, g, k, v = self._q[rows], folded_g[rows], self._k[keys], self._v[keys]
+            out = p @ v
+            delta = (g * out).sum(-1, keepdim=True)
+            ds = p * (g @ v.mT - delta)
+            dq[rows] = c * (ds @ k)
+            dk[keys] += c * (ds.mT @ q)
+            dv[keys] += p.mT @ g
+
+            _, growth, underflow = self._losses(block)
+            p_rounded, ds_rounded = _squared(p) * growth + underflow, _squared(ds) * growth + underflow
+            inherited = (_squared(g) * (_squared(out) + p_rounded @ _squared(v))).sum(-1, keepdim=True)
+            dq_rounded[rows] = c**2 * (ds_rounded @ _squared(k) + (inherited + _squared(delta)) * _squared(p @ k))
+            dk_rounded[keys] += c**2 * ((ds_rounded + _squared(p) * inherited).mT @ _squared(q))
+            dk_shift[keys] += c * (p.mT @ (delta * q))
+            dv_rounded[keys] += p_rounded.mT @ _squared(g)
+        dk_rounded += _squared(dk_shift)
+
+        like_q, like_k = self._like_q, self._like_k
+        readers = min(like_q.shape[1], self._band.width) * like_q.shape[2] // like_k.shape[2]
+        return {
+            "dq": _with_magnitude(unfold(dq, like_q), unfold(dq_rounded, like_q), self._rounding.terms),
+            "dk": _with_magnitude(unfold(dk, like_k), unfold(dk_rounded, like_k), readers),
+            "dv": _with_magnitude(unfold(dv, like_k), unfold(dv_rounded, like_k), readers),
+        }
+
+
+def _sampled_rows(length: int, chance: random.Random) -> Tensor:
+    """The edges of the first tiles, the middle, the end, and a seeded row of every tile."""
+    rows = {row for row in (0, 1, 63, 64, 127, 128, length // 2, length - 2, length - 1) if 0 <= row < length}
+    rows |= {chance.randrange(start, min(start + _TILE, length)) for start in range(0, length, _TILE)}
+    return torch.tensor(sorted(rows))
+
+
+def _last_and_another(count: int, chance: random.Random) -> Tensor:
+    """The last index has the greatest offsets."""
+    return torch.tensor(sorted({chance.randrange(max(count - 1, 1)), count - 1}))
+
+
+def _sampled(query: Query, band: Band) -> dict[str, Expected]:
+    """Some rows of every batch and head for the outputs, and whole (batch, key head) slices for the gradients."""
+    q, k, v = (query.args[name] for name in "qkv")
+    batch, queries, heads, _ = q.shape
+    chance = random.Random(query.seed)
+    rows = _sampled_rows(queries, chance)
+    samples = {"out": Sample(tuple(q.shape), {1: rows}), "lse": Sample((batch, heads, queries), {2: rows})}
+    results = _Problem(samples["out"].take(q), k, v, rows, band, query).outputs()
+    if query.grads:
+        batches, key_heads = _last_and_another(batch, chance), _last_and_another(k.shape[2], chance)
+        query_heads = torch.arange(heads).view(k.shape[2], -1)[key_heads].flatten()
+        of_q = Sample(tuple(q.shape), {0: batches, 2: query_heads})
+        of_k = Sample(tuple(k.shape), {0: batches, 2: key_heads})
+        samples |= {"dq": of_q, "dk": of_k, "dv": of_k}
+        problem = _Problem(of_q.take(q), of_k.take(k), of_k.take(v), torch.arange(queries), band, query)
+        results |= problem.gradients(of_q.take(query.grads["out"]))
+    return {name: dataclasses.replace(result, sample=samples[name]) for name, result in results.items()}
+
+
+@true_float32()
+def expect(query: Query, band: Band) -> dict[str, Expected]:
+    """out and lse, and with an incoming gradient also dq, dk and dv."""
+    q, k, v = (query.args[name] for name in "qkv")
+    if not q.numel() or not k.numel():
+        values = dict(zip(("out", "lse"), attend(q, k, v, band, None), strict=True))
+        if query.grads:
+            values |= {"dq": torch.zeros_like(q), "dk": torch.zeros_like(k), "dv": torch.zeros_like(v)}
+        return {name: Expected(value, torch.zeros_like(value)) for name, value in values.items()}
+    if math.prod(q.shape[:3]) * min(k.shape[1], band.width) > _MOST_SCORES or q.numel() > _MOST_ELEMENTS:
+        return _sampled(query, band)
+    problem = _Problem(q, k, v, torch.arange(q.shape[1]), band, query)
+    return problem.outputs() | (problem.gradients(query.grads["out"]) if query.grads else {})

@@ -1,0 +1,189 @@
+"""`attention`: dense or causal softmax attention with grouped heads, on each of its back ends."""
+
+import functools
+import importlib
+import math
+
+import pytest
+import torch
+
+from kernelgate.kernels.attention import attention
+from kernelgate.references import attention as references
+from kernelgate.spec import Impl, Invalid, Output, Spec
+
+from ._banded import (
+    BF16,
+    HALVES,
+    INPUTS,
+    INVALID,
+    OUT,
+    assert_sees_exactly,
+    band_work,
+    case,
+    distances,
+    draw_qkv,
+    judge_against,
+    mean_of_visible,
+)
+from .peers.attention import PEERS
+
+
+def make_inputs(draw, *, Sq, H, D, B=1, Sk=None, Hk=None, causal=False, scale=None, lse=True, **values):
+    tensors = draw_qkv(draw, B=B, Sq=Sq, Sk=Sq if Sk is None else Sk, Hq=H, Hk=Hk or H, D=D, **values)
+    return tensors | {"causal": causal, "scale": scale, "return_lse": lse}
+
+
+def work(args, backward):
+    queries, keys = args["q"].shape[1], args["k"].shape[1]
+    # By convention the diagonal counts half, so that a causal square is half of a dense one.
+    rows = min(queries, keys)
+    return band_work(args, backward, rows * keys - rows**2 / 2 if args["causal"] else queries * keys)
+
+
+def visible(queries, keys, causal):
+    return distances(queries, keys) <= (keys - queries if causal else keys)
+
+
+def backend(name, module, **traits):
+    def load():
+        importlib.import_module(f"kernelgate.kernels.{module}")
+        return functools.partial(attention, backend=name)
+
+    return Impl(name, load, **traits)
+
+
+def headline(length, **settings):
+    return case(B=4, Sq=length, H=32, D=128, causal=True, uniform=True, **settings)
+
+
+CASES = [
+    case(B=3, Sq=67, Sk=77, H=4, Hk=2, D=64, causal=True, scale=0.11, probe=True),
+    # Required.
+    *(headline(length, loose=True, gpu_only=True, dtypes=BF16) for length in (4096, 8192, 16384)),
+    # Round the edges of a tile, queries and keys in turn.
+    case(Sq=1, H=1, D=8, ordinary=False),
+    case(Sq=1, Sk=257, H=2, D=128, causal=True, ordinary=False),
+    case(Sq=65, Sk=1, H=1, D=64, ordinary=False),
+    case(Sq=63, Sk=65, H=1, D=64),
+    case(Sq=65, Sk=63, H=1, D=64, lse=False),
+    case(Sq=64, H=1, D=64, causal=True),
+    case(Sq=127, Sk=129, H=1, D=128, causal=True),
+    case(Sq=128, H=1, D=128),
+    case(Sq=257, H=1, D=128, causal=True, dtypes=HALVES),
+    # Whole tiles of queries that see nothing.
+    case(Sq=257, Sk=67, H=1, D=64, causal=True),
+    case(B=2, Sq=67, Sk=131, H=6, Hk=2, D=24, scale=0.3, loose=True),
+    case(Sq=131, Sk=197, H=2, Hk=1, D=64, causal=True, loose=True),
+    # More heads than are taken at a time, and no multiple of that.
+    case(B=3, Sq=129, Sk=260, H=2, D=128, causal=True, dtypes=BF16),
+    case(Sq=67, Sk=70, H=1, D=72),
+    case(Sq=131, Sk=70, H=1, D=200, causal=True, dtypes=HALVES),
+    case(Sq=65, Sk=70, H=1, D=256),
+    case(Sq=67, H=1, D=64, causal=True, scale=0.0, ordinary=False),
+    case(Sq=67, H=1, D=64, causal=True, scale=-0.1),
+    case(Sq=131, H=2, D=64, gain=8),
+    case(Sq=131, H=2, D=64, mean=3),
+    # Long sums of zero mean show a narrow accumulator: over keys in out and dq, over queries in dk and dv.
+    case(Sq=63, Sk=4001, H=1, D=64),
+    case(Sq=4001, Sk=63, H=1, D=64, dtypes=BF16),
+    # Several tiles for every multiprocessor.
+    case(B=2, Sq=4001, H=4, D=64, causal=True, gpu_only=True),
+    case(B=3, Sq=1000, Sk=1531, H=24, Hk=4, D=128, gpu_only=True, dtypes=HALVES),
+    case(B=5, Sq=1531, Sk=1000, H=12, Hk=3, D=128, causal=True, gpu_only=True, dtypes=HALVES),
+    case(B=5, Sq=1031, H=16, D=64, gain=8, gpu_only=True, dtypes=HALVES),
+    case(B=0, Sq=5, H=2, D=64, ordinary=False),
+    case(Sq=0, Sk=5, H=2, D=64, ordinary=False),
+    case(Sq=5, Sk=0, H=2, D=64, ordinary=False),
+    case(B=65_600, Sq=2, Sk=3, H=1, D=64, causal=True, many_programs=True, ordinary=False, dtypes=BF16),
+    # q has more than 2³¹ elements.
+    case(B=65, Sq=8192, Sk=200, H=32, Hk=8, D=128, gpu_only=True, dtypes=BF16),
+]
+
+BENCHMARKS = [
+    *(headline(length, lse=False) for length in (4096, 8192, 16384)),
+    case("near-", B=16, Sq=1000, H=32, Hk=8, D=128, causal=True, lse=False),
+    case("near-", B=2, Sq=6001, H=24, D=64, lse=False),
+    headline(4096, prefix="near-", suffix="-float16", lse=False, dtypes=(torch.float16,)),
+    headline(40_960, suffix="-x10", lse=False),
+]
+
+SPEC = Spec(
+    kernel=attention,
+    inputs=INPUTS,
+    outputs=[OUT, Output("lse", ("batch", "head", "query"), dtype=torch.float32)],
+    make_inputs=make_inputs,
+    cases=CASES,
+    reference=references.attention,
+    expected=references.expected,
+    low_precision=references.low_precision,
+    compiled=references.compiled,
+    factors=("q", "k"),
+    invalid=[
+        *INVALID,
+        Invalid("causal-text", "causal", lambda args: {"causal": "no"}),
+        Invalid("unknown-backend", "backend", lambda args: {"backend": "cutlass"}),
+    ],
+    backends=[
+        backend("triton", "attention_forward", partial=False, compile_for=(80, 90)),
+        backend("triton_ws", "attention_ws", gpu_only=True, compile_for=(90,)),
+        backend("tilelang", "attention_tilelang", gpu_only=True),
+    ],
+    backend_argument="backend",
+    peers=PEERS,
+    benchmarks=BENCHMARKS,
+    work=work,
+)
+
+causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["dense", "causal"])
+
+
+@causal_or_not
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.parametrize(("queries", "keys"), [(131, 131), (65, 190), (190, 63)])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_query_sees_exactly_the_keys_of_its_mask(trial, queries, keys, causal, backward):
+    args = trial.inputs(Sq=queries, Sk=keys, H=3, D=64, causal=causal, lse=False)
+    assert_sees_exactly(trial, args, visible(queries, keys, causal), backward)
+
+
+@causal_or_not
+@pytest.mark.parametrize(("queries", "keys"), [(63, 65), (65, 257), (257, 63)])
+def test_a_zero_query_gives_the_mean_of_the_visible_values_and_the_log_of_their_count(trial, queries, keys, causal):
+    args = trial.inputs(Sq=queries, Sk=keys, H=1, D=64, causal=causal, gain=0, mean=3)
+    mask = visible(queries, keys, causal)
+    judge_against(trial, args, {"out": mean_of_visible(args["v"], mask), "lse": mask.sum(1).double().log()[None, None]})
+
+
+def test_a_query_that_sees_nothing_gives_zero_and_gets_no_gradient(trial):
+    args = trial.inputs(Sq=150, Sk=13, H=1, D=64, causal=True)
+    blind = slice(150 - 13)
+    results = trial.run(args)
+    assert (results["out"][:, blind] == 0).all()
+    assert (results["lse"][:, :, blind] == -math.inf).all()
+    assert (trial.run(args, trial.gradients(results))["dq"][:, blind] == 0).all()
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_lse_carries_no_gradient(trial):
+    args = trial.inputs(Sq=5, H=1, D=64)
+    args["q"].requires_grad_()
+    out, lse = attention(**args)
+    assert out.requires_grad
+    assert not lse.requires_grad
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.float32)
+def test_a_named_backend_that_does_not_fit_is_refused_with_its_reason(trial):
+    with pytest.raises(NotImplementedError, match=r"'triton_ws' can't take this call: \w+"):
+        attention(**trial.inputs(Sq=5, H=1, D=64), backend="triton_ws")
+
+
+@pytest.mark.gpu
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_default_backend_is_warp_specialised_on_hopper(trial):
+    hopper = torch.cuda.get_device_capability(trial.device) == (9, 0)
+    args = trial.inputs(Sq=1000, H=4, D=64, lse=False)
+    assert torch.equal(attention(**args), attention(**args, backend="triton_ws" if hopper else "triton"))

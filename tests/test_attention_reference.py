@@ -1,0 +1,69 @@
+"""The float32 reference of `attention`, run in float64 against PyTorch's own attention and autograd."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from kernelgate.references import attention as references
+from kernelgate.references import attention_band, attention_magnitudes
+
+from ._banded_oracle import ask, assert_matches_pytorch, draw_problem
+
+
+def causal_mask(queries, keys):
+    return torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+
+
+@pytest.mark.parametrize("scale", [None, -0.3])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (37, 37), (11, 300), (300, 11)])
+def test_the_reference_agrees_with_pytorch(queries, keys, causal, scale):
+    tensors, grad = draw_problem(queries, keys)
+    mask = causal_mask(queries, keys) | (not causal)
+    assert_matches_pytorch(references, references.attention, tensors, grad, mask, causal=causal, scale=scale)
+
+
+def test_lse_is_the_natural_log_of_the_sum_over_visible_keys():
+    tensors, grad = draw_problem(7, 5)
+    q, k = tensors["q"], tensors["k"]
+    want = torch.zeros(2, 6, 7, dtype=torch.float64)
+    for head in range(6):
+        for i, j in causal_mask(7, 5).nonzero().tolist():
+            want[:, head, i] += (0.4 * (q[:, i, head] * k[:, j, head // 2]).sum(-1)).exp()
+    options = {"causal": True, "scale": 0.4, "return_lse": True}
+    assert_close(references.attention(**tensors, **options)[1], want.log())
+    assert_close(ask(references, tensors | options, grad)["lse"].value, want.log())
+    assert_close(references.low_precision(**tensors, **options)[1], want.log().float())
+
+
+def test_two_equally_weighted_values_that_cancel_keep_their_magnitude():
+    q, k = torch.zeros(1, 1, 1, 8), torch.zeros(1, 2, 1, 8)
+    v = torch.tensor([3.0, -3.0]).view(1, 2, 1, 1).repeat(1, 1, 1, 8)
+    out = ask(references, {"q": q, "k": k, "v": v}, q)["out"]
+    assert (out.value == 0).all()
+    assert_close(out.magnitude, torch.full_like(q, (1.5**2 + 1.5**2) ** 0.5))
+
+
+def test_the_size_of_a_block_changes_no_value_or_magnitude(monkeypatch):
+    tensors, grad = draw_problem(41, 29)
+    whole = ask(references, tensors | {"causal": True}, grad)
+    monkeypatch.setattr(attention_band, "_BLOCK_ROWS", 7)
+    monkeypatch.setattr(attention_band, "_BLOCK_SCORES", 500)
+    for name, blocked in ask(references, tensors | {"causal": True}, grad).items():
+        assert_close((blocked.value, blocked.magnitude), (whole[name].value, whole[name].magnitude))
+
+
+def test_a_large_case_is_sampled_in_every_tile_and_in_the_last_slice(monkeypatch):
+    tensors, grad = draw_problem(300, 310)
+    whole = ask(references, tensors | {"causal": True}, grad)
+    monkeypatch.setattr(attention_magnitudes, "_MOST_SCORES", 0)
+    sampled = ask(references, tensors | {"causal": True}, grad)
+    assert sampled.keys() == whole.keys()
+    for name, part in sampled.items():
+        assert part.sample.shape == whole[name].value.shape
+        assert_close(part.value, part.sample.take(whole[name].value))
+        assert_close(part.magnitude, part.sample.take(whole[name].magnitude))
+    rows = set(sampled["out"].sample.indices[1].tolist())
+    assert rows >= {0, 1, 63, 64, 127, 128, 150, 298, 299}
+    assert {row // 64 for row in rows} == set(range(5))
+    assert [index[-1] for index in sampled["dq"].sample.indices.values()] == [1, 5]
