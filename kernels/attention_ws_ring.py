@@ -1,0 +1,170 @@
+"""How the warp-specialised attention's tiles reach its consumers: a queue of jobs, a ring of slots, and the producer.
+
+A job is 128 queries of one head. Its key tiles are walked from the last, n, down to 0, so the masked ones come first.
+Tiles of q, k and v have one shape and share one ring in shared memory. A tile of v is needed a step after its keys,
+so the order in the ring is
+
+    … | q, k[n], v[0] of the job before | k[n−1], v[n] | … | k[0], v[1] | the next q …
+
+Every program starts with the v of a job that doesn't exist, and ends with the q and k of one. Their results are
+dropped, and in return the pipeline needs no code to fill or drain it.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+TILE = gl.constexpr(128)
+WARPGROUP = gl.constexpr(128)
+"""Threads."""
+SLOTS = gl.constexpr(6)
+
+# Consumers signal through hardware barriers 8 to 15, above those that Triton uses. Unlike arriving at an mbarrier,
+# that doesn't make a warpgroup's four warps wait for each other.
+_FIRST_SLOT_BARRIER = gl.constexpr(8)
+FIRST_TURN_BARRIER = gl.constexpr(14)
+_SLOT_THREADS = gl.constexpr(2 * WARPGROUP + 32)
+
+# Triton 3.9 knows only the new name, and 3.6 only the old one.
+_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+class Problem(NamedTuple):
+    queries: gl.tensor
+    keys: gl.tensor
+    reach: gl.tensor
+    """Query i sees the keys up to i + reach."""
+    heads: gl.tensor
+    group: gl.tensor
+    """Query heads for each key head."""
+    batch_heads: gl.tensor
+    interleaved: gl.tensor
+    """How many heads are worked on at a time."""
+
+
+class Job(NamedTuple):
+    exists: gl.tensor
+    batch: gl.tensor
+    head: gl.tensor
+    query: gl.tensor
+    last_tile: gl.tensor
+
+
+class Ring(NamedTuple):
+    tiles: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor
+    tickets: gl.shared_memory_descriptor
+    """Beside a tile of q, the number of its job."""
+
+
+@gluon.jit
+def job_of(ticket: gl.tensor, problem: Problem) -> Job:
+    """Jobs come a few heads at a time, so that those stay in L2, and the longest first, so that all end together."""
+    tiles = gl.cdiv(problem.queries, TILE)
+    exists = ticket < problem.batch_heads * tiles
+    ticket = gl.where(exists, ticket, 0)
+    first_head = ticket // (tiles * problem.interleaved) * problem.interleaved
+    width = gl.minimum(problem.interleaved, problem.batch_heads - first_head)
+    place = ticket - first_head * tiles
+    batch_head = first_head + place % width
+    query = (tiles - 1 - place // width) * TILE
+    last_key = gl.minimum(query + TILE - 1 + problem.reach, problem.keys - 1)
+    last_tile = gl.where(exists, gl.maximum(last_key, 0) // TILE, 0)
+    return Job(exists, batch_head // problem.heads, batch_head % problem.heads, query, last_tile)
+
+
+@gluon.jit
+def barrier(ACTION: gl.constexpr, index: gl.tensor, THREADS: gl.constexpr) -> None:
+    """`sync` waits until that many threads have come to a hardware barrier; `arrive` counts, but goes on."""
+    operands = (gl.to_tensor(index), gl.to_tensor(THREADS))
+    gl.inline_asm_elementwise("bar." + ACTION + " $1, $2;", "=r,r,n", operands, gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def allocate_ring(q_tiles: tma.tensor_descriptor) -> Ring:
+    tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TILE, q_tiles.block_shape[3]], q_tiles.layout)
+    filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    for slot in gl.static_range(SLOTS):
+        mbarrier.init(filled.index(slot), count=1)
+    fence_async_shared()
+    return Ring(tiles, filled, tickets)
+
+
+@gluon.jit
+def _slot(position: gl.tensor) -> gl.tensor:
+    return (position.to(gl.uint32) % SLOTS).to(gl.int32)
+
+
+@gluon.jit
+def take(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
+    """Waits for the tile at a position, counted from the start of the program."""
+    lap = (position.to(gl.uint32) // SLOTS).to(gl.int32)
+    mbarrier.wait(ring.filled.index(_slot(position)), lap & 1)
+    return ring.tiles.index(_slot(position)).reshape([TILE, ring.tiles.shape[4]])
+
+
+@gluon.jit
+def ticket_at(ring: Ring, position: gl.tensor) -> gl.tensor:
+    ticket = gl.max(ring.tickets.index(_slot(position)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+    # The shuffle shows ptxas that a warp agrees, which keeps loop counters and addresses in uniform registers.
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [ticket], gl.int32, False, 1)
+
+
+@gluon.jit
+def release(position: gl.tensor) -> None:
+    barrier("arrive", _FIRST_SLOT_BARRIER + _slot(position), _SLOT_THREADS)
+
+
+@gluon.jit
+def _await_release(position: gl.tensor) -> None:
+    if position >= SLOTS:
+        barrier("sync", _FIRST_SLOT_BARRIER + _slot(position), _SLOT_THREADS)
+
+
+@gluon.jit
+def _put(
+    ring: Ring,
+    position: gl.tensor,
+    tiles: tma.tensor_descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    token: gl.tensor,
+    ticket: gl.tensor = None,
+) -> gl.tensor:
+    slot = _slot(position)
+    _await_release(position)
+    if ticket is not None:
+        ring.tickets.index(slot).store(gl.full([1], ticket, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    mbarrier.expect(ring.filled.index(slot), tiles.block_type.nbytes)
+    _load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
+    return position + 1
+
+
+@gluon.jit
+def produce(
+    ring: Ring,
+    q_tiles: tma.tensor_descriptor,
+    k_tiles: tma.tensor_descriptor,
+    v_tiles: tma.tensor_descriptor,
+    drawn_ptr: gl.tensor,
+    problem: Problem,
+) -> None:
+    """One warp draws jobs from a shared counter. Which program gets a job changes no bit of its result."""
+    ticket = gl.program_id(0)
+    position, batch, head, more = 0, 0, 0, True
+    while more:
+        job = job_of(ticket, problem)
+        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, ticket)
+        position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * TILE)
+        position = _put(ring, position, v_tiles, batch, head, 0)
+        batch, head, more = job.batch, job.head // problem.group, job.exists
+        for key in range(job.last_tile * TILE, 0, -TILE):
+            position = _put(ring, position, k_tiles, batch, head, key - TILE)
+            position = _put(ring, position, v_tiles, batch, head, key)
+        ticket = gl.num_programs(0) + gl.atomic_add(drawn_ptr, 1, sem="relaxed")
+    # No barrier is left half full at exit.
+    for ahead in range(SLOTS):
+        _await_release(position + ahead)

@@ -1,0 +1,78 @@
+"""The register-level maths of the warp-specialised attention, on one warpgroup's 64 queries and a tile of 128 keys."""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from kernelgate.kernels.attention_ws_ring import TILE, Problem
+
+ROWS = gl.constexpr(64)
+LOWEST = gl.constexpr(torch.finfo(torch.float32).min)
+"""The first reference logit. Being finite, it keeps ∞ − ∞ out of a row that has seen no key."""
+
+# The bits of 2¹⁵, the greatest power of two in float16. Positive floats sort as their bits do.
+_WEIGHT_LIMIT = gl.constexpr((127 + 15) << 23)
+
+
+@gluon.constexpr_function
+def product_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(columns: int) -> gl.DotOperandLayout:
+    """For the left factor, in registers, of a product with that many columns."""
+    return gl.DotOperandLayout(operand_index=0, parent=product_layout(columns), k_width=2)
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, COLUMNS], gl.float32, product_layout(COLUMNS))
+
+
+@gluon.jit
+def scale_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return tile * gl.convert_layout(factors, gl.SliceLayout(1, tile.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def start_scores(q: gl.tensor, k: gl.shared_memory_descriptor) -> gl.base_value:
+    return warpgroup_mma(q, k.permute((1, 0)), zeros(TILE), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def mask(scores: gl.tensor, query: gl.tensor, key: gl.tensor, problem: Problem) -> gl.tensor:
+    """Hides what the queries don't see, in a tile whose first entry is (query, key)."""
+    rows = query + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
+    columns = gl.arange(0, TILE, gl.SliceLayout(0, scores.type.layout))[None, :]
+    last = gl.minimum(rows + problem.reach, problem.keys - 1) - key
+    # Only bits 1 and 2 of a column differ between threads. Moved across, they leave constants instead of 32 registers.
+    return gl.where((columns & ~6) <= last - (columns & 6), scores, float("-inf"))
+
+
+@gluon.jit
+def weigh(scores: gl.tensor, reference: gl.tensor, log2_scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The weights, and their row sums in four parts, one for each thread that shares the row."""
+    weights = gl.exp2(scores * log2_scale - reference[:, None])
+    return weights, gl.sum(gl.sum(weights.reshape([ROWS, TILE // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def too_heavy(sums: gl.tensor) -> gl.tensor:
+    return gl.max(sums.to(gl.int32, bitcast=True).reshape([ROWS * 4]), 0) > _WEIGHT_LIMIT
+
+
+@gluon.jit
+def pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounds pairs into 32-bit words. Carried round a loop as 16-bit values, they would be split and joined again."""
+    low, high = gl.split(weights.reshape([ROWS, TILE // 2, 2]))
+    convert: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(convert, "=r,f,f", [low, high], gl.uint32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def start_weighted(packed: gl.tensor, v: gl.shared_memory_descriptor, weighted: gl.tensor) -> gl.base_value:
+    halves = gl.join(packed.to(gl.uint16), (packed >> 16).to(gl.uint16)).reshape([ROWS, TILE])
+    weights = gl.convert_layout(halves.to(v.dtype, bitcast=True), operand_layout(v.shape[1]), assert_trivial=True)
+    return warpgroup_mma(weights, v, weighted, is_async=True)
