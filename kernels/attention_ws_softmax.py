@@ -54,7 +54,7 @@ def mask(scores: gl.tensor, query: gl.tensor, key: gl.tensor, problem: Problem) 
 @gluon.jit
 def weigh(scores: gl.tensor, reference: gl.tensor, log2_scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The weights, and their row sums in four parts, one for each thread that shares the row."""
-    weights = gl.exp2(scores * log2_scale - reference[:, None])
+    weights = gl.exp2(gl.fma(scores, log2_scale, -reference[:, None]))
     return weights, gl.sum(gl.sum(weights.reshape([ROWS, TILE // 8, 4, 2]), 3), 1)
 
 
