@@ -1,0 +1,74 @@
+"""The first stage of InfLLM-v2: attention over compressed keys, summed over the heads that share them.
+
+    probs[g, t, j] = Σ_{h in group g} softmax_j(scale · q[t, h]·k[j, g])   over the keys with t ≥ j·stride + size − 1
+
+t and j count within a sequence. The device code is in `compressed_probs_passes`.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_device_of
+from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
+from kernelgate.kernels.compressed_probs_passes import normalise, sum_heads
+from kernelgate.kernels.compressed_tiles import FLOAT32_TILING, Tiling, common_arguments
+
+
+def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
+    """Those of the first pass and of the second."""
+    if q.dtype == torch.float32:
+        return FLOAT32_TILING, FLOAT32_TILING
+    if q.shape[2] > 128:
+        return Tiling(queries=64, keys=64, warps=4, stages=2), Tiling(queries=64, keys=64, warps=4, stages=2)
+    return Tiling(queries=128, keys=64, warps=4, stages=3), Tiling(queries=64, keys=128, warps=4, stages=3)
+
+
+def _allocate(q: Tensor, k: Tensor, max_seqlen_k: int) -> Tensor:
+    return q.new_empty((k.shape[1], q.shape[0], max_seqlen_k))
+
+
+@torch.library.custom_op("kernelgate::compressed_probs", mutates_args=())
+def _probs(
+    q: Tensor, k: Tensor, size: int, stride: int, cu_q: Tensor, cu_k: Tensor, max_seqlen_k: int, scale: float
+) -> Tensor:
+    out = _allocate(q, k, max_seqlen_k)
+    if 0 in (out.numel(), q.numel(), k.numel()):
+        return out.zero_()
+    total_q, heads, _ = q.shape
+    peak, weight = (q.new_empty((heads, total_q), dtype=torch.float32) for _ in range(2))
+    first, second = _tilings(q)
+    with on_device_of(q):
+        shared = (aligned(q), aligned(k), key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k), scale * LOG2_E)
+        normalise[(triton.cdiv(total_q, first.queries) * heads,)](
+            peak_ptr=peak, weight_ptr=weight, **common_arguments(*shared, first)
+        )
+        sum_heads[(triton.cdiv(total_q, second.queries) * k.shape[1] * triton.cdiv(max_seqlen_k, second.keys),)](
+            peak_ptr=peak, weight_ptr=weight, out_ptr=out, width=max_seqlen_k, **common_arguments(*shared, second)
+        )
+    return out
+
+
+_probs.register_fake(lambda q, k, size, stride, cu_q, cu_k, max_seqlen_k, scale: _allocate(q, k, max_seqlen_k))
+forbid_backward(_probs, "compressed_probs")
+
+
+def compressed_probs(
+    q: Tensor,
+    k: Tensor,
+    kernel_size: int,
+    kernel_stride: int,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scale: float | None = None,
+) -> Tensor:
+    """Each head's softmax over its visible compressed keys, summed over the heads of a group, and 0 where invisible.
+
+    Takes the arguments of `compressed_scores`, and returns [Hk, total_q, max_seqlen_k]. The row of a query that sees
+    any key sums to Hq/Hk. Forward only.
+    """
+    packing = (kernel_size, kernel_stride, cu_seqlens_q, cu_seqlens_k)
+    scale = check_arguments(q, k, *packing, max_seqlen_q, max_seqlen_k, scale)
+    return _probs(q, k, *packing, max_seqlen_k, scale)
