@@ -1,0 +1,66 @@
+"""Evaluates a formula that treats each token alone, a chunk of tokens at a time, so that large cases fit in memory."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelgate.expected import Expected, Sample
+
+CHUNK_ELEMENTS = 2**24
+COMPARED_ELEMENTS = 2**25
+
+
+class Term(NamedTuple):
+    name: str
+    value: Tensor
+    parts2: Tensor
+    """The sum of the squares of what is rounded on the way. With the value's own square, the squared magnitude."""
+
+
+def chunks(shape: Sequence[int], axis: int) -> list[slice]:
+    """Slices of the token `axis` of the largest tensor. There is one even if it is empty."""
+    step = max(1, CHUNK_ELEMENTS * shape[axis] // max(1, math.prod(shape)))
+    return [slice(start, start + step) for start in range(0, max(1, shape[axis]), step)]
+
+
+def by_chunks(
+    formula: Callable[[slice], Iterable[Term]],
+    shape: Sequence[int],
+    axis: int,
+    terms: int,
+    summed: Mapping[str, int],
+    seed: int,
+) -> dict[str, Expected]:
+    """Joins the chunks' results along `axis`, but adds up those in `summed`, which says how many terms each has."""
+    kept = _kept_tokens(shape, axis, seed)
+    values, parts2 = defaultdict(list), defaultdict(list)
+    for tokens in chunks(shape, axis):
+        index = kept[tokens].nonzero()[:, 0]
+        for name, *tensors in formula(tokens):
+            for pieces, tensor in zip((values[name], parts2[name]), tensors, strict=True):
+                pieces.append(tensor if name in summed else tensor.index_select(axis, index.to(tensor.device)))
+
+    def joined(name: str) -> Expected:
+        if name in summed:
+            value, part2 = (torch.stack(pieces[name]).sum(dim=0) for pieces in (values, parts2))
+        else:
+            value, part2 = (torch.cat(pieces[name], dim=axis) for pieces in (values, parts2))
+        sample = None
+        if name not in summed and not kept.all():
+            whole = (*value.shape[:axis], shape[axis], *value.shape[axis + 1 :])
+            sample = Sample(whole, {axis: kept.nonzero()[:, 0]})
+        return Expected(value, (value.double().square() + part2).sqrt(), max(terms, summed.get(name, 0)), sample)
+
+    return {name: joined(name) for name in values}
+
+
+def _kept_tokens(shape: Sequence[int], axis: int, seed: int) -> Tensor:
+    """A mask of every token, or for a large case of a seeded share of them and both ends."""
+    share = COMPARED_ELEMENTS / max(1, math.prod(shape))
+    kept = torch.rand(shape[axis], generator=torch.Generator().manual_seed(seed)) < share
+    kept[:1] = kept[-1:] = True
+    return kept

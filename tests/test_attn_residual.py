@@ -1,0 +1,171 @@
+"""`attn_residual`: each token attends over its own N earlier block outputs, once for each of S queries."""
+
+import math
+
+import pytest
+import torch
+
+from kernelgate.kernels.attn_residual import attn_residual
+from kernelgate.references import attn_residual as references
+from kernelgate.spec import Input, Invalid, Output, Spec, Work
+
+from ._residual import BF16, COARSE_EPS, INVALID_EPS, case, draw_queries, judge_against, widen, with_eps
+from .peers.attn_residual import PEERS
+
+
+def make_inputs(draw, *, N, T, D, S, B=1, eps=None, std=1, mean=0, **queries):
+    values = draw.normal(N, B, T, D, mean=mean, std=std)
+    return with_eps({"values": values, "queries": draw_queries(draw, S, D, **queries)}, eps)
+
+
+def work(args, backward):
+    values, queries = args["values"], args["queries"]
+    rows = len(queries) * values.shape[1] * values.shape[2]
+    product = 2 * len(queries) * values.numel()
+    moved = (1 + backward) * (values.nbytes + queries.nbytes + 4 * rows) + rows * queries[0].nbytes
+    return Work((5 if backward else 2) * product, moved)
+
+
+REQUIRED_SHAPES = [(1, 1, 8, 32, 1), (2, 2, 11, 64, 2), (5, 2, 17, 64, 4), (9, 1, 23, 128, 8), (10, 2, 19, 128, 8)]
+REQUIRED = [
+    case("required-", **dict(zip("NBTDS", shape, strict=True)), **eps, **queries, **flags)
+    for shape in REQUIRED_SHAPES
+    for eps, queries, flags in [
+        ({}, {}, {"loose": shape[0] in (2, 5, 10)}),
+        ({}, {"unit_queries": True}, {"gpu_only": True}),
+        ({"eps": COARSE_EPS}, {}, {"gpu_only": True}),
+        ({"eps": COARSE_EPS}, {"unit_queries": True}, {"gpu_only": shape[0] > 2}),
+    ]
+]
+
+AWKWARD = [
+    case(N=5, B=2, T=3, D=328, S=4, eps=COARSE_EPS, probe=True),
+    case(N=1, T=1, D=1, S=1),
+    # Rows that are no whole number of vectors.
+    case(N=3, T=9, D=63, S=7),
+    case(N=7, T=2, D=257, S=3),
+    # Round the tiles of 8, 16 and 32 rows.
+    case(N=8, T=8, D=256, S=8),
+    case(N=3, T=5, D=72, S=9),
+    case(N=16, T=4, D=136, S=16),
+    case(N=17, T=3, D=72, S=2),
+    case(N=32, T=3, D=520, S=32),
+    # Several chunks of channels, and shares of ∂queries that take several tiles of tokens.
+    case(N=6, T=17, D=2056, S=5, dtypes=BF16),
+    case(N=2, T=9, D=776, S=3),
+]
+
+RANGES = [
+    case(N=5, T=16, D=64, S=4, gain=8),
+    # A mean gives all channels the same error from a rounded weight.
+    case(N=5, T=4, D=64, S=4, mean=3, ordinary=False),
+    # The mean square is about eps.
+    case(N=5, T=4, D=64, S=4, std=2**-12),
+    case(N=5, T=4, D=64, S=4, std=2**-4, eps=COARSE_EPS),
+    case(N=5, T=4, D=64, S=4, eps=0.0),
+    # Squares overflow float16.
+    case(N=5, T=4, D=64, S=4, std=1000),
+    # Logits of about ±10⁵.
+    case(N=5, T=4, D=64, S=4, mean=30, query_mean=1600, float64=True),
+    case(N=5, T=4, D=64, S=4, mean=30, query_mean=-1600, float64=True),
+]
+
+SIZES = [
+    case(N=0, T=3, D=16, S=2),
+    case(N=2, T=3, D=16, S=0),
+    case(N=2, T=0, D=16, S=3),
+    case(N=2, B=0, T=5, D=16, S=3),
+    # Long sums of zero mean show a narrow accumulator: over channels, and over tokens for ∂queries.
+    case(N=8, T=8, D=8192, S=8, dtypes=BF16),
+    case(N=32, T=67, D=8192, S=32, gpu_only=True),
+    case(N=9, T=4001, D=128, S=8, gpu_only=True),
+    case(N=8, B=4, T=509, D=2048, S=8, gpu_only=True),
+    case(N=2, B=3, T=21_851, D=8, S=4, many_programs=True, dtypes=BF16),
+    # values and out have more than 2³¹ elements.
+    case(N=8, T=131_101, D=2048, S=8, gpu_only=True, dtypes=BF16),
+]
+
+# flash-attn-res tunes for minutes whenever N, S or D is new, so most nearby shapes go without it.
+BENCHMARKS = [
+    case(N=8, B=4, T=2048, D=2048, S=8),
+    case(N=8, B=4, T=4096, D=512, S=8),
+    case("near-", N=8, B=3, T=5001, D=512, S=8, rivals=("flash-attn-res",)),
+    case("near-", N=4, B=4, T=2048, D=2048, S=8, rivals=()),
+    case("near-", N=9, B=4, T=2048, D=2048, S=8, rivals=()),
+    case("near-", N=8, B=4, T=2048, D=1536, S=8, rivals=()),
+    case("near-", N=8, B=2, T=2048, D=4096, S=8, rivals=()),
+    case("near-", "-float16", N=8, B=4, T=2048, D=2048, S=8, dtypes=(torch.float16,), rivals=()),
+    case(suffix="-x10", N=8, B=40, T=4096, D=512, S=8, rivals=()),
+]
+
+SPEC = Spec(
+    kernel=attn_residual,
+    inputs=[
+        Input("values", ("block", "batch", "token", "channel"), grad="dvalues"),
+        Input("queries", ("query", "channel"), grad="dqueries"),
+    ],
+    outputs=[
+        Output("out", ("query", "batch", "token", "channel"), differentiable=True),
+        Output("lse", ("query", "batch", "token"), torch.float32, differentiable=True),
+    ],
+    make_inputs=make_inputs,
+    cases=[*AWKWARD, *REQUIRED, *RANGES, *SIZES],
+    reference=references.attn_residual,
+    expected=references.expected,
+    low_precision=references.low_precision,
+    compiled=references.compiled,
+    factors=("queries", "values"),
+    invalid=[
+        Invalid("values-rank", "values", lambda args: {"values": args["values"][0]}),
+        Invalid("queries-rank", "queries", lambda args: {"queries": args["queries"][0]}),
+        Invalid("fewer-channels", "queries", lambda args: {"queries": args["queries"][:, 8:]}),
+        Invalid("too-many-blocks", "values", lambda args: {"values": args["values"][:1].expand(33, -1, -1, -1)}),
+        Invalid("too-many-queries", "queries", lambda args: {"queries": args["queries"][:1].expand(33, -1)}),
+        Invalid("too-wide", "values", lambda args: {name: widen(args[name], 8193) for name in ("values", "queries")}),
+        *INVALID_EPS,
+    ],
+    peers=PEERS,
+    benchmarks=BENCHMARKS,
+    work=work,
+)
+
+
+@pytest.mark.parametrize("blocks", [1, 7, 9, 17])
+def test_zero_queries_give_the_mean_of_the_blocks(trial, blocks):
+    args = trial.inputs(N=blocks, T=2, D=72, S=3, gain=0, mean=3)
+    mean = args["values"].double().mean(dim=0).expand(3, -1, -1, -1)
+    judge_against(trial, args, {"out": mean, "lse": torch.full(mean.shape[:3], math.log(blocks))})
+
+
+def test_a_query_that_points_at_one_block_returns_it(trial):
+    one_hot = torch.eye(7, 64, dtype=trial.dtype, device=trial.device)
+    values = one_hot[:, None, None] * trial.draw.normal(7, 2, 2, 1, mean=10)
+    chosen = [6, 0, 3]
+    judge_against(trial, {"values": values, "queries": 30 * one_hot[chosen]}, {"out": values[chosen]})
+
+
+def test_scaling_a_block_leaves_the_lse_as_it_was(trial):
+    args = trial.inputs(N=3, T=3, D=64, S=2, eps=0.0)
+    _, lse = references.attn_residual(args["values"].double(), args["queries"].double(), eps=0.0)
+    args["values"][1] *= 64
+    judge_against(trial, args, {"lse": lse})
+
+
+def test_a_nan_stays_in_its_token(trial):
+    args = trial.inputs(N=3, T=4, D=64, S=2)
+    args["values"][1, 0, 2, 5] = math.nan
+    results = trial.verify(args).results
+    assert results["out"].isnan().any(dim=3).any(dim=0).flatten().tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("output", ["out", "lse"])
+def test_each_output_carries_a_gradient_alone(trial, output):
+    args = trial.inputs(N=3, T=4, D=64, S=2)
+    trial.assess(trial.attempt(args, lambda results: {output: trial.gradients(results)[output]}))
+
+
+@pytest.mark.dtypes(torch.float16)
+def test_gradients_survive_coefficients_beyond_float16(trial):
+    # δ·r is about 10⁵ here, and small queries and values bring the gradients back into range.
+    args = trial.inputs(N=3, T=4, D=64, S=2, std=2**-10, gain=2**-6)
+    trial.assess(trial.attempt(args, lambda results: {"lse": 300 * trial.gradients(results)["lse"]}))
