@@ -63,6 +63,11 @@ def unsupported(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> 
     """Why this back end can't take the call, if it can't."""
     if triton.knobs.runtime.interpret:
         return "Gluon doesn't run under Triton's interpreter"
+    return unsupported_on_hopper(q, scale)
+
+
+def unsupported_on_hopper(q: Tensor, scale: float) -> str | None:
+    """The limits that this back end shares with the TileLang one."""
     if gpu_of(q).capability != 90:
         return "it needs a Hopper GPU"
     if q.dtype == torch.float32:
