@@ -17,17 +17,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_device_of
+from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import (
     Tiling,
     band,
     grid_over,
     heads_in_cache,
-    load_tile,
     locate,
     mask_band,
-    padded_dim,
-    store_tile,
-    tiles_of,
 )
 
 _LOG2_E = tl.constexpr(LOG2_E)
@@ -36,12 +33,12 @@ _SIZES = ["queries", "keys", "heads", "group", "interleaved", "low", "high"]
 
 @triton.jit(do_not_specialize=_SIZES)
 def _query_gradient(
-    q_tiles: tl.tensor_descriptor,
-    k_tiles: tl.tensor_descriptor,
-    v_tiles: tl.tensor_descriptor,
-    g_tiles: tl.tensor_descriptor,
-    out_tiles: tl.tensor_descriptor,
-    dq_tiles: tl.tensor_descriptor,
+    q_tiles: "Tiles",
+    k_tiles: "Tiles",
+    v_tiles: "Tiles",
+    g_tiles: "Tiles",
+    out_tiles: "Tiles",
+    dq_tiles: "Tiles",
     lse_ptr: tl.tensor,
     delta_ptr: tl.tensor,
     queries: tl.tensor,
@@ -79,12 +76,12 @@ def _query_gradient(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _key_gradients(
-    q_tiles: tl.tensor_descriptor,
-    k_tiles: tl.tensor_descriptor,
-    v_tiles: tl.tensor_descriptor,
-    g_tiles: tl.tensor_descriptor,
-    dk_tiles: tl.tensor_descriptor,
-    dv_tiles: tl.tensor_descriptor,
+    q_tiles: "Tiles",
+    k_tiles: "Tiles",
+    v_tiles: "Tiles",
+    g_tiles: "Tiles",
+    dk_tiles: "Tiles",
+    dv_tiles: "Tiles",
     lse_ptr: tl.tensor,
     delta_ptr: tl.tensor,
     queries: tl.tensor,

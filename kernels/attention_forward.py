@@ -10,20 +10,17 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import (
     Tiling,
     band,
     empty_outputs,
     grid_over,
     heads_in_cache,
-    load_tile,
     locate,
     mask_band,
-    padded_dim,
     positive_scale,
     store_lse,
-    store_tile,
-    tiles_of,
 )
 
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -31,10 +28,10 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 @triton.jit(do_not_specialize=["queries", "keys", "heads", "group", "interleaved", "low", "high"])
 def _attend(
-    q_tiles: tl.tensor_descriptor,
-    k_tiles: tl.tensor_descriptor,
-    v_tiles: tl.tensor_descriptor,
-    out_tiles: tl.tensor_descriptor,
+    q_tiles: "Tiles",
+    k_tiles: "Tiles",
+    v_tiles: "Tiles",
+    out_tiles: "Tiles",
     lse_ptr: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,

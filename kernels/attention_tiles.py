@@ -1,8 +1,7 @@
-"""What the banded attention kernels share: which keys a query sees, and how tiles are found, loaded and masked.
+"""What the banded attention kernels share: which keys a query sees, and how tiles are found and masked.
 
 Dense, causal and windowed attention differ only in a band: query i sees key j when low ≤ j − i ≤ high. The band is a
-run-time argument, so one compiled kernel serves them all. Tiles move through tensor descriptors, which clip them at
-the end of the sequence and of the head dimension, and which use 64-bit offsets.
+run-time argument, so one compiled kernel serves them all.
 """
 
 import math
@@ -12,7 +11,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, check_head_dim, check_head_groups, check_tensors, gpu_of
 
@@ -46,18 +44,6 @@ def locate(length: tl.tensor, heads: tl.tensor, interleaved: tl.tensor, ROWS: tl
         tile = tiles - 1 - tile
     batch_head = first_head + place % width
     return batch_head // heads, batch_head % heads, tile * ROWS
-
-
-@triton.jit
-def load_tile(tensor: tl.tensor_descriptor, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return tensor.load([batch, head, token, 0]).reshape(tensor.block_shape[2], tensor.block_shape[3])
-
-
-@triton.jit
-def store_tile(
-    tensor: tl.tensor_descriptor, batch: tl.tensor, token: tl.tensor, head: tl.tensor, tile: tl.tensor
-) -> None:
-    tensor.store([batch, head, token, 0], tile.to(tensor.dtype).reshape(tensor.block_shape))
 
 
 @triton.jit
@@ -125,18 +111,6 @@ def band(queries: int, keys: int, left: int | None, right: int | None) -> tuple[
     low = -queries if left is None else max(keys - queries - left, -queries)
     high = keys if right is None else min(keys - queries + right, keys)
     return low, high
-
-
-def padded_dim(tensor: Tensor) -> int:
-    return max(32, 1 << (tensor.shape[3] - 1).bit_length())
-
-
-def tiles_of(tensor: Tensor, tokens: int) -> TensorDescriptor:
-    """Describes an aligned [B,S,H,D] tensor as tiles of `tokens` rows of one head."""
-    batch, length, heads, dim = tensor.shape
-    batch_stride, token_stride, head_stride, _ = tensor.stride()
-    strides = [batch_stride, head_stride, token_stride, 1]
-    return TensorDescriptor(tensor, [batch, heads, length, dim], strides, [1, 1, tokens, padded_dim(tensor)])
 
 
 def grid_over(tensor: Tensor, tokens: int) -> tuple[int]:

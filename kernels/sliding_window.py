@@ -16,17 +16,15 @@ from torch import Tensor
 from kernelgate.kernels import attention_forward
 from kernelgate.kernels._helpers import aligned, on_device_of, resolve_scale
 from kernelgate.kernels.attention_backward import register_backward
+from kernelgate.kernels.attention_memory import Tiles, load_tile, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import (
     blank_outputs,
     check_qkv,
     empty_outputs,
     grid_over,
-    load_tile,
     mask_band,
     positive_scale,
     store_lse,
-    store_tile,
-    tiles_of,
 )
 
 _ROWS = 64
@@ -36,10 +34,10 @@ _LONGEST = 2**31 - 1
 
 @triton.jit(do_not_specialize=["length", "heads", "group", "left", "right"])
 def _attend_nearby(
-    q_tiles: tl.tensor_descriptor,
-    k_tiles: tl.tensor_descriptor,
-    v_tiles: tl.tensor_descriptor,
-    out_tiles: tl.tensor_descriptor,
+    q_tiles: "Tiles",
+    k_tiles: "Tiles",
+    v_tiles: "Tiles",
+    out_tiles: "Tiles",
     lse_ptr: tl.tensor,
     length: tl.tensor,
     heads: tl.tensor,

@@ -99,18 +99,22 @@ CASES = [
     case(B=65, Sq=8192, Sk=200, H=32, Hk=8, D=128, gpu_only=True, dtypes=BF16),
 ]
 
+# The compiled reference stores every score, which fits in memory only at the first shape.
+FUSED = ("fa2", "fa3", "cudnn")
 BENCHMARKS = [
-    *(headline(length, lse=False) for length in (4096, 8192, 16384)),
-    case("near-", B=16, Sq=1000, H=32, Hk=8, D=128, causal=True, lse=False),
-    case("near-", B=2, Sq=6001, H=24, D=64, lse=False),
-    headline(4096, prefix="near-", suffix="-float16", lse=False, dtypes=(torch.float16,)),
-    headline(40_960, suffix="-x10", lse=False),
+    headline(4096, lse=False),
+    headline(8192, lse=False, rivals=FUSED),
+    headline(16384, lse=False, rivals=FUSED),
+    case("near-", B=16, Sq=1000, H=32, Hk=8, D=128, causal=True, lse=False, rivals=FUSED),
+    case("near-", B=2, Sq=6001, H=24, D=64, lse=False, rivals=FUSED),
+    headline(4096, prefix="near-", suffix="-float16", lse=False, dtypes=(torch.float16,), rivals=("fa2", "cudnn")),
+    headline(40_960, suffix="-x10", lse=False, rivals=FUSED),
 ]
 
 SPEC = Spec(
     kernel=attention,
     inputs=INPUTS,
-    outputs=[OUT, Output("lse", ("batch", "head", "query"), dtype=torch.float32)],
+    outputs=[OUT, Output("lse", ("batch", "head", "query"), dtype=torch.float32, only_if="return_lse")],
     make_inputs=make_inputs,
     cases=CASES,
     reference=references.attention,

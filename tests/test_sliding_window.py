@@ -82,14 +82,15 @@ CASES = [
     case(B=65, N=8192, H=64, Hk=2, D=64, gpu_only=True, dtypes=BF16),
 ]
 
+# The compiled reference stores every score, which fits in memory only at the first shape.
 BENCHMARKS = [
     case(N=1836, H=48, D=64),
-    case(N=21_964, H=48, D=64),
-    case("near-", B=4, N=5000, H=12, D=64),
-    case("near-", N=21_964, H=24, D=128),
-    case("near-", N=21_964, H=48, D=64, window=128),
-    case("near-", "-float16", N=21_964, H=48, D=64, dtypes=(torch.float16,)),
-    case(suffix="-x10", N=219_640, H=48, D=64),
+    case(N=21_964, H=48, D=64, rivals=("fa2", "flex")),
+    case("near-", B=4, N=5000, H=12, D=64, rivals=("fa2",)),
+    case("near-", N=21_964, H=24, D=128, rivals=("fa2",)),
+    case("near-", N=21_964, H=48, D=64, window=128, rivals=("fa2",)),
+    case("near-", "-float16", N=21_964, H=48, D=64, dtypes=(torch.float16,), rivals=("fa2",)),
+    case(suffix="-x10", N=219_640, H=48, D=64, rivals=("fa2",)),
 ]
 
 SPEC = Spec(

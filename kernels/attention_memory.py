@@ -1,0 +1,79 @@
+"""Moves tiles of one head's tokens between a [B,S,H,D] tensor and a program.
+
+A tile is clipped at the end of the sequence and of the head dimension, where it reads as zero, and its offsets have
+64 bits. From Hopper on, tensor descriptors do all that. Triton can emulate them on older GPUs, but then it neither
+vectorises nor pipelines the loads, so there we use pointers. So does float32, whose products bypass the tensor cores
+and spill registers when descriptors feed them.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernelgate.kernels._helpers import gpu_of
+
+
+class Strided(NamedTuple):
+    """Triton compiles anew when an integer in a tuple starts or stops being a multiple of 16. These always are."""
+
+    base: Tensor
+    batch_bytes: int
+    head_bytes: int
+    token_bytes: int
+    row_bytes: int
+    length_times_16: int
+    tokens: tl.constexpr
+    padded_dim: tl.constexpr
+
+
+Tiles = TensorDescriptor | Strided
+"""Quoted in device code, where Triton would take the bare name for a global variable."""
+
+
+@triton.jit
+def _addresses(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor):  # type: ignore[no-untyped-def]
+    """A tile's pointers, and which of them lie inside the tensor."""
+    size: tl.constexpr = tiles.base.dtype.element_ty.primitive_bitwidth // 8
+    tokens = token + tl.arange(0, tiles.tokens)[:, None]
+    dims = tl.arange(0, tiles.padded_dim)[None, :]
+    start = tiles.base + (batch.to(tl.int64) * tiles.batch_bytes + head.to(tl.int64) * tiles.head_bytes) // size
+    inside = (tokens < tiles.length_times_16 // 16) & (dims < tiles.row_bytes // size)
+    return start + tokens.to(tl.int64) * (tiles.token_bytes // size) + dims, inside
+
+
+@triton.jit
+def load_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    if isinstance(tiles, tl.tensor_descriptor):
+        tile = tiles.load([batch, head, token, 0]).reshape(tiles.block_shape[2], tiles.block_shape[3])
+    else:
+        pointers, inside = _addresses(tiles, batch, token, head)
+        tile = tl.load(pointers, inside, 0.0)
+    return tile
+
+
+@triton.jit
+def store_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tensor, tile: tl.tensor) -> None:
+    if isinstance(tiles, tl.tensor_descriptor):
+        tiles.store([batch, head, token, 0], tile.to(tiles.dtype).reshape(tiles.block_shape))
+    else:
+        pointers, inside = _addresses(tiles, batch, token, head)
+        tl.store(pointers, tile, inside)
+
+
+def padded_dim(tensor: Tensor) -> int:
+    return max(32, 1 << (tensor.shape[3] - 1).bit_length())
+
+
+def tiles_of(tensor: Tensor, tokens: int) -> Tiles:
+    """Describes an aligned tensor as tiles of so many tokens."""
+    batch, length, heads, dim = tensor.shape
+    batch_stride, token_stride, head_stride, _ = tensor.stride()
+    strides = [batch_stride, head_stride, token_stride]
+    if gpu_of(tensor).capability >= 90 and tensor.element_size() == 2:
+        return TensorDescriptor(tensor, [batch, heads, length, dim], [*strides, 1], [1, 1, tokens, padded_dim(tensor)])
+    batch_bytes, head_bytes, token_bytes, row_bytes = (count * tensor.element_size() for count in (*strides, dim))
+    block = tl.constexpr(tokens), tl.constexpr(padded_dim(tensor))
+    return Strided(tensor, batch_bytes, head_bytes, token_bytes, row_bytes, 16 * length, *block)
