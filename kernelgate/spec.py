@@ -23,6 +23,8 @@ class Input:
     name: str
     axes: tuple[str, ...]
     grad: str | None = None
+    dtype: torch.dtype | None = None
+    """Its dtype and its gradient's, if that isn't the dtype under test."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Output:
     axes: tuple[str, ...]
     dtype: torch.dtype | None = None
     differentiable: bool = False
+    only_if: str | None = None
+    """The argument that asks for this output, if it isn't always returned."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Case:
     """The values are extreme, so the reference works in float64."""
     dtypes: tuple[torch.dtype, ...] | None = None
     """Limits the case to these among the table's dtypes. A benchmark without any is timed in the table's first."""
+    rivals: tuple[str, ...] | None = None
+    """Limits the peers that a benchmark times, `compiled` among them: some take minutes to tune for each shape."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,8 @@ class Impl:
     """Can't run under the interpreter."""
     source: Callable[[], str] | None = None
     """Says which package or build stands behind the name, for saved results."""
+    approximate: str | None = None
+    """Why this peer is known to miss the strict limits. It is then timed after a coarser check, and marked as such."""
 
 
 @dataclass(frozen=True)
@@ -158,5 +166,5 @@ class Spec:
     @property
     def results(self) -> dict[str, Output]:
         """Every output and gradient by name."""
-        gradients = [Output(tensor.grad, tensor.axes) for tensor in self.inputs if tensor.grad]
+        gradients = [Output(tensor.grad, tensor.axes, tensor.dtype) for tensor in self.inputs if tensor.grad]
         return {result.name: result for result in (*self.outputs, *gradients)}
