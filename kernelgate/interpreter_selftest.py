@@ -1,0 +1,53 @@
+"""Compares the mended interpreter with PyTorch, on everything that `interpreter` mends. It takes some milliseconds."""
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelgate.errors import Fault
+
+_SIDE = tl.constexpr(16)
+_CHECKS = ("bfloat16 arithmetic", "bfloat16 comparison", "cast", "bfloat16 dot", "TF32", "reduction", "loop")
+
+
+@triton.jit
+def _exercise(narrow_ptr: tl.tensor, wide_ptr: tl.tensor, out_ptr: tl.tensor, steps: tl.tensor) -> None:
+    offsets = tl.arange(0, _SIDE)[:, None] * _SIDE + tl.arange(0, _SIDE)[None, :]
+    narrow, wide = tl.load(narrow_ptr + offsets), tl.load(wide_ptr + offsets)
+    out_ptr += offsets * 7
+    tl.store(out_ptr, narrow * narrow + narrow)
+    tl.store(out_ptr + 1, narrow < narrow.T)
+    tl.store(out_ptr + 2, wide.to(tl.bfloat16))
+    tl.store(out_ptr + 3, tl.dot(narrow, narrow))
+    tl.store(out_ptr + 4, tl.dot(wide, (offsets % (_SIDE + 1) == 0).to(tl.float32), input_precision="tf32"))
+    tl.store(out_ptr + 5, tl.max(narrow, 1)[:, None] + tl.sum(narrow * 0 + 1, 1)[:, None].to(tl.float32))
+    for step in range(steps):
+        tl.store(out_ptr + 6, step * 2**30)
+
+
+def problems() -> list[str]:
+    side = _SIDE.value
+    wide = torch.randn(side, side, generator=torch.Generator().manual_seed(0))
+    narrow = wide.bfloat16()
+    out = torch.zeros(side, side, len(_CHECKS))
+    _exercise[(1,)](narrow, wide, out, 3)
+    expected = (
+        narrow * narrow + narrow,
+        narrow < narrow.T,
+        narrow,
+        narrow.float() @ narrow.float(),
+        (wide.view(torch.int32) & -(2**13)).view(torch.float32),
+        narrow.amax(1, keepdim=True).float() + side,
+        torch.tensor(-(2**31)),
+    )
+    found = [
+        f"wrong {name}"
+        for name, got, want in zip(_CHECKS, out.unbind(2), expected, strict=True)
+        if not torch.allclose(got, want.float(), rtol=0, atol=1e-5)
+    ]
+    try:
+        # The slice is a storage of its own inside `narrow`, so nothing is harmed if the access goes unseen.
+        _exercise[(1,)](narrow.new_empty(0).set_(narrow.untyped_storage()[: 2 * side]), wide, out, 0)
+    except Fault:
+        return found
+    return [*found, "a load out of bounds went unseen"]

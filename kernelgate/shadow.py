@@ -1,0 +1,77 @@
+"""Follows each element of one storage through one launch: may it be touched, was it ever written, and by whom?"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Kind = Literal["load", "store", "atomic"]
+
+POISON = 0xFFF5
+"""Fills fresh memory, 16 bits at a time. It is a NaN in every float dtype, and one that no arithmetic makes."""
+
+_NOBODY = -1
+
+
+@dataclass(frozen=True)
+class Problem:
+    what: str
+    offset: int
+    """In bytes from the start of the storage."""
+    other: int | None = None
+    """The other program in a race."""
+
+
+class Shadow:
+    def __init__(self, memory: NDArray[np.uint8], width: int, inputs: Sequence[Tensor]) -> None:
+        """`inputs` are the call's inputs in this storage. Only their elements may be read, none written."""
+        self._width = width
+        self._words = memory[: len(memory) // width * width].view(f"u{width}")
+        self._poison = int.from_bytes(POISON.to_bytes(2, "little") * (width // 2), "little") if width > 1 else None
+        self._is_input = bool(inputs)
+        owned = torch.full((len(self._words),), not inputs)
+        for view in inputs:
+            if view.element_size() == width:
+                owned.as_strided(view.shape, view.stride(), view.storage_offset()).numpy()[...] = True
+            else:
+                owned.fill_(True)
+        self._owned = owned.numpy()
+        self._writer = np.full(len(self._words), _NOBODY, np.int32)
+        self._reader = self._writer.copy()
+        self._atomic = np.zeros(len(self._words), np.bool_)
+
+    def access(self, kind: Kind, offsets: Any, program: int, values: Any, synchronised: bool) -> Problem | None:
+        cells = offsets // self._width
+        writer, reader = self._writer[cells], self._reader[cells]
+        rules: list[tuple[str, Any, Any]] = [("out of bounds", ~self._owned[cells], None)]
+        if self._is_input and kind != "load":
+            rules.append(("an input is changed", self._changes(cells, values), None))
+        if not self._is_input and kind != "store" and self._poison is not None:
+            rules.append(("never written", (self._words[cells] == self._poison) & (writer == _NOBODY), None))
+        if not synchronised:
+            # Atomics may meet each other, and programs may all store the same value.
+            clash = ~self._atomic[cells] if kind == "atomic" else kind == "load" or self._changes(cells, values)
+            rules.append(("race with a write by", clash & (writer != _NOBODY) & (writer != program), writer))
+            if kind != "load":
+                earlier = (reader != _NOBODY) & (reader != program)
+                rules.append(("race with a read by", earlier & self._changes(cells, values), reader))
+        for what, broken, others in rules:
+            if broken.any():
+                lane = int(broken.argmax())
+                return Problem(what, int(offsets[lane]), None if others is None else int(others[lane]))
+        if kind == "load":
+            # Programs run one after another, so if several read a cell, the first differs from any later writer.
+            self._reader[cells[reader == _NOBODY]] = program
+        else:
+            self._writer[cells] = program
+            self._atomic[cells] = kind == "atomic"
+        return None
+
+    def _changes(self, cells: Any, values: Any) -> Any:
+        if values is None or values.itemsize != self._width:
+            return np.ones(len(cells), np.bool_)
+        return self._words[cells] != values.view(self._words.dtype)
