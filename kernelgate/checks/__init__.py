@@ -1,0 +1,115 @@
+"""The generic checks that every kernel inherits from its spec.
+
+To add one, add a module to this package that decorates a function with `check`. Nothing else has to change.
+"""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelgate import calling
+from kernelgate.draw import Draw
+from kernelgate.implementations import Implementation
+from kernelgate.spec import Arguments, Case, Spec
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is being tested."""
+
+    spec: Spec
+    impl: Implementation
+    dtype: torch.dtype
+    first_dtype: bool
+    """This is the kernel's first dtype in the table."""
+
+    def cases(self, wanted: Callable[[Case], bool]) -> list[Case]:
+        return [case for case in self.spec.cases if wanted(case) and self.dtype in (case.dtypes or [self.dtype])]
+
+    @property
+    def probes(self) -> list[Case]:
+        return self.cases(lambda case: case.probe)
+
+    def sketch(self, case: Case) -> Arguments:
+        """A case's arguments on the meta device: shapes without memory."""
+        return self.spec.make_inputs(Draw(self.dtype, "meta", 0), **case.params)
+
+    def traffic(self, case: Case, backward: bool = False) -> float:
+        """About how many bytes a pass reads and writes."""
+        args = self.sketch(case)
+        if self.spec.work:
+            return self.spec.work(args, backward).bytes
+        return 2 * sum(tensor.nbytes for tensor in calling.tensors(args).values())
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One test of a check, which is called as `function(trial, case, **options)`.
+
+    A function with a parameter `context` also gets the run's `Context`.
+    """
+
+    case: Case
+    label: str = ""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    extra_bytes: int = 0
+    """GPU memory that it needs beyond that of the case."""
+
+    @property
+    def id(self) -> str:
+        return "-".join(filter(None, [self.case.id, self.label]))
+
+
+Variants = Callable[[Subject], Iterable[Variant]]
+
+
+@dataclass(frozen=True)
+class Check:
+    function: Callable[..., None]
+    variants: Variants
+    needs: str | None
+    interface: bool
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
+_registered: list[Check] = []
+
+
+def check(
+    variants: Variants, *, needs: str | None = None, interface: bool = False
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Registers a check that runs once for each variant, and only on the device that it `needs`, if it names one.
+
+    A function that merely picks among back ends gets only the checks that concern its `interface`.
+    """
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        _registered.append(Check(function, variants, needs, interface))
+        return function
+
+    return register
+
+
+def each_probe(subject: Subject) -> list[Variant]:
+    return [Variant(case) for case in subject.probes]
+
+
+def each_probe_of_public_function(subject: Subject) -> list[Variant]:
+    """For what concerns our own code alone, and doesn't depend on the dtype."""
+    return each_probe(subject) if subject.impl.public and subject.first_dtype else []
+
+
+@functools.cache
+def all_checks() -> list[Check]:
+    """With `strict` first: it is the likeliest to fail, and the easiest to read."""
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")
+    return sorted(_registered, key=lambda check: (check.name != "strict", check.function.__module__))

@@ -1,0 +1,58 @@
+"""Bad arguments are refused, and no option goes untested."""
+
+import re
+
+import pytest
+
+from kernelgate import calling
+from kernelgate.checks import Subject, Variant, check
+from kernelgate.errors import Fault, Unsupported
+from kernelgate.spec import Case, Invalid
+from kernelgate.trial import Trial
+
+
+def invalid_variants(subject: Subject) -> list[Variant]:
+    own, public = subject.impl.own, subject.impl.public
+    calls = [
+        invalid for invalid in subject.spec.invalid if (public and subject.first_dtype if own else invalid.everyone)
+    ]
+    return [Variant(case, invalid.id, {"invalid": invalid}) for case in subject.probes[:1] for invalid in calls]
+
+
+@check(invalid_variants, interface=True)
+def refusal(trial: Trial, case: Case, invalid: Invalid) -> None:
+    args = trial.inputs(**case.params)
+    if not trial.impl.own:
+        # Whatever declines the valid call would seem to refuse the invalid one.
+        trial.run(args)
+    # Someone else's code may refuse in any way that it likes. A Fault is ours: it means that a kernel ran.
+    accepted = (ValueError, TypeError) if trial.impl.own else Exception
+    try:
+        trial.run(args | invalid.edit(args))
+    except Fault as fault:
+        raise Fault(f"the call must be refused ({invalid.id}), but it ran:\n{fault}") from None
+    except Unsupported:
+        return
+    except accepted as error:
+        if trial.impl.own and not re.search(rf"\b{re.escape(invalid.argument)}\b", str(error)):
+            raise Fault(f"the message doesn't name the argument {invalid.argument}: {error}") from None
+        return
+    raise Fault(f"the call must be refused because of {invalid.argument} ({invalid.id}), but it returned")
+
+
+def option_variants(subject: Subject) -> list[Variant]:
+    return [Variant(Case("all"), options={"subject": subject})] if subject.impl.public and subject.first_dtype else []
+
+
+@check(option_variants, interface=True)
+def options_varied(trial: Trial, _: Case, subject: Subject) -> None:
+    """Some case that runs on a CPU too gives each optional argument a value other than its default."""
+    parameters = calling.signature(trial.spec.kernel).parameters.values()
+    options = [option for option in parameters if option.default is not option.empty]
+    options = [option for option in options if option.name != trial.spec.backend_argument]
+    if not options:
+        pytest.skip("the kernel has no optional arguments")
+    calls = [subject.sketch(case) for case in trial.spec.cases if not case.gpu_only and not case.many_programs]
+    for option in options:
+        if all(repr(args.get(option.name, option.default)) == repr(option.default) for args in calls):
+            raise Fault(f"no small case varies {option.name}: add one in which it isn't {option.default!r}")

@@ -1,0 +1,23 @@
+"""More tiny items than the second and third axes of a CUDA grid can hold."""
+
+from kernelgate import memcheck
+from kernelgate.checks import Subject, Variant, check
+from kernelgate.spec import Case
+from kernelgate.trial import Trial
+
+
+def variants(subject: Subject) -> list[Variant]:
+    return [Variant(case) for case in subject.cases(lambda case: case.many_programs)]
+
+
+@check(variants)
+def huge_grid(trial: Trial, case: Case) -> None:
+    if trial.device.type == "cuda":
+        trial.verify_case(case)
+        return
+    with memcheck.grids_only() as grids:
+        call = trial.attempt(trial.inputs(**case.params), trial.gradients)
+    if grids:
+        trial.record.note("huge grids were held to CUDA's limits, but not run")
+    else:
+        trial.assess(call, case.ordinary, case.float64)

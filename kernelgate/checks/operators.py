@@ -1,0 +1,56 @@
+"""The kernel works inside a model: its operators are registered properly, and it compiles without a graph break."""
+
+import dataclasses
+from typing import Any
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelgate.checks import Subject, Variant, check, each_probe_of_public_function
+from kernelgate.memory import OperatorMode
+from kernelgate.spec import Arguments, Case
+from kernelgate.trial import Trial
+
+
+class _CustomOperators(OperatorMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Any, Any, Any]] = []
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.is_custom(operator):
+            self.calls.append((operator, args, kwargs or {}))
+        return operator(*args, **kwargs or {})
+
+
+def _operator_calls(trial: Trial, args: Arguments) -> list[tuple[Any, Any, Any]]:
+    with _CustomOperators() as seen:
+        trial.attempt(args, trial.gradients)
+    if not seen.calls:
+        pytest.skip("the kernel registers no operator with torch.library")
+    return seen.calls
+
+
+def variants(subject: Subject) -> list[Variant]:
+    return each_probe_of_public_function(subject)[:1]
+
+
+@check(variants, interface=True)
+def opcheck(trial: Trial, case: Case) -> None:
+    for number, (operator, args, kwargs) in enumerate(_operator_calls(trial, trial.inputs(**case.params))):
+        # Only the forward operator is differentiable: there is no gradient of a gradient.
+        if number:
+            args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+        torch.library.opcheck(operator, args, kwargs)
+
+
+@check(variants, interface=True)
+def torch_compile(trial: Trial, case: Case) -> None:
+    args = trial.inputs(**case.params)
+    _operator_calls(trial, args)
+    # Inductor would add nothing on a CPU but a minute of start-up.
+    backend = "inductor" if trial.device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(trial.impl.function, fullgraph=True, backend=backend)
+    trial.impl = dataclasses.replace(trial.impl, function=compiled)
+    trial.verify(args, case.ordinary)

@@ -1,0 +1,38 @@
+"""NaN round every input and in every fresh buffer, and guard bands round everything."""
+
+from torch import Tensor
+
+from kernelgate import calling, layouts, memory
+from kernelgate.checks import Subject, Variant, check
+from kernelgate.errors import Fault
+from kernelgate.spec import Case
+from kernelgate.trial import Trial, explaining
+
+
+def variants(subject: Subject) -> list[Variant]:
+    """Tails differ from case to case, so one dtype gets every small one."""
+    every_case = subject.first_dtype and subject.impl.own
+    cases = subject.cases(lambda case: case.probe or (every_case and not case.gpu_only and not case.many_programs))
+    return [Variant(case) for case in cases]
+
+
+@check(variants)
+def guarded_memory(trial: Trial, case: Case) -> None:
+    """On a CPU this also checks each load and store: bounds, memory that was never written, and races."""
+    args = trial.inputs(**case.params)
+    args |= {name: layouts.surrounded(tensor) for name, tensor in calling.tensors(args).items()}
+    with memory.watched(trial):
+        call = trial.attempt(args, lambda results: calling.map_floats(trial.gradients(results), layouts.surrounded))
+    for name, tensor in calling.tensors({**args, **{f"the gradient of {k}": g for k, g in call.grads.items()}}).items():
+        if not _surroundings_intact(tensor):
+            raise Fault(f"the call wrote next to its input {name}")
+    with explaining("with NaN round every input and in every fresh buffer"):
+        memory.check_written(trial, call.results)
+        trial.assess(call, case.ordinary, case.float64)
+
+
+def _surroundings_intact(tensor: Tensor) -> bool:
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+    start = int(tensor.storage_offset())
+    intact = memory.is_poison(whole) if tensor.element_size() > 1 else whole == whole[:2].repeat(len(whole) // 2)
+    return bool(intact[:start].all() and intact[start + tensor.numel() :].all())

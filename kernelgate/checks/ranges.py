@@ -1,0 +1,38 @@
+"""Values far from the standard normal, against the reference in float64."""
+
+from collections.abc import Callable, Iterator
+
+from kernelgate import calling
+from kernelgate.checks import Subject, Variant, check
+from kernelgate.spec import Arguments, Case
+from kernelgate.trial import Trial
+
+# With 16 channels or more and the usual scale, a product of two such vectors is a logit beyond ±5·10⁴.
+_OFFSET = 128
+
+Change = Callable[[Arguments], Arguments]
+
+
+def _changes(factors: tuple[str, str] | None) -> dict[str, Change]:
+    changes: dict[str, Change] = {
+        "times-8": lambda args: calling.map_floats(args, lambda tensor: tensor * 8),
+        "mean-3": lambda args: calling.map_floats(args, lambda tensor: tensor + 3),
+        # The squares are about float32's epsilon.
+        "tiny": lambda args: calling.map_floats(args, lambda tensor: tensor * 2**-12),
+    }
+    if factors:
+        left, right = factors
+        changes["high-logits"] = lambda args: args | {left: args[left] + _OFFSET, right: args[right] + _OFFSET}
+        changes["low-logits"] = lambda args: args | {left: args[left] + _OFFSET, right: args[right] - _OFFSET}
+    return changes
+
+
+def variants(subject: Subject) -> Iterator[Variant]:
+    for case in subject.probes:
+        for label, change in _changes(subject.spec.factors).items():
+            yield Variant(case, label, {"change": change})
+
+
+@check(variants)
+def value_range(trial: Trial, case: Case, change: Change) -> None:
+    trial.verify(change(trial.inputs(**case.params)), float64=True)

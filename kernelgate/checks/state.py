@@ -1,0 +1,97 @@
+"""Nothing may be carried from one call to the next, and everything must be launched on the current stream."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from kernelgate import calling, compare, launches, locate
+from kernelgate.checks import check, each_probe
+from kernelgate.errors import Fault
+from kernelgate.spec import Case
+from kernelgate.trial import Call, Trial, explaining
+
+
+@check(each_probe)
+def first_call(trial: Trial, case: Case) -> None:
+    """The call that tunes is the one that is checked, and the second gives the same bits."""
+    args = trial.inputs(**case.params)
+    with launches.tuning_afresh():
+        with explaining("in the first call, during which any autotuning happens"):
+            first = trial.verify(args, case.ordinary)
+        kept = {name: tensor.clone() for name, tensor in first.results.items()}
+        second = trial.attempt(args, trial.gradients)
+    if not trial.impl.declared.repeatable:
+        trial.record.note("repeatability is waived")
+        with explaining("in the second call"):
+            return trial.assess(second, case.ordinary)
+    _require_same(trial, kept, second.results, "differs between two calls with the same inputs")
+
+
+@check(each_probe)
+def new_values(trial: Trial, case: Case) -> None:
+    """A second call on the same buffers, and one without gradients, see what the buffers hold by then."""
+    args = trial.inputs(**case.params)
+    first = trial.attempt(args, trial.gradients)
+    kept = {name: tensor.clone() for name, tensor in first.results.items()}
+    _refill(args, trial.inputs(**case.params))
+    with explaining("in a second call, with new values in the same buffers"):
+        trial.verify(args, case.ordinary)
+    _refill(args, trial.inputs(**case.params))
+    with explaining("in a third call, without gradients and with new values in the same buffers"), torch.no_grad():
+        trial.assess(trial.attempt(args, None), case.ordinary)
+    _require_same(trial, kept, first.results, "of an earlier call was overwritten by a later one")
+
+
+@check(each_probe, needs="cuda", interface=True)
+def cuda_graph(trial: Trial, case: Case) -> None:
+    args = trial.inputs(**case.params)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    grads = trial.attempt(args, trial.gradients).grads
+
+    def step() -> calling.Results:
+        leaves = calling.with_leaves(trial.spec, args) if grads else args
+        outputs = trial.forward(leaves)
+        return calling.detached(outputs | (trial.backward(leaves, outputs, grads) if grads else {}))
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        with explaining("a call must not wait for the device"), _no_waiting():
+            step()
+        stream.synchronize()
+        # A capture that fails leaves PyTorch's allocator and generators halfway.
+        trial.spoiled_process = True
+        with explaining("while capturing a CUDA graph: is every kernel launched on the current stream?"):
+            graph.capture_begin()
+            results = step()
+            graph.capture_end()
+        trial.spoiled_process = False
+    _refill(args, trial.inputs(**case.params))
+    for grad in grads.values():
+        grad.neg_()
+    graph.replay()
+    with explaining("in the replay of a CUDA graph with new values: is every kernel launched on the current stream?"):
+        trial.assess(Call(args, grads, results), case.ordinary)
+
+
+@contextlib.contextmanager
+def _no_waiting() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def _refill(args: Mapping[str, Any], fresh: Mapping[str, Any]) -> None:
+    for name, tensor in calling.floats(args).items():
+        # Through `data`, so that not even the version counter tells, as with a write by another kernel.
+        tensor.data.copy_(fresh[name])
+
+
+def _require_same(trial: Trial, before: calling.Results, after: calling.Results, complaint: str) -> None:
+    for name, tensor in before.items():
+        if (differs := ~compare.same_bits(tensor, after[name])).any():
+            axes = locate.axes_of(trial.spec.results[name].axes, tensor.shape)
+            raise Fault(f"{name} {complaint}: {locate.whereabouts(axes, differs)}")

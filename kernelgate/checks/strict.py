@@ -1,0 +1,16 @@
+"""Every output and gradient of every case against the float32 reference."""
+
+from kernelgate.checks import Subject, Variant, check
+from kernelgate.spec import Case
+from kernelgate.trial import Trial
+
+
+def variants(subject: Subject) -> list[Variant]:
+    cases = subject.cases(lambda case: not case.many_programs)
+    # A dispatcher hands small cases to a back end that gets them anyway.
+    return [Variant(case) for case in cases if case.probe or case.gpu_only or not subject.impl.dispatcher]
+
+
+@check(variants, interface=True)
+def strict(trial: Trial, case: Case) -> None:
+    trial.verify_case(case)

@@ -1,0 +1,90 @@
+"""Each input and each incoming gradient in turn, in a layout that isn't contiguous or lies past 2³¹ elements."""
+
+import functools
+from collections.abc import Iterator
+
+import pytest
+from torch import Tensor
+
+from kernelgate import calling, layouts
+from kernelgate.checks import Subject, Variant, check
+from kernelgate.memory import span
+from kernelgate.spec import Case
+from kernelgate.trial import Trial, explaining
+
+
+def _operands(subject: Subject, case: Case) -> Iterator[tuple[str, tuple[str, ...], Tensor]]:
+    """The name, axes and sketch of each tensor that goes in. An incoming gradient has its output's name."""
+    args = subject.sketch(case)
+    sizes = {}
+    for tensor in subject.spec.inputs:
+        sizes |= dict(zip(tensor.axes, args[tensor.name].shape, strict=True))
+        yield tensor.name, tensor.axes, args[tensor.name]
+    for output in subject.spec.outputs:
+        if output.differentiable:
+            like = next(iter(calling.floats(args).values()))
+            sketch = like.new_empty([sizes.get(axis, 2) for axis in output.axes], dtype=output.dtype)
+            yield f"grad_{output.name}", output.axes, sketch
+
+
+def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordinary: bool) -> None:
+    placed: list[Tensor] = []
+
+    def place(name: str, tensor: Tensor) -> Tensor:
+        if name == operand:
+            placed.append(layout(tensor))
+        return placed[-1] if name == operand else tensor
+
+    def make_grads(results: calling.Results) -> dict[str, Tensor]:
+        return {name: place(f"grad_{name}", grad) for name, grad in trial.gradients(results).items()}
+
+    args = trial.inputs(**case.params)
+    with explaining(f"with {operand} in another layout"):
+        call = trial.attempt({name: place(name, value) for name, value in args.items()}, make_grads)
+    if not call.grads and operand not in args:
+        pytest.skip("there is no backward pass to give a gradient to")
+    with explaining(f"with {operand} at strides {placed[0].stride()}, {placed[0].data_ptr() % 16} bytes off alignment"):
+        trial.assess(call, ordinary)
+
+
+def _structural(subject: Subject) -> list[Case]:
+    """Our kernels address every dtype with the same code. Someone else's may take one dtype only."""
+    return subject.probes if subject.first_dtype or not subject.impl.own else subject.probes[:1]
+
+
+def layout_variants(subject: Subject) -> Iterator[Variant]:
+    for case in _structural(subject):
+        for name, _, sketch in _operands(subject, case):
+            extra = [layouts.constant] if name.startswith("grad_") else []
+            for arrange in [*layouts.distinct_layouts(sketch), *extra]:
+                if subject.first_dtype or not subject.impl.own or arrange in (layouts.fused, layouts.odd_offset):
+                    yield Variant(case, f"{name}-{arrange.__name__}", {"operand": name, "arrange": arrange})
+
+
+@check(layout_variants)
+def layout(trial: Trial, case: Case, operand: str, arrange: layouts.Layout) -> None:
+    # Repeated values round in a correlated way.
+    _verify(trial, case, operand, arrange, case.ordinary and arrange not in (layouts.broadcast, layouts.constant))
+
+
+def huge_variants(subject: Subject) -> Iterator[Variant]:
+    for case in subject.probes if subject.first_dtype or not subject.impl.own else []:
+        for name, axes, sketch in _operands(subject, case):
+            for dim, axis in enumerate(axes[:-1]):
+                if sketch.is_floating_point() and sketch.shape[dim] > 1:
+                    nbytes = span(sketch.shape, layouts.huge_strides(sketch.shape, dim)) * sketch.element_size()
+                    yield Variant(case, f"{name}-{axis}", {"operand": name, "dim": dim}, extra_bytes=nbytes)
+
+
+@check(huge_variants)
+def huge_offsets(trial: Trial, case: Case, operand: str, dim: int) -> None:
+    _verify(trial, case, operand, functools.partial(_spread_out, dim=dim), case.ordinary)
+
+
+def _spread_out(tensor: Tensor, dim: int) -> Tensor:
+    try:
+        return layouts.spread_out(tensor, dim)
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        pytest.skip(f"needs {2 * tensor.element_size()} GiB in one piece, which this machine refuses")

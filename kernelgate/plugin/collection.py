@@ -1,0 +1,177 @@
+"""Turns each SPEC into tests, gives a kernel's own tests their `trial`, and selects and orders them all."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pytest
+import torch
+
+from kernelgate.checks import Check, Subject, Variant, all_checks
+from kernelgate.draw import stable_seed
+from kernelgate.errors import SetupError
+from kernelgate.plugin.context import CONTEXT, Context
+from kernelgate.records import Record
+from kernelgate.spec import Spec
+from kernelgate.trial import Trial
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What one test runs. A kernel's own test has no variant."""
+
+    subject: Subject
+    seed: int
+    variant: Variant | None = None
+
+    def __repr__(self) -> str:
+        return f"Plan({self.subject.spec.name}, {self.subject.impl.name})"
+
+    def id(self, config: pytest.Config) -> str:
+        parts = [self.subject.impl.name, dtype_name(self.subject.dtype), self.variant and self.variant.id]
+        return "-".join(filter(None, [*parts, config.option.seeds > 1 and f"seed{self.seed}"]))
+
+
+PLAN = pytest.StashKey[Plan]()
+RECORD = pytest.StashKey[Record]()
+TRIAL = pytest.StashKey[Trial]()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _plans(config: pytest.Config, kernel: str) -> Iterator[Plan]:
+    context, option = config.stash[CONTEXT], config.option
+    for number, dtype in enumerate(context.dtypes(kernel)):
+        for impl in context.implementations.get(kernel, []):
+            subject = Subject(context.suite.specs[kernel], impl, dtype, first_dtype=number == 0)
+            yield from (Plan(subject, seed) for seed in range(option.seed, option.seed + option.seeds))
+
+
+def _can_run(subject: Subject, context: Context) -> bool:
+    return context.on_gpu or not subject.impl.declared.gpu_only
+
+
+def pytest_ignore_collect(collection_path: Any, config: pytest.Config) -> bool | None:
+    context = config.stash[CONTEXT]
+    kernel = context.kernel_of(collection_path)
+    return True if kernel and kernel not in context.implementations else None
+
+
+def spec_under_test(collector: pytest.Collector, name: str) -> Spec | None:
+    """The spec, if `name` is the SPEC of a selected kernel's own module."""
+    context, kernel = collector.config.stash[CONTEXT], collector.path.stem.removeprefix("test_")
+    selected = name == "SPEC" and context.kernel_of(collector.path) == kernel and kernel in context.implementations
+    return context.suite.specs[kernel] if selected else None
+
+
+def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytest.Item] | None:
+    config, context = collector.config, collector.config.stash[CONTEXT]
+    if config.option.benchmark_only or not (spec := spec_under_test(collector, name)):
+        return None
+    items = []
+    for check in all_checks():
+        plans = [
+            replace(plan, variant=variant)
+            for plan in _plans(config, spec.name)
+            if _applies(check, plan.subject, context)
+            for variant in check.variants(plan.subject)
+        ]
+        items += add_test(collector, check.name, _test_function(check, context), plans, check.needs == "cuda")
+    return items
+
+
+def _applies(check: Check, subject: Subject, context: Context) -> bool:
+    if check.needs == "cpu":
+        return not context.on_gpu
+    return _can_run(subject, context) and (check.interface or not subject.impl.dispatcher)
+
+
+def _test_function(check: Check, context: Context) -> Callable[..., None]:
+    extra = {"context": context} if "context" in inspect.signature(check.function).parameters else {}
+
+    def test(trial: Trial, request: pytest.FixtureRequest) -> None:
+        variant = request.node.stash[PLAN].variant
+        check.function(trial, variant.case, **variant.options, **extra)
+
+    return test
+
+
+def add_test(
+    module: pytest.Module, check: str, function: Callable[..., None], plans: list[Plan], needs_gpu: bool = False
+) -> list[pytest.Item]:
+    """As if the module had defined test_<check>, with a `trial` for each plan."""
+    name = function.__name__ = f"test_{check}"
+    if hasattr(module.obj, name):
+        raise SetupError(f"{module.path} defines {name}, which is the name of a generic check: rename it")
+    parameters = []
+    for plan in plans:
+        marks = [pytest.mark.gpu] if needs_gpu or (plan.variant and plan.variant.case.gpu_only) else []
+        parameters.append(pytest.param(plan, id=plan.id(module.config), marks=marks))
+    if not parameters:
+        return []
+    setattr(module.obj, name, pytest.mark.parametrize("trial", parameters, indirect=True)(function))
+    return module.ihook.pytest_pycollect_makeitem(collector=module, name=name, obj=function)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    config, node = metafunc.config, metafunc.definition
+    if "trial" not in metafunc.fixturenames or not (kernel := config.stash[CONTEXT].kernel_of(node.path)):
+        return
+    if any(mark.args[0] == "trial" for mark in node.iter_markers("parametrize")):
+        return
+    own_code, dtypes = node.get_closest_marker("own_code"), node.get_closest_marker("dtypes")
+    plans = [
+        plan
+        for plan in (_plans(config, kernel) if kernel in config.stash[CONTEXT].implementations else [])
+        if _can_run(plan.subject, config.stash[CONTEXT])
+        and (plan.subject.impl.own if own_code else not plan.subject.impl.dispatcher)
+        and (dtypes is None or plan.subject.dtype in dtypes.args)
+    ]
+    metafunc.parametrize("trial", plans, ids=[plan.id(config) for plan in plans], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    context, option = config.stash[CONTEXT], config.option
+    kernels = {path: context.kernel_of(path) for path in {item.path for item in items}}
+    kept, dropped = [], []
+    for item in items:
+        plan = getattr(item, "callspec", None) and item.callspec.params.get("trial")  # type: ignore[attr-defined]
+        if isinstance(plan, Plan):
+            item.stash[PLAN] = plan
+        names, kernel = getattr(item, "fixturenames", ()), kernels[item.path]
+        unwanted = (
+            (option.benchmark_only and "benchmark" not in names)
+            or (option.kernel and kernel not in option.kernel)
+            # A test that calls no implementation says nothing of --impl, and one with no plan has nothing to call.
+            or (PLAN not in item.stash and (option.impl or (kernel and "trial" in names)))
+        )
+        (dropped if unwanted else kept).append(item)
+        if item.get_closest_marker("gpu") and not context.on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+    config.hook.pytest_deselected(items=dropped)
+    # Tests that compile the same kernels stay together, and so mostly in one worker.
+    paths = {path: number for number, path in enumerate(dict.fromkeys(item.path for item in kept))}
+    items[:] = sorted(kept, key=lambda item: (paths[item.path], _dtype_of(item)))
+
+
+def _dtype_of(item: pytest.Item) -> str:
+    return dtype_name(item.stash[PLAN].subject.dtype) if PLAN in item.stash else "~"
+
+
+@pytest.fixture
+def trial(request: pytest.FixtureRequest) -> Trial:
+    """One implementation of the module's kernel in one dtype."""
+    item, context = request.node, request.config.stash[CONTEXT]
+    if PLAN not in item.stash:
+        pytest.fail("`trial` is for tests in tests/test_<kernel>.py or tests/test_<kernel>_*.py", pytrace=False)
+    plan, record = item.stash[PLAN], item.stash[RECORD]
+    subject = plan.subject
+    # A case has the same inputs in every check, dtype and implementation.
+    seed = stable_seed(subject.spec.name, plan.variant.case.id if plan.variant else record.check, plan.seed)
+    row = context.suite.rows(subject.spec.name)[record.dtype]
+    item.stash[TRIAL] = Trial(subject.spec, subject.impl, subject.dtype, context.device, row, seed, record)
+    return item.stash[TRIAL]

@@ -1,0 +1,90 @@
+"""What one process of a run knows: the suite, the device, and the implementations under test."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernelgate import devices, implementations, suite
+from kernelgate.errors import SetupError
+from kernelgate.implementations import Implementation
+from kernelgate.sidecar import Sidecar
+
+
+def is_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
+@dataclass
+class Context:
+    suite: suite.Suite
+    device: torch.device
+    sidecar: Sidecar
+    remote: bool
+    """The tests run on other machines, so this process's device says nothing about them."""
+    implementations: dict[str, list[Implementation]] = field(default_factory=dict)
+    """By kernel."""
+    absent: list[str] = field(default_factory=list)
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Context":
+        option, here = config.option, config.invocation_params.dir
+        remote = not is_worker(config) and any(tx.split("*")[-1] != "popen" for tx in option.tx)
+        kind = "cpu" if remote else devices.choose(option.device)
+        if option.benchmark_only and kind != "cuda":
+            raise SetupError(
+                "--benchmark-only needs a GPU, and this run has none: the interpreter's times mean nothing"
+            )
+        # Workers are called gw0, gw1 and so on, unless --tx names them.
+        worker = re.sub(r"\D", "", getattr(config, "workerinput", {}).get("workerid", ""))
+        device = devices.activate(kind, int(worker or 0))
+        root = suite.find_root([*(here / str(arg).split("::")[0] for arg in config.args), config.rootpath])
+        loaded = suite.load(root.resolve(), option.tolerances and here / option.tolerances, option.kernel)
+        context = cls(loaded, device, Sidecar(option.hang_timeout), remote)
+        if not remote:
+            context._find_implementations(option.impl, option.benchmark_only)
+        if kind == "cpu":
+            from kernelgate import launches  # Imports Triton, which had to wait for the choice of device.
+
+            context.cleanup.enter_context(launches.stand_in_timer(run=False))
+        return context
+
+    def _find_implementations(self, requests: list[str], timing: bool) -> None:
+        specs = list(self.suite.specs.values())
+        if requests:
+            self.implementations = implementations.requested(specs, requests, self.on_gpu)
+            return
+        for spec in specs:
+            found, absent = implementations.installed(spec, [*spec.backends, *(spec.peers if timing else [])])
+            self.implementations[spec.name] = [implementations.public(spec), *found]
+            self.absent += absent
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def dtypes(self, kernel: str) -> list[torch.dtype]:
+        return [getattr(torch, name) for name in self.suite.rows(kernel)]
+
+    def kernel_of(self, path: Path) -> str | None:
+        in_suite = path.resolve().parent == self.suite.location.root / "tests"
+        return suite.kernel_of(path, self.suite.kernels) if in_suite else None
+
+    def close(self) -> None:
+        self.sidecar.close()
+        self.cleanup.close()
+
+    @staticmethod
+    def share_cores(workers: int) -> None:
+        """Without this, each worker would start a thread and a compiler for every core."""
+        share = max(1, len(os.sched_getaffinity(0)) // workers)
+        torch.set_num_threads(share)
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+CONTEXT = pytest.StashKey[Context]()

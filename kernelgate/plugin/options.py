@@ -1,0 +1,74 @@
+"""The command line, and the setting up of a run from it."""
+
+import argparse
+import os
+from pathlib import Path
+
+import pytest
+
+from kernelgate import devices
+from kernelgate.errors import SetupError
+from kernelgate.plugin.context import CONTEXT, Context, is_worker
+
+_MARKS = (
+    "own_code: applies to the suite's own implementations, not to peers or an outside --impl",
+    "gpu: needs a GPU, and is skipped without one",
+    "dtypes(*dtypes): limits the `trial` fixture to these among the table's dtypes",
+)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("kernelgate").addoption
+    add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel's tests; repeatable")
+    add(
+        "--impl",
+        action="append",
+        default=[],
+        metavar="NAME|FILE.py:FUNCTION|MODULE:FUNCTION",
+        help="test this back end, peer or function in place of ours; repeatable",
+    )
+    add("--device", choices=devices.CHOICES, help=f"where kernels run (default: ${devices.VARIABLE}, else auto)")
+    add("--tolerances", type=Path, metavar="FILE", help="another tolerance table")
+    add("--seed", type=int, default=0, metavar="N", help="other inputs (default: 0)")
+    add("--seeds", type=_count, default=1, metavar="N", help="repeat each test with N seeds, from --seed upwards")
+    add("--save-run", type=Path, metavar="FILE", help="save every result as JSON, for `kernelgate report`")
+    add("--hang-timeout", type=_count, default=300, metavar="SECONDS", help="fail a test after this (default: 300)")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> None:
+    """Puts the tests in a worker even without -n, since a process can't outlive its own crash."""
+    option = config.option
+    # A timing in passing would mean nothing.
+    option.benchmark_skip = not option.benchmark_only
+    if is_worker(config):
+        return
+    in_this_process = option.benchmark_only or option.usepdb or option.trace or option.capture == "no"
+    if option.numprocesses is None and not option.tx and not in_this_process:
+        option.numprocesses = 1
+    if option.dist == "no" and (option.numprocesses or option.tx) and not option.usepdb:
+        # Neighbouring tests share compiled kernels, and this scheduler keeps them together.
+        option.dist = "worksteal"
+    if option.maxworkerrestart is None:
+        option.maxworkerrestart = str(10**6)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    for mark in _MARKS:
+        config.addinivalue_line("markers", mark)
+    if config.option.help or config.option.markers:
+        return
+    if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+        Context.share_cores(workers)
+    try:
+        config.stash[CONTEXT] = Context.of(config)
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.add_cleanup(config.stash[CONTEXT].close)

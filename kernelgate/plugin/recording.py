@@ -1,0 +1,90 @@
+"""Keeps a record of each kernel test, and sends it along on pytest's reports, so that no shared disk is needed."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Generator
+
+import pytest
+
+from kernelgate import devices
+from kernelgate.errors import Fault, Unsupported
+from kernelgate.plugin.collection import PLAN, RECORD, dtype_name
+from kernelgate.plugin.context import CONTEXT
+from kernelgate.records import Record
+
+COMMAND_VARIABLE = "KERNELGATE_COMMAND"
+"""What stands for `pytest` in the command that reruns a test. `kernelgate run` sets it."""
+
+
+def rerun_command(item: pytest.Item, kernel: str) -> str:
+    option, here = item.config.option, item.config.invocation_params.dir
+    words = [f"{os.path.relpath(item.path, here)}::{item.nodeid.partition('::')[2]}"]
+    if option.impl:
+        words += [f"--kernel={kernel}", *(f"--impl={impl}" for impl in option.impl)]
+    words.append(f"--device={item.config.stash[CONTEXT].device.type}")
+    settings = {"tolerances": option.tolerances, "seed": option.seed, "seeds": option.seeds > 1 and option.seeds}
+    words += [f"--{name}={value}" for name, value in settings.items() if value]
+    words += ["--benchmark-only"] * option.benchmark_only
+    return f"{os.environ.get(COMMAND_VARIABLE, 'pytest')} {shlex.join(words)}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> None:
+    context = item.config.stash[CONTEXT]
+    if not (kernel := context.kernel_of(item.path)):
+        return
+    record = item.stash[RECORD] = Record(
+        test=f"tests/{item.path.name}::{item.nodeid.partition('::')[2]}",
+        kernel=kernel,
+        check=getattr(item, "originalname", item.name).removeprefix("test_"),
+        device=devices.name(context.device),
+        rerun=rerun_command(item, kernel),
+    )
+    if plan := item.stash.get(PLAN, None):
+        record.impl, record.dtype = plan.subject.impl.name, dtype_name(plan.subject.dtype)
+        record.variant = plan.variant.id if plan.variant else ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    try:
+        return (yield)
+    except Unsupported as reason:
+        item.stash[RECORD].outcome = "unsupported"
+        pytest.skip(f"unsupported by {item.stash[RECORD].impl}: {reason}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if RECORD not in item.stash:
+        return report
+    record = item.stash[RECORD]
+    record.seconds += report.duration
+    if report.failed:
+        record.outcome, record.message, text = "failed", report.longreprtext, report.longreprtext
+        if call.excinfo and isinstance(call.excinfo.value, Fault):
+            record.message = text = str(call.excinfo.value)
+        elif call.excinfo:
+            record.message = call.excinfo.exconly()
+        report.longrepr = f"{text}\n\nrerun: {record.rerun}"
+    elif report.skipped:
+        record.outcome = "unsupported" if record.outcome == "unsupported" else "skipped"
+        reason = (
+            report.longrepr[2] if isinstance(report.longrepr, tuple) else f"expected to fail: {report.longreprtext}"
+        )
+        record.message = reason.removeprefix("Skipped: ")
+    attach(report, record)
+    return report
+
+
+def attach(report: pytest.TestReport, record: Record) -> None:
+    """xdist carries any attribute of a report that is plain data."""
+    vars(report)["kernelgate"] = dataclasses.asdict(record)
+
+
+def attached(report: pytest.TestReport) -> Record | None:
+    return Record.from_dict(vars(report)["kernelgate"]) if "kernelgate" in vars(report) else None

@@ -1,0 +1,100 @@
+"""The header, the closing tables and the saved run. All of it happens in the process that the user started."""
+
+import datetime
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from kernelgate import devices, tables
+from kernelgate.plugin import recording
+from kernelgate.plugin.context import CONTEXT, Context, is_worker
+from kernelgate.records import Record, Run
+
+_NOT_ON_A_CPU = (
+    "A CPU run does not cover: the code that a GPU would execute (it is interpreted, and ours is also compiled), "
+    "the large cases, CUDA graphs and streams, or speed."
+)
+_NOTHING_COMPARED = "No numerical check ran, so this run proves nothing, and fails."
+
+
+def _environment(context: Context) -> dict[str, str]:
+    return devices.environment(context.device) | {"tolerances": str(context.suite.location.table_path)}
+
+
+def _not_covered(context: Context) -> list[str]:
+    if context.on_gpu:
+        return context.absent
+    gpu_only = [
+        f"{kernel}: {impl.name} needs a GPU, and is {'only compiled' if impl.declared.compile_for else 'not run'}"
+        for kernel, impls in context.implementations.items()
+        for impl in impls
+        if impl.declared.gpu_only
+    ]
+    return [_NOT_ON_A_CPU, *gpu_only, *context.absent]
+
+
+class _Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._records: dict[str, Record] = {}
+        context = config.stash[CONTEXT]
+        self._remote = context.remote
+        self._run = Run({}, []) if context.remote else Run(_environment(context), [], 0, list(_not_covered(context)))
+
+    def pytest_report_header(self) -> list[str]:
+        if self._remote:
+            return ["kernelgate: each worker chooses its own device, which the summary names"]
+        facts, option = dict(self._run.environment), self._config.option
+        device, table = facts.pop("device"), facts.pop("tolerances")
+        return [
+            f"kernelgate: {device}; {', '.join(f'{name} {version}' for name, version in facts.items())}",
+            f"tolerances: {table}; seed: {option.seed}" + (f"; impl: {', '.join(option.impl)}" if option.impl else ""),
+            *self._run.not_covered,
+        ]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # A test that was only set up has no outcome yet.
+        if (report.when == "call" or not report.passed) and (record := recording.attached(report)):
+            self._records[report.nodeid] = record
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if theirs := getattr(node, "workeroutput", {}).get("kernelgate"):
+            self._run.environment = self._run.environment or theirs["environment"]
+            self._run.not_covered = list(dict.fromkeys([*self._run.not_covered, *theirs["not_covered"]]))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        run = self._run
+        run.records = sorted(self._records.values(), key=lambda record: record.test)
+        trials = [record for record in run.records if record.impl]
+        # If all that was asked for passed, it was a deliberate choice of checks that compare no numbers.
+        proven = any(record.measures for record in trials) or all(record.outcome == "passed" for record in trials)
+        if not proven and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            run.not_covered.append(_NOTHING_COMPARED)
+        run.exit_status = int(session.exitstatus)
+        run.environment["date"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        if path := self._config.option.save_run:
+            run.save(self._config.invocation_params.dir / path)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            if self._run.records:
+                terminalreporter.section("kernelgate")
+                for line in tables.summary(self._run):
+                    terminalreporter.line(line, red=line == _NOTHING_COMPARED)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if CONTEXT not in config.stash:
+        return
+    context = config.stash[CONTEXT]
+    if is_worker(config):
+        facts = {"environment": _environment(context), "not_covered": _not_covered(context)}
+        vars(config)["workeroutput"]["kernelgate"] = facts
+    else:
+        config.pluginmanager.register(_Summary(config))

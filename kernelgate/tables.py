@@ -1,0 +1,87 @@
+"""A run as lines of text."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from kernelgate.records import Record, Run
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], Key]) -> dict[Key, list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return dict(groups)
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
+    """Columns padded to one width. Those numbered in `right` are flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    pads = [str.rjust if number in set(right) else str.ljust for number in range(len(widths))]
+    return [
+        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip() for row in rows
+    ]
+
+
+def summary(run: Run) -> list[str]:
+    trials = [record for record in run.records if record.impl]
+    timed = [record for record in trials if record.check == "benchmark"]
+    return [*(_speed(timed) if timed else _headroom(trials)), *_left_out(trials), *run.not_covered]
+
+
+def _headroom(records: list[Record]) -> list[str]:
+    rows = [["kernel", "dtype", "checks", "failed", "not run", "of limit", "worst in", "device"]]
+    for (kernel, dtype), group in sorted(grouped(records, lambda record: (record.kernel, record.dtype)).items()):
+        outcomes = Counter(record.outcome for record in group)
+        counts = [
+            outcomes["passed"] + outcomes["failed"],
+            outcomes["failed"],
+            outcomes["skipped"] + outcomes["unsupported"],
+        ]
+        measures = [(measure, record) for record in group for measure in record.measures]
+        used = ["-", "-"]
+        if measures:
+            measure, record = max(measures, key=lambda pair: pair[0].share)
+            share = f"{measure.share:.0%}" if measure.share < 100 else f"{measure.share:.2g}×"
+            used = [share, f"{measure.output} {measure.metric}, {record.check}"]
+        rows.append([kernel, dtype, *map(str, counts), *used, ", ".join(sorted({record.device for record in group}))])
+    return aligned(rows, right=range(2, 6)) if records else []
+
+
+def _speed(records: list[Record]) -> list[str]:
+    lines = []
+    timings = [(record, record.timing) for record in records if record.timing]
+    rows = [["kernel", "case", "pass", "impl", "ms", "rate", "of ceiling", "peak MiB", "host µs"]]
+    for record, timing in sorted(
+        timings, key=lambda p: (p[0].kernel, p[0].dtype, p[1].case, p[1].direction, p[1].seconds)
+    ):
+        share = f"{timing.ceiling_seconds / timing.seconds:.0%} of {'matmul' if timing.compute_bound else 'copy'}"
+        figures = [f"{timing.seconds * 1e3:.4f}", timing.rate, share]
+        figures += [f"{timing.peak_bytes / 2**20:,.1f}", f"{timing.host_seconds * 1e6:.0f}"]
+        rows.append([record.kernel, f"{timing.case} {record.dtype}", timing.direction, record.impl, *figures])
+    if timings:
+        record, timing = timings[0]
+        lines = aligned(rows, right=range(4, 9))
+        lines.append(
+            f"Median device time on {record.device}, with a cold L2. Ceilings: a copy of as many bytes, "
+            f"and a matmul at {timing.matmul_rate / 1e12:.0f} TFLOP/s."
+        )
+    return lines
+
+
+def _left_out(records: list[Record]) -> list[str]:
+    """Everything that was skipped, declined or waived, counted by reason."""
+    reasons: Counter[tuple[str, str]] = Counter()
+    for record in records:
+        subject = f"{record.kernel} ({record.impl})"
+        if record.outcome == "unsupported":
+            reasons[record.message.splitlines()[0], record.kernel] += 1
+        elif record.outcome == "skipped":
+            reasons[f"skipped: {record.message.splitlines()[0]}", record.kernel] += 1
+        reasons.update((note, subject) for note in record.notes)
+    by_reason = defaultdict(list)
+    for (reason, subject), count in sorted(reasons.items()):
+        by_reason[reason].append(f"{subject} ×{count}")
+    return [f"{reason}: {', '.join(subjects)}" for reason, subjects in by_reason.items()]
