@@ -84,7 +84,7 @@ def launch(kernel: str, tensors: Sequence[tuple[str, Tensor]]) -> Iterator[None]
         for buffer in buffers.values():
             views = [view for view in _state.inputs.values() if view.untyped_storage().data_ptr() == buffer.start]
             memory = (ctypes.c_uint8 * (buffer.end - buffer.start)).from_address(buffer.start)
-            buffer.shadow = Shadow(np.frombuffer(memory, np.uint8), buffer.tensor.element_size(), views)
+            buffer.shadow = Shadow(np.ctypeslib.as_array(memory), buffer.tensor.element_size(), views)
     _state.kernel, _state.buffers, _state.lost, _state.synchronised = kernel, list(buffers.values()), False, ()
     try:
         with contextlib.suppress(_NotRun):

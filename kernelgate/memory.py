@@ -93,8 +93,8 @@ class GuardedAllocations(OperatorMode):
         if result.layout != torch.strided or result.is_meta or not result.numel() or not result.dim():
             return False
         # Some operators return views without saying so in their schema.
-        aliases = any(isinstance(arg, Tensor) and torch._C._is_alias_of(arg, result) for arg in args)
-        return not aliases and operator._schema.returns[0].alias_info is None
+        storages = [arg.untyped_storage().data_ptr() for arg in args if type(arg) is Tensor and not arg.is_sparse]
+        return result.untyped_storage().data_ptr() not in storages and operator._schema.returns[0].alias_info is None
 
     def _guarded(self, operator: str, tensor: Tensor) -> Tensor:
         nbytes = span(tensor.shape, tensor.stride()) * tensor.element_size()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from kernelgate import table
 from kernelgate.errors import SetupError, suggest
+from kernelgate.table import Row, Table
 
 if TYPE_CHECKING:
     from kernelgate.spec import Spec
@@ -28,12 +29,12 @@ class Location:
 @dataclass(frozen=True)
 class Suite:
     location: Location
-    table: table.Table
+    table: Table
     kernels: list[str]
     specs: dict[str, "Spec"]
     """The selected kernels."""
 
-    def rows(self, kernel: str) -> dict[str, table.Row]:
+    def rows(self, kernel: str) -> dict[str, Row]:
         return self.table[kernel.lower()]
 
 

@@ -16,7 +16,7 @@ from kernelgate.trial import Trial, explaining
 def _operands(subject: Subject, case: Case) -> Iterator[tuple[str, tuple[str, ...], Tensor]]:
     """The name, axes and sketch of each tensor that goes in. An incoming gradient has its output's name."""
     args = subject.sketch(case)
-    sizes = {}
+    sizes: dict[str, int] = {}
     for tensor in subject.spec.inputs:
         sizes |= dict(zip(tensor.axes, args[tensor.name].shape, strict=True))
         yield tensor.name, tensor.axes, args[tensor.name]

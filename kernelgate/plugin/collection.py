@@ -29,8 +29,8 @@ class Plan:
         return f"Plan({self.subject.spec.name}, {self.subject.impl.name})"
 
     def id(self, config: pytest.Config) -> str:
-        parts = [self.subject.impl.name, dtype_name(self.subject.dtype), self.variant and self.variant.id]
-        return "-".join(filter(None, [*parts, config.option.seeds > 1 and f"seed{self.seed}"]))
+        parts = [self.subject.impl.name, dtype_name(self.subject.dtype), self.variant.id if self.variant else ""]
+        return "-".join(filter(None, [*parts, f"seed{self.seed}" if config.option.seeds > 1 else ""]))
 
 
 PLAN = pytest.StashKey[Plan]()
@@ -137,7 +137,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     context, option = config.stash[CONTEXT], config.option
     kernels = {path: context.kernel_of(path) for path in {item.path for item in items}}
-    kept, dropped = [], []
+    kept: list[pytest.Item] = []
+    dropped: list[pytest.Item] = []
     for item in items:
         plan = getattr(item, "callspec", None) and item.callspec.params.get("trial")  # type: ignore[attr-defined]
         if isinstance(plan, Plan):
