@@ -1,0 +1,118 @@
+"""Starts a new kernel from a small working example.
+
+Writes kernels/NAME.py, references/NAME.py, tests/test_NAME.py and NAME's rows in tolerances.toml, in the suite that
+holds the current folder. Outside any suite, it starts one here. No file is ever overwritten.
+"""
+
+import argparse
+import ast
+import codecs
+import contextlib
+import keyword
+import os
+import re
+import string
+from pathlib import Path
+
+from kernelgate import suite, table
+from kernelgate.errors import SetupError
+
+_TEMPLATES = Path(__file__).parents[1] / "templates"
+_PIECES = {"kernels/{}.py": "kernel.py", "references/{}.py": "reference.py", "tests/test_{}.py": "test.py"}
+_PLUGIN = "kernelgate.plugin"
+_LOAD_PLUGIN = f'pytest_plugins = ["{_PLUGIN}"]'
+_PYTEST_SETTINGS = ("pytest.toml", ".pytest.toml", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+_SUITE = {
+    table.FILE_NAME: f"# Limits for each kernel and dtype.\nversion = {table.VERSION}\n",
+    "conftest.py": f"{_LOAD_PLUGIN}\n",
+    "pytest.ini": "[pytest]\ntestpaths = tests\n",
+    "tests/__init__.py": '"""Each kernel has a module here, with its spec, cases and properties."""\n',
+    ".gitignore": "__pycache__/\n.benchmarks/\n.kernelgate/\n.pytest_cache/\n",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="of the kernel's function and modules, such as rms_norm")
+
+
+def main(options: argparse.Namespace) -> int:
+    name, here = options.name, Path.cwd()
+    _check_name(name)
+    files = {pattern.format(name): _render(template, name) for pattern, template in _PIECES.items()}
+    try:
+        root = suite.find_root([here])
+    except SetupError:
+        root, files = here, files | _missing_suite_files(here)
+    else:
+        if name in table.load(root / table.FILE_NAME):
+            raise SetupError(f"{root / table.FILE_NAME} already has rows for '{name}'; nothing was written")
+    _write(root, files, _render("rows.toml", name))
+
+    for path in sorted(files):
+        print(f"wrote {os.path.relpath(root / path)}")
+    print(f"added [{name}.*] to {os.path.relpath(root / table.FILE_NAME)}")
+    if "conftest.py" not in files and not _loads_plugin(root / "conftest.py"):
+        print(f"conftest.py must load the plugin. Add this to it: {_LOAD_PLUGIN}")
+    print(f"Check it{'' if root == here else f' from {root}'} with: pytest --kernel {name}")
+    return 0
+
+
+def _render(template: str, name: str) -> str:
+    return string.Template((_TEMPLATES / f"{template}.tmpl").read_text(encoding="utf-8")).substitute(name=name)
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+        raise SetupError(f"{name!r} can't name a kernel: use a-z, 0-9 and _, starting with a letter, as in rms_norm")
+    trees = [ast.parse(_render(template, "NAME")) for template in _PIECES.values()]
+    in_example = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for taken, by in [
+        (keyword.iskeyword(name), "it is a Python keyword"),
+        (name == "version", f"{table.FILE_NAME} keeps its format under that key"),
+        (name.startswith("test"), "pytest would take the function for a test"),
+        (name in in_example, "the example uses that name for something else"),
+    ]:
+        if taken:
+            raise SetupError(f"{name!r} can't name a kernel: {by}")
+
+
+def _missing_suite_files(root: Path) -> dict[str, str]:
+    """Leaves out those that would change how a project's existing tests run."""
+    rivals = {"pytest.ini": _PYTEST_SETTINGS, "tests/__init__.py": ("tests",)}
+    return {
+        path: text
+        for path, text in _SUITE.items()
+        if not any(os.path.lexists(root / other) for other in (path, *rivals.get(path, ())))
+    }
+
+
+def _loads_plugin(conftest: Path) -> bool:
+    return conftest.is_file() and _PLUGIN.encode() in conftest.read_bytes()
+
+
+def _write(root: Path, files: dict[str, str], rows: str) -> None:
+    """All or nothing."""
+    if existing := [path for path in files if os.path.lexists(root / path)]:
+        raise SetupError(f"nothing was written, since {root} already has {', '.join(existing)}")
+    try:
+        with contextlib.ExitStack() as undo:
+            for path, text in files.items():
+                target = root / path
+                if not target.parent.is_dir():
+                    target.parent.mkdir()
+                    undo.callback(target.parent.rmdir)
+                with target.open("x", encoding="utf-8") as file:
+                    undo.callback(target.unlink)
+                    file.write(text)
+            _append(root / table.FILE_NAME, rows)
+            undo.pop_all()
+    except OSError as error:
+        raise SetupError(f"can't write {error.filename or root}: {error.strerror}; nothing was written") from None
+
+
+def _append(path: Path, rows: str) -> None:
+    """In the table's own encoding and line ends."""
+    old = path.read_bytes()
+    encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(old[:2], "utf-8")
+    with path.open("a", encoding=encoding, newline="\r\n" if "\r\n" in old.decode(encoding) else "\n") as file:
+        file.write(rows)
