@@ -156,13 +156,13 @@ class Run:
             raise SetupError(f"{path} is not a whole run saved by `pytest --save-run`") from None
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, encoding: str = "utf-8") -> None:
     """Leaves either the old file or the new one, whatever happens. Line ends are written as given."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(text.encode())
+        draft.write_bytes(text.encode(encoding))
         if path.exists():
             draft.chmod(path.stat().st_mode)
         draft.replace(path)

@@ -1,0 +1,108 @@
+"""Measure the errors of correct implementations, and propose the strict limits that they justify.
+
+Runs the suite over many seeds, or reads saved runs. Exits with 1 if an implementation failed and was left out.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from kernelgate import calibration, calibration_edit, calibration_text, suite, table
+from kernelgate.errors import SetupError, suggest
+from kernelgate.records import Record, Run
+
+_SEEDS = 20
+# These cost much, and measure no strict error that other checks don't.
+_LEFT_OUT = "not (test_compiles[ or test_opcheck[ or test_torch_compile[ or test_refusal[)"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="*", type=Path, metavar="RUN.json", help="read these, saved by --save-run, and run nothing")
+    add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel's rows; repeatable")
+    add("--tolerances", type=Path, metavar="FILE", help="another tolerance table")
+    add("--trust", action="append", default=[], metavar="IMPL", help="count it although it failed tests; repeatable")
+    add("--write", action="store_true", help="put the proposed values into the table")
+    add = parser.add_argument_group("measuring").add_argument
+    add("--impl", action="append", metavar="NAME|FILE.py:FUNCTION", help="measure this beside ours; repeatable")
+    add("--seeds", metavar="N", help=f"how many seeds (default: {_SEEDS})")
+    add("--device", metavar="auto|cuda|cpu", help="where kernels run")
+    add("-n", metavar="WORKERS", help="how many processes")
+    add("-k", metavar="EXPRESSION", help="only the tests that match, as in pytest")
+    add("--save-run", type=Path, metavar="FILE", help="keep the measurements, to be read again")
+
+
+def main(options: argparse.Namespace) -> int:
+    path = options.tolerances or suite.find_root([Path.cwd()]) / table.FILE_NAME
+    rows = table.load(path)
+    for name in options.kernel:
+        if name.lower() not in rows:
+            raise SetupError(f"--kernel {name}: {path} has no such row; {suggest(name, rows)}")
+    rows = {name.lower(): rows[name.lower()] for name in options.kernel} or rows
+    records = _saved(options) if options.runs else _measured(options, path)
+    records = [record for record in records if record.dtype in rows.get(record.kernel.lower(), {})]
+    if not any(record.measures for record in records):
+        raise SetupError(f"no error was measured for any of these rows of {path}: {', '.join(rows)}")
+    for name in set(options.trust) - (impls := {record.impl for record in records}):
+        raise SetupError(f"--trust {name}: no such implementation was measured; {suggest(name, sorted(impls))}")
+
+    evidence = calibration.gather(records, options.trust)
+    found = calibration.findings(evidence, rows)
+    proposal = calibration.propose(found, rows)
+    print(*calibration_text.report(evidence, found, proposal, rows), sep="\n")
+    if evidence.distrusted:
+        print("Nothing was written, and nothing can be while an implementation is left out.")
+        return 1
+    if not options.write:
+        print("Nothing was written: --write does that.")
+    elif calibration_edit.rewrite(path, proposal):
+        print(f"Wrote {path}.")
+    else:
+        print(f"{path} holds these values already.")
+    return 0
+
+
+def _saved(options: argparse.Namespace) -> list[Record]:
+    for name in ("impl", "seeds", "device", "n", "k", "save_run"):
+        if getattr(options, name) is not None:
+            flag = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
+            raise SetupError(f"{flag} is for measuring, but with saved runs nothing is run")
+    return [record for path in options.runs for record in _whole(Run.load(path), str(path)).records]
+
+
+def _measured(options: argparse.Namespace, table_path: Path) -> list[Record]:
+    """Others go first, so that a misspelt --impl is refused at once."""
+    tests = suite.find_root([Path.cwd()]) / "tests"
+    command = [sys.executable, "-m", "pytest", str(tests), "-q", "--tb=no", f"--tolerances={table_path}"]
+    command += [f"--seeds={options.seeds or _SEEDS}", *(f"--kernel={name}" for name in options.kernel)]
+    command += ["-k", f"{_LEFT_OUT} and ({options.k})" if options.k else _LEFT_OUT]
+    command += [f"--device={options.device}"] * bool(options.device) + [f"-n{options.n}"] * bool(options.n)
+    others = [f"--impl={name}" for name in options.impl or []]
+    runs = [_run([*command, *impls]) for impls in ([others, []] if others else [[]])]
+    records = [record for run in runs for record in run.records]
+    if options.save_run:
+        status = max(run.exit_status for run in runs)
+        try:
+            Run(runs[-1].environment, records, status, runs[-1].not_covered).save(options.save_run)
+        except OSError as error:
+            # The measurements took long, and the report on them is still worth having.
+            print(f"can't write {options.save_run}: {error.strerror}", file=sys.stderr)
+    return records
+
+
+def _run(command: list[str]) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "run.json")
+        status = subprocess.run([*command, f"--save-run={path}"], stdout=sys.stderr, check=False).returncode
+        if not path.exists():
+            raise SetupError(f"pytest ended with status {status} and measured nothing; its message is above")
+        return _whole(Run.load(path), "pytest")
+
+
+def _whole(run: Run, name: str) -> Run:
+    """Statuses above 1 are pytest's for a run that was interrupted, broke down or had no test."""
+    if run.exit_status > 1:
+        raise SetupError(f"{name} did not run its tests to the end (exit status {run.exit_status})")
+    return run

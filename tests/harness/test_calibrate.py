@@ -1,0 +1,176 @@
+"""What `kernelgate calibrate` proposes from saved runs, and what it writes."""
+
+import codecs
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelgate import calibration, cli, table
+from kernelgate.calibration_edit import edited, flattened
+from kernelgate.records import Measure, Record, Run
+
+TABLE = """\
+# max = 9 was too much.
+[scan.bfloat16]
+strict = { rms = 0.6, max = 4.0, bias = 0.1 }  # by eye
+loose = { atol = 0.08, rtol = 0.08 }
+
+# Never measured.
+[scan.float16]
+strict = { rms = 0.6, max = 4.0, bias = 0.1 }
+loose = { atol = 0.01, rtol = 0.01 }
+"""
+LOOSE = "loose = { atol = 0.08, rtol = 0.08 }"
+STRICT = "strict = { rms = 0.6, max = 4.0, bias = 0.1 }"
+SPELLINGS = [
+    TABLE,
+    f"[Scan.BF16]\n{LOOSE}\nSTRICT.RMS=6e-1\nSTRICT.'max' = 4\nSTRICT.bias = 0",
+    f"[scan.torch.bfloat16]\n{LOOSE}\n[scan.torch.bfloat16.strict]\nrms = +0.6\nmax = 1_0\nbias = 0.1 # rms = 3\n",
+    f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\n[scan.bf16.LSE]\nstrict = {{ bias = 0.2 }}\n",
+    f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\n[scan.bfloat16.lse]\nloose = {{ atol = 0.01 }}\n",
+    f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\nlse.strict.max = 8\n",
+    f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\n[scan.bfloat16.lse.strict]\n  max = 8  # wide\n",
+]
+
+
+def record(*measures, impl="triton", outcome="passed", device="H100"):
+    return Record(
+        "tests/test_scan.py::t", "scan", "strict", impl, "bfloat16", "", device, outcome, measures=[*measures]
+    )
+
+
+def peak(value, output="out"):
+    return Measure(output, "max", value, 4.0)
+
+
+@pytest.fixture
+def calibrate(tmp_path, monkeypatch, capsys):
+    """Takes a list of records for each saved run, and options. Gives the status, the output and the bfloat16 row."""
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / table.FILE_NAME
+    path.write_text(TABLE)
+
+    def run(*words):
+        for number, records in enumerate(words):
+            if isinstance(records, list):
+                Run({}, records).save(tmp_path / f"{number}.json")
+        status = cli.main(["calibrate", *(w if isinstance(w, str) else f"{n}.json" for n, w in enumerate(words))])
+        return status, "".join(capsys.readouterr()), table.load(path)["scan"]["bfloat16"]
+
+    run.path = path
+    return run
+
+
+def test_nothing_is_written_unless_asked(calibrate):
+    status, text, _ = calibrate([record(peak(1.0))])
+    assert status == 0
+    assert "max out 1 4 4.00× 1.5" in " ".join(text.split())
+    assert "[scan.float16] was not measured" in text
+    assert calibrate.path.read_text() == TABLE
+
+
+def test_the_worst_of_several_runs_sets_the_limit(calibrate):
+    _, text, row = calibrate([record(peak(1.0), device="CPU")], [record(peak(2.0), impl="fa2")], "--write")
+    assert row.limits["max"] == 3.0
+    assert "No GPU was measured" not in text
+    assert "No GPU was measured" in calibrate([record(peak(1.0), device="CPU")])[1]
+
+
+def test_only_an_output_with_much_smaller_errors_gets_an_override(calibrate):
+    runs = [record(peak(2.0), peak(1.6, "dq"), peak(0.2, "lse"))]
+    assert calibrate(runs, "--write")[2].overrides == {"lse": {"max": 0.3}}
+    _, text, _ = calibrate(runs, "--write")
+    assert "3 of 3 rms and max limits" in text
+    assert "holds these values already" in text
+
+
+def test_the_noise_of_a_small_tensor_does_not_widen_the_limit(calibrate):
+    large, small = Measure("out", "rms", 0.4, 0.6, slack=0.01), Measure("out", "rms", 0.9, 0.6, slack=1.0)
+    assert calibrate([record(large), record(small)], "--write")[2].limits["rms"] == 0.52
+
+
+def test_small_tensors_alone_give_a_limit_that_would_hold_without_slack(calibrate):
+    assert calibrate([record(Measure("out", "rms", 0.4, 0.6, slack=0.5))], "--write")[2].limits["rms"] == 0.52
+
+
+def test_a_looser_limit_is_pointed_out(calibrate):
+    assert "LOOSENS 1" in calibrate([record(peak(3.0))])[1]
+    assert "LOOSE" not in calibrate([record(peak(2.0))])[1]
+
+
+def test_an_implementation_that_failed_is_left_out_and_blocks_writing(calibrate):
+    wrong = [record(peak(3.9), impl="bad"), record(peak(5.0), impl="bad", outcome="failed")]
+    status, text, _ = calibrate([record(peak(1.0)), *wrong], "--write")
+    assert status == 1
+    assert "LEFT OUT of [scan.bfloat16]: bad" in text
+    assert "max out 1 4 4.00× 1.5" in " ".join(text.split())
+    assert calibrate.path.read_text() == TABLE
+
+
+def test_trust_counts_near_misses_but_never_gross_errors(calibrate):
+    failures = [record(peak(value), outcome="failed") for value in (5.0, 900.0)]
+    status, text, row = calibrate(failures, "--trust=triton", "--write")
+    assert (status, row.limits["max"]) == (0, 7.5)
+    assert "Counted on trust" in text
+    assert "Not counted" in text
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        (["missing.json"], "can't read missing.json"),
+        (["tolerances.toml"], "not a whole run"),
+        ([[record()]], "no error was measured"),
+        ([[record(peak(1.0))], "--kernel=scam"], "the nearest is 'scan'"),
+        ([[record(peak(1.0))], "--trust=tritn"], "the nearest is 'triton'"),
+        ([[record(peak(1.0))], "--seeds=3"], "--seeds is for measuring"),
+    ],
+)
+def test_bad_input_is_refused_with_its_cause(calibrate, words, complaint):
+    status, text, _ = calibrate(*words, "--write")
+    assert status == 2
+    assert complaint in text
+
+
+def test_an_interrupted_run_is_refused(calibrate, tmp_path):
+    Run({}, [record(peak(1.0))], exit_status=2).save(tmp_path / "cut.json")
+    assert "did not run its tests to the end" in calibrate("cut.json")[1]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(("mark", "encoding"), [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"\xfe\xff", "utf-16-be")])
+def test_writing_keeps_comments_line_ends_and_byte_order_mark(calibrate, mark, encoding, newline):
+    calibrate.path.write_bytes(mark + TABLE.replace("\n", newline).encode(encoding))
+    calibrate([record(peak(2.0), peak(0.2, "lse"))], "--write")
+    override = "[scan.bfloat16.lse]\nstrict = { max = 0.3 }\n\n# Never"
+    wanted = TABLE.replace("max = 4.0", "max = 3.0", 1).replace("# Never", override)
+    assert calibrate.path.read_bytes() == mark + wanted.replace("\n", newline).encode(encoding)
+
+
+def test_a_table_with_no_place_for_an_override_stays_whole(calibrate):
+    closed = f"scan = {{ bfloat16 = {{ {STRICT}, {LOOSE} }} }}\n"
+    calibrate.path.write_text(closed)
+    status, text, _ = calibrate([record(peak(2.0), peak(0.2, "lse"))], "--write")
+    assert (status, calibrate.path.read_text()) == (2, closed)
+    assert "no place for strict.max of [scan.bfloat16.lse]" in text
+
+
+errors = st.just(0.0) | st.floats(1e-9, 4)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(SPELLINGS),
+    st.dictionaries(st.tuples(st.sampled_from(["out", "lse", "d k"]), st.sampled_from(["rms", "max"])), errors),
+)
+def test_every_written_limit_has_its_margin_and_lies_within_twice_the_worst_error(text, worst):
+    evidence = calibration.gather([record(*(Measure(*name, value, 4.0) for name, value in worst.items()))])
+    rows = table.parse(text)
+    proposal = calibration.propose(calibration.findings(evidence, rows), rows)
+    written = edited(text, proposal)
+    row = table.parse(written)["scan"]["bfloat16"]
+    for (output, metric), value in worst.items():
+        assert 0.999 * calibration.MARGINS[metric] * value <= row.for_output(output)[metric] <= 2 * value
+    assert flattened(written) == flattened(text) | proposal
+    assert written.count("#") == text.count("#")
