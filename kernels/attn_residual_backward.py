@@ -130,11 +130,11 @@ def _query_gradients(
     dw = tl.zeros((SIZE, WIDTH), tl.float32)
     for start in tl.range(share * DEPTH, pairs, tl.num_programs(1) * DEPTH, num_stages=STAGES):
         # Each row of the tile of values is a pair of a token and a block.
-        pair = start + tl.arange(0, DEPTH).to(tl.int64)
-        token, block = start // SIZE + tl.arange(0, DEPTH)[:, None] // SIZE, tl.arange(0, DEPTH)[:, None] % SIZE
+        row = tl.arange(0, DEPTH).to(tl.int64)
+        token, block = start // SIZE + row[:, None] // SIZE, row[:, None] % SIZE
         v_rows = v_ptr + (block * v_block_stride + token * v_token_stride) * VECTOR
         v = load_tile(v_rows, (block < blocks) & (token < tokens), column, dim)
-        e = load_tile(e_ptr + query * pairs, query < queries, pair[None, :], pairs)
+        e = load_tile(e_ptr + query * pairs, query < queries, start + row[None, :], pairs)
         scale = _scale_for(tl.max(tl.abs(e), axis=1, keep_dims=True))
         dw += tl.dot((e / scale).to(DTYPE), v.to(DTYPE), input_precision="ieee") * scale
     tl.store(shares_ptr + (share * queries + query) * dim + column, dw, mask=(query < queries) & (column < dim))

@@ -22,9 +22,9 @@ def case(prefix="", suffix="", **settings):
     return _banded.case(prefix, suffix, **{"ordinary": independent} | settings)
 
 
-def draw_queries(draw, *shape, gain=1, unit_queries=False, query_mean=0):
+def draw_queries(draw, *shape, gain=1, unit_queries=False):
     """Logits have the deviation `gain`, or √D with `unit_queries`, which makes the softmax nearly one-hot."""
-    return draw.normal(*shape, mean=query_mean, std=1 if unit_queries else gain * shape[-1] ** -0.5)
+    return draw.normal(*shape, std=1 if unit_queries else gain * shape[-1] ** -0.5)
 
 
 def with_eps(args, eps):

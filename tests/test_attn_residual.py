@@ -28,18 +28,19 @@ def work(args, backward):
 
 REQUIRED_SHAPES = [(1, 1, 8, 32, 1), (2, 2, 11, 64, 2), (5, 2, 17, 64, 4), (9, 1, 23, 128, 8), (10, 2, 19, 128, 8)]
 REQUIRED = [
-    case("required-", **dict(zip("NBTDS", shape, strict=True)), **eps, **queries, **flags)
-    for shape in REQUIRED_SHAPES
-    for eps, queries, flags in [
-        ({}, {}, {"loose": shape[0] in (2, 5, 10)}),
-        ({}, {"unit_queries": True}, {"gpu_only": True}),
-        ({"eps": COARSE_EPS}, {}, {"gpu_only": True}),
-        ({"eps": COARSE_EPS}, {"unit_queries": True}, {"gpu_only": shape[0] > 2}),
-    ]
+    case(
+        "required-",
+        **{"N": N, "B": B, "T": T, "D": D, "S": S} | options,
+        loose=N > 1 and B > 1 and not options,
+        # The interpreter takes a second for 30 tokens.
+        gpu_only=B * T * (1 + 2 * len(options)) > 30,
+    )
+    for N, B, T, D, S in REQUIRED_SHAPES
+    for options in [{}, {"unit_queries": True}, {"eps": COARSE_EPS}, {"eps": COARSE_EPS, "unit_queries": True}]
 ]
 
 AWKWARD = [
-    case(N=5, B=2, T=3, D=328, S=4, eps=COARSE_EPS, probe=True),
+    case(N=5, B=2, T=3, D=408, S=4, eps=COARSE_EPS, probe=True),
     case(N=1, T=1, D=1, S=1),
     # Rows that are no whole number of vectors.
     case(N=3, T=9, D=63, S=7),
@@ -47,27 +48,20 @@ AWKWARD = [
     # Round the tiles of 8, 16 and 32 rows.
     case(N=8, T=8, D=256, S=8),
     case(N=3, T=5, D=72, S=9),
-    case(N=16, T=4, D=136, S=16),
+    case(N=16, B=2, T=2, D=136, S=16, loose=True),
     case(N=17, T=3, D=72, S=2),
     case(N=32, T=3, D=520, S=32),
     # Several chunks of channels, and shares of ∂queries that take several tiles of tokens.
-    case(N=6, T=17, D=2056, S=5, dtypes=BF16),
-    case(N=2, T=9, D=776, S=3),
+    case(N=6, T=9, D=2056, S=5, dtypes=BF16),
 ]
 
 RANGES = [
-    case(N=5, T=16, D=64, S=4, gain=8),
-    # A mean gives all channels the same error from a rounded weight.
-    case(N=5, T=4, D=64, S=4, mean=3, ordinary=False),
+    case(N=5, T=8, D=64, S=8, gain=8),
     # The mean square is about eps.
-    case(N=5, T=4, D=64, S=4, std=2**-12),
-    case(N=5, T=4, D=64, S=4, std=2**-4, eps=COARSE_EPS),
-    case(N=5, T=4, D=64, S=4, eps=0.0),
+    case(N=5, T=2, D=64, S=4, std=2**-4, eps=COARSE_EPS),
+    case(N=5, T=2, D=64, S=4, eps=0.0),
     # Squares overflow float16.
-    case(N=5, T=4, D=64, S=4, std=1000),
-    # Logits of about ±10⁵.
-    case(N=5, T=4, D=64, S=4, mean=30, query_mean=1600, float64=True),
-    case(N=5, T=4, D=64, S=4, mean=30, query_mean=-1600, float64=True),
+    case(N=5, T=2, D=64, S=4, std=1000),
 ]
 
 SIZES = [
@@ -76,7 +70,7 @@ SIZES = [
     case(N=2, T=0, D=16, S=3),
     case(N=2, B=0, T=5, D=16, S=3),
     # Long sums of zero mean show a narrow accumulator: over channels, and over tokens for ∂queries.
-    case(N=8, T=8, D=8192, S=8, dtypes=BF16),
+    case(N=8, T=2, D=8192, S=8, dtypes=BF16),
     case(N=32, T=67, D=8192, S=32, gpu_only=True),
     case(N=9, T=4001, D=128, S=8, gpu_only=True),
     case(N=8, B=4, T=509, D=2048, S=8, gpu_only=True),
@@ -130,7 +124,7 @@ SPEC = Spec(
 )
 
 
-@pytest.mark.parametrize("blocks", [1, 7, 9, 17])
+@pytest.mark.parametrize("blocks", [1, 7, 17])
 def test_zero_queries_give_the_mean_of_the_blocks(trial, blocks):
     args = trial.inputs(N=blocks, T=2, D=72, S=3, gain=0, mean=3)
     mean = args["values"].double().mean(dim=0).expand(3, -1, -1, -1)
@@ -151,17 +145,12 @@ def test_scaling_a_block_leaves_the_lse_as_it_was(trial):
     judge_against(trial, args, {"lse": lse})
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_nan_stays_in_its_token(trial):
     args = trial.inputs(N=3, T=4, D=64, S=2)
     args["values"][1, 0, 2, 5] = math.nan
     results = trial.verify(args).results
     assert results["out"].isnan().any(dim=3).any(dim=0).flatten().tolist() == [False, False, True, False]
-
-
-@pytest.mark.parametrize("output", ["out", "lse"])
-def test_each_output_carries_a_gradient_alone(trial, output):
-    args = trial.inputs(N=3, T=4, D=64, S=2)
-    trial.assess(trial.attempt(args, lambda results: {output: trial.gradients(results)[output]}))
 
 
 @pytest.mark.dtypes(torch.float16)

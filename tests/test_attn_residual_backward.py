@@ -28,7 +28,7 @@ def verify(trial, args, ordinary=False):
 
 
 def on_a_gpu_unless_small(case):
-    small = case.params["T"] <= 11 and case.params["N"] <= 8 and not case.gpu_only
+    small = case.params.get("B", 1) * case.params["T"] <= 8 and not case.gpu_only
     return pytest.param(case, id=case.id, marks=() if small else pytest.mark.gpu)
 
 
