@@ -12,7 +12,7 @@ from kernelgate.errors import SetupError
 CANNOT_PROCEED = 2
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kernelgate", description="Correctness and speed checks for GPU kernels.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
@@ -21,7 +21,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(found.name, help=summary, description=module.__doc__)
         module.add_arguments(subparser)
         subparser.set_defaults(main=module.main)
-    options = parser.parse_args(argv)
+    return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    if words[:1] != ["run"]:
+        return _parser().parse_args(words)
+    # `run` leaves the installation as it finds it, even one that holds no bytecode yet.
+    sys.dont_write_bytecode = True
+    options = _parser().parse_args(words[:1])
+    # argparse would answer some of pytest's options itself, and drop a `--`.
+    options.passed_on = words[1:]
+    return options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         return int(options.main(options))
     except SetupError as error:

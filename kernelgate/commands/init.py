@@ -1,4 +1,4 @@
-"""Starts a new kernel from a small working example.
+"""Start a new kernel from a small working example.
 
 Writes kernels/NAME.py, references/NAME.py, tests/test_NAME.py and NAME's rows in tolerances.toml, in the suite that
 holds the current folder. Outside any suite, it starts one here. No file is ever overwritten.

@@ -19,7 +19,9 @@ COMMAND_VARIABLE = "KERNELGATE_COMMAND"
 
 def rerun_command(item: pytest.Item, kernel: str) -> str:
     option, here = item.config.option, item.config.invocation_params.dir
-    words = [f"{os.path.relpath(item.path, here)}::{item.nodeid.partition('::')[2]}"]
+    # `kernelgate run` takes paths from its own suite, wherever it is started.
+    start = item.config.rootpath if COMMAND_VARIABLE in os.environ else here
+    words = [f"{os.path.relpath(item.path, start)}::{item.nodeid.partition('::')[2]}"]
     if option.impl:
         words += [f"--kernel={kernel}", *(f"--impl={impl}" for impl in option.impl)]
     words.append(f"--device={item.config.stash[CONTEXT].device.type}")
