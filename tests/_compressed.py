@@ -46,7 +46,7 @@ CASES = [
     Case("70000-sequences", packed([3, 0, 5, 2] * 17500, 2, 1), gpu_only=True, ordinary=False, dtypes=BF16),
     Case("66000-heads", packed([3, 2], 2, 1, heads=(66000, 66000)), many_programs=True, ordinary=False, dtypes=BF16),
     Case("T7+0+68-H6/2", packed([7, 0, 68], 5, 2, keys=[2, 3, 35], heads=(6, 2), scale=0.3), probe=True),
-    Case("T100+63-H4/2", packed([100, 63], 8, 4, heads=(4, 2), dim=64), loose=True),
+    Case("T100+9+63-H4/2", packed([100, 9, 63], 8, 4, heads=(4, 2), dim=64), loose=True),
     Case("T70+0+131-H6/3", packed([70, 0, 131], 32, 16, heads=(6, 3)), loose=True),
     Case("T1-K1", packed([1], 1, 1, heads=(1, 1), dim=8), ordinary=False),
     Case("T63-K63", packed([63], 1, 1, heads=(3, 3))),

@@ -1,0 +1,148 @@
+"""`sol_prepare`: each block's mean key and summed values, and the threshold above which it routes to another block."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from kernelgate import compare
+from kernelgate.expected import Rounding
+from kernelgate.kernels.sol_prepare import sol_prepare
+from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
+from kernelgate.references import sol_prepare as references
+from kernelgate.spec import Case, Input, Invalid, Output, Spec
+
+BF16 = (torch.bfloat16,)
+MODES = ("diag", "exact")
+
+
+def make_inputs(draw, shape, q_std=1.0, k_std=1.0, q_offset=0.0, k_offset=0.0, trend=0.0, **options):
+    """An offset shifts each channel by ± that much. A `trend` along the tokens correlates the channels of the keys."""
+    _, tokens, heads, dim = shape
+    signs = draw.normal(heads, dim).sign().float()
+    k_mean = k_offset * signs
+    if trend:
+        k_mean = k_mean + torch.linspace(-trend, trend, tokens, device=draw.device)[:, None, None] * signs
+    q = draw.normal(*shape, mean=q_offset * signs, std=q_std)
+    return {"q": q, "k": draw.normal(*shape, mean=k_mean, std=k_std), "v": draw.normal(*shape), **options}
+
+
+def in_both_modes(name, params, **traits):
+    return [Case(f"{mode}-{name}", {**params, "thresh_type": mode}, **traits) for mode in MODES]
+
+
+def sized(batch, tokens, heads, dim, **rest):
+    return {"shape": (batch, tokens, heads, dim), **rest}
+
+
+CASES = [
+    *in_both_modes("T32760-H12", sized(1, 32760, 12, 128), gpu_only=True),
+    *in_both_modes("T75600-H40", sized(1, 75600, 40, 128), gpu_only=True, dtypes=BF16),
+    *in_both_modes("T32760-offset-4", sized(2, 32760, 3, 128, q_offset=4.0, k_offset=4.0), gpu_only=True),
+    Case("exact-T75600-trend", sized(1, 75600, 4, 128, q_offset=1.0, trend=2.0, thresh_type="exact"), gpu_only=True),
+    Case("beyond-int32", sized(2, 210001, 40, 128, thresh_type="exact"), gpu_only=True, dtypes=BF16),
+    Case("66000-heads", sized(330, 2, 200, 8, thresh_type="exact"), many_programs=True, ordinary=False, dtypes=BF16),
+    Case("exact-B2-T131-H5", sized(2, 131, 5, 24, tau=1.5, scale=0.3, thresh_type="exact"), probe=True),
+    Case("B2-T197-H3", sized(2, 197, 3, 24), loose=True),
+    Case("B3-T330-H2-D128", sized(3, 330, 2, 128), loose=True),
+    Case("exact-B2-T270-H2-D128", sized(2, 270, 2, 128, thresh_type="exact"), loose=True, dtypes=BF16),
+    *in_both_modes("B1-T1-H1", sized(1, 1, 1, 8), ordinary=False, dtypes=BF16),
+    Case("B1-T63-H3", sized(1, 63, 3, 24)),
+    Case("B2-T64-H1", sized(2, 64, 1, 24)),
+    *in_both_modes("B1-T65-H2", sized(1, 65, 2, 24)),
+    *in_both_modes("B2-T257-H2-D136", sized(2, 257, 2, 136), dtypes=BF16),
+    Case("exact-T200-D256", sized(1, 200, 3, 256, thresh_type="exact")),
+    *in_both_modes("offset-4", sized(1, 500, 2, 128, q_offset=4.0, k_offset=4.0)),
+    # E[x²] − E[x]² fails here even in float32.
+    *in_both_modes("k-offset-100", sized(1, 500, 2, 24, k_offset=100.0)),
+    Case("exact-trend", sized(1, 500, 2, 128, trend=2.0, thresh_type="exact")),
+    *in_both_modes("q-times-8", sized(1, 450, 2, 24, q_std=8.0)),
+    Case("negative-tau-and-scale", sized(1, 450, 2, 24, tau=-0.5, scale=-0.4)),
+    Case("q-zero", sized(1, 130, 2, 24, q_std=0.0), ordinary=False),
+    *in_both_modes("k-constant", sized(1, 130, 2, 24, k_std=0.0, k_offset=3.0), ordinary=False),
+    Case("no-batch", sized(0, 70, 2, 24), ordinary=False),
+    Case("no-tokens", sized(2, 0, 3, 24, thresh_type="exact"), ordinary=False),
+    Case("no-heads", sized(2, 70, 0, 24), ordinary=False),
+]
+
+SPEC = Spec(
+    kernel=sol_prepare,
+    inputs=[Input(name, ("batch", "token", "head", "dim")) for name in "qkv"],
+    outputs=[
+        Output("kc", ("batch", "block", "head", "dim")),
+        Output("vc", ("batch", "block", "head", "dim")),
+        Output("threshold", ("batch", "block", "head"), dtype=torch.float32),
+    ],
+    make_inputs=make_inputs,
+    cases=CASES,
+    reference=references.reference,
+    expected=references.expected,
+    low_precision=references.low_precision,
+    factors=("q", "k"),
+    invalid=[
+        Invalid("q-rank", "q", lambda args: {"q": args["q"][0]}),
+        Invalid("k-shorter", "k", lambda args: {"k": args["k"][:, :-1]}),
+        Invalid("v-fewer-heads", "v", lambda args: {"v": args["v"][:, :, :1]}),
+        Invalid("mixed-dtypes", "v", lambda args: {"v": args["v"].double()}),
+        Invalid("mixed-devices", "k", lambda args: {"k": args["k"].to("meta")}),
+        Invalid("head-dim-12", "q", lambda args: {name: args[name][..., :12] for name in "qkv"}),
+        Invalid("unknown-mode", "thresh_type", lambda args: {"thresh_type": "full"}),
+        Invalid("tau-text", "tau", lambda args: {"tau": "1"}),
+        Invalid("scale-infinite", "scale", lambda args: {"scale": float("inf")}),
+    ],
+    benchmarks=[
+        *reversed(in_both_modes("T32760-H12", sized(1, 32760, 12, 128))),
+        *in_both_modes("T75600-H40", sized(1, 75600, 40, 128)),
+        Case("near-B4-T8191-H24-D64", sized(4, 8191, 24, 64), rivals=()),
+        Case("near-T20011-H16-float16", sized(1, 20011, 16, 128), dtypes=(torch.float16,), rivals=()),
+        *in_both_modes("T327600-H12-x10", sized(1, 327600, 12, 128), rivals=()),
+    ],
+)
+
+
+@pytest.mark.parametrize("tokens", [63, 65, 130])
+def test_the_last_block_counts_only_its_real_tokens(trial, tokens):
+    ones = trial.draw.full(1, tokens, 2, 24, value=1.0)
+    results = trial.run({"q": ones, "k": ones, "v": ones})
+    assert results["kc"].unique().tolist() == [1.0]
+    assert results["vc"][0, :, 0, 0].tolist() == [64] * (tokens // 64) + [tokens % 64]
+
+
+def test_with_one_live_channel_the_two_modes_agree(trial):
+    args = trial.inputs(**sized(1, 450, 2, 24, thresh_type="exact"))
+    args["q"][..., 1:] = 0
+    results = trial.run(args)
+    diagonal = trial.run(args | {"thresh_type": "diag"})["threshold"]
+    expected = trial.expect(args, results)
+    trial.judge(results, expected | {"threshold": dataclasses.replace(expected["threshold"], value=diagonal)})
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("thresh_type", MODES)
+def test_a_threshold_is_judged_by_the_kc_that_came_with_it(trial, thresh_type):
+    args = trial.inputs(**sized(1, 1000, 2, 24, q_offset=4.0, k_offset=4.0, thresh_type=thresh_type))
+    ours = trial.run(args)
+    # Another order of summation may tip a mean that lies near a tie the other way.
+    kc = (trial.expect(args, ours)["kc"].value * (1 + Rounding(trial.dtype).unit / 8)).to(trial.dtype)
+    threshold = references.threshold(args["q"].float(), kc, thresh_type=thresh_type).value
+    theirs = ours | {"kc": kc, "threshold": threshold}
+    trial.judge(theirs, trial.expect(args, theirs))
+
+    limits = trial.row.for_output("threshold")
+    mismatched = compare.strict("threshold", threshold, trial.expect(args, ours)["threshold"], limits, ordinary=False)
+    assert not mismatched.passed, "the two roundings are too alike to show which one the reference used"
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+@pytest.mark.parametrize("thresh_type", MODES)
+def test_thresholds_of_more_blocks_than_any_tile_holds(trial, thresh_type):
+    # Starts from the summaries: the interpreter would take too long over the tokens behind them.
+    q_mean, kc = trial.draw.normal(2, 577, 2, 24).float(), trial.draw.normal(2, 577, 2, 24, mean=1.0)
+    threshold = q_mean.new_full((2, 577, 2), math.nan)
+    write_thresholds(q_mean, kc, threshold, tau=1.0, log2_scale=1.0, exact=thresh_type == "exact")
+    q = q_mean.double().repeat_interleave(64, dim=1)
+    expected = references.threshold(q, kc, scale=math.log(2), thresh_type=thresh_type)
+    trial.judge({"threshold": threshold}, {"threshold": expected}, ordinary=True)
