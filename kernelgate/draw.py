@@ -36,7 +36,8 @@ class Draw:
         return torch.full(shape, value, dtype=self.dtype, device=self.device)
 
     def int32(self, values: Sequence[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+        """These keep their values even beside meta tensors, since the work of a case may depend on them."""
+        return torch.tensor(values, dtype=torch.int32, device="cpu" if self.device.type == "meta" else self.device)
 
     def _random(self, sampler: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
         self._drawn += 1

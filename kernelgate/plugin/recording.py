@@ -79,6 +79,9 @@ def pytest_runtest_makereport(
             report.longrepr[2] if isinstance(report.longrepr, tuple) else f"expected to fail: {report.longreprtext}"
         )
         record.message = reason.removeprefix("Skipped: ")
+    elif record.outcome == "passed" and record.heat_maps:
+        # The test wanted a comparison to fail, so its errors are not those of the implementation.
+        record.measures, record.heat_maps = [], []
     attach(report, record)
     return report
 
