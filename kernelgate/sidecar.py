@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kernelgate.errors import Fault, SetupError, Unsupported
+from kernelgate.trees import Tree
 
 Result = TypeVar("Result")
 
@@ -21,8 +22,9 @@ class Died(Fault):
 
 
 class Sidecar:
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+    def __init__(self, timeout: float, tree: Tree | None = None) -> None:
+        """It imports what this process does, unless it is to run in another `tree`."""
+        self._timeout, self._tree = timeout, tree
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
@@ -53,13 +55,15 @@ class Sidecar:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self._pipe, theirs = multiprocessing.connection.Pipe()
-        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        tree = self._tree
+        environment = tree.environment() if tree else {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.pop("TRITON_INTERPRET", None)
         if sys.dont_write_bytecode:
             environment["PYTHONDONTWRITEBYTECODE"] = "1"
         with theirs:
             command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
-            self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
+            folder = tree.root if tree else None
+            self._process = subprocess.Popen(command, cwd=folder, env=environment, pass_fds=[theirs.fileno()])
         return self._process
 
 

@@ -80,18 +80,24 @@ def files(folder: Path) -> Iterator[Path]:
             yield from files(path)
 
 
-def prove_imports(kernels: Iterable[Callable[..., Any]]) -> None:
-    """In a process that has a tree's `environment`: these kernels lie in it, and no module came from the original."""
+def prove_imports(kernels: Iterable[Callable[..., Any]]) -> list[Path]:
+    """In a process that has a tree's `environment`: these kernels lie in it, and no module came from the original.
+
+    Returns the kernels' files, relative to the top.
+    """
     top, origin = Path(os.environ[_COPY]), Path(os.environ[_ORIGIN])
     sources = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     # Modules that are made up at run time, as some of PyTorch's are, give a bare name as their file.
     paths = {name: Path(file).resolve() for name, file in sources.items() if file and os.path.isabs(file)}
+    found = []
     for kernel in kernels:
         if not (path := paths.get(kernel.__module__)) or not path.is_relative_to(top):
             raise SetupError(f"{kernel.__name__} was imported from {path}, which is not in the tree under test")
+        found.append(path.relative_to(top))
     for name, path in paths.items():
         if name not in ("__main__", "__mp_main__") and _is_source(path, origin) and not path.is_relative_to(top):
             raise SetupError(f"{name} was imported from {path}, and not from the copy of the tree under test")
+    return found
 
 
 def pytest_sessionstart(session: Any) -> None:

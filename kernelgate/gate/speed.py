@@ -1,0 +1,142 @@
+"""Compares the time and the peak memory of base and head, on every benchmark that both have."""
+
+import functools
+import math
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kernelgate.errors import Fault, SetupError, Unsupported
+from kernelgate.gate import bench, interval, worker
+from kernelgate.gate.findings import Finding, Status
+from kernelgate.gate.inventory import RUNS_ON_A_CPU, Inventory
+from kernelgate.gate.settings import Settings
+from kernelgate.gate.sides import Side, gist, on_all, on_each
+
+_BLOCK_SECONDS, _MOST_SAMPLES = 0.004, 9
+# A call this long spans so much memory and time that neither its addresses nor a switch of process matter.
+_LONG_SECONDS = 0.01
+# The GPU's allocator may hand out up to 1 MiB more than was asked for. The CPU's is exact.
+_GPU_SLACK_BYTES, _CPU_SLACK_BYTES = 2**21, 2**12
+
+
+def pace_for(glances: Sequence[bench.Glance]) -> bench.Pace:
+    seconds = min(glance.seconds for glance in glances)
+    samples = min(math.ceil(_BLOCK_SECONDS / seconds), _MOST_SAMPLES)
+    return bench.Pace(samples, max(glance.host_seconds for glance in glances), afresh=seconds < _LONG_SECONDS)
+
+
+def block_of(side: Side, pace: bench.Pace) -> interval.Block:
+    return functools.partial(side.call, bench.block, pace)
+
+
+def time_finding(kernel: str, subject: str, comparison: interval.Comparison) -> Finding:
+    threshold = f"{comparison.threshold * 100:g}%"
+    verdicts: dict[str, tuple[Status, str]] = {
+        "within": ("passed", ""),
+        "slower": ("failed", f"slower by more than {threshold}: "),
+        "unsure": ("not judged", f"too noisy, or too near {threshold}, to tell: "),
+    }
+    status, words = verdicts[comparison.outcome]
+    figures = dict(zip(("low", "high"), comparison.interval, strict=True), change=comparison.change)
+    figures |= {"base": statistics.median(comparison.base), "head": statistics.median(comparison.head)}
+    return Finding(status, kernel, "speed", f"{words}{comparison}", subject, figures=figures)
+
+
+def memory_finding(kernel: str, subject: str, base: int, head: int, threshold: float, slack: int) -> Finding:
+    higher = head > max(base * (1 + threshold), base + slack)
+    summary = f"higher by more than {threshold * 100:g}%: " * higher + f"{base / 2**20:.5g} → {head / 2**20:.5g} MiB"
+    figures: dict[str, float] = {"base": base, "head": head}
+    return Finding("failed" if higher else "passed", kernel, "memory", summary, subject, figures=figures)
+
+
+@dataclass(frozen=True)
+class Race:
+    kernel: str
+    sides: tuple[Side, Side]
+    inventories: tuple[Inventory, Inventory]
+    """Base's, then head's."""
+    device: str
+    settings: Settings
+
+    def benchmarks(self) -> Iterator[Finding]:
+        base, head = self.inventories
+        if not base.benchmarks and not head.benchmarks:
+            yield Finding("not measured", self.kernel, "speed", "it has no benchmark")
+        impls = [name for name in base.backends if name in head.backends]
+        for case in {**base.benchmarks, **head.benchmarks}:
+            before, after = base.benchmarks.get(case), head.benchmarks.get(case)
+            dtypes = [dtype for dtype in before.dtypes if dtype in after.dtypes] if before and after else []
+            if any(text in case for text in self.settings.skipped_benchmarks):
+                yield Finding("not measured", self.kernel, "speed", "left out by --skip-benchmark", case)
+            elif not (before and after and before.is_same_problem(after) and dtypes and impls):
+                why = "base and head don't define it alike" if before else "it is new"
+                yield Finding("not measured", self.kernel, "speed", why, case)
+            else:
+                for problem in (worker.Problem(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
+                    # Back ends share the backward pass of the public function.
+                    yield from self._run(problem, problem.impl == impls[0] and base.differentiable)
+        on_each(self.sides, bench.clear)
+
+    def small_case_memory(self) -> Iterator[Finding]:
+        """For a run without a GPU, on the largest case that it can run."""
+        base, head = self.inventories
+        sizes = {
+            case: sum(map(math.prod, item.shapes.values()))
+            for case, item in base.cases.items()
+            if item.dtypes and item.demands >= RUNS_ON_A_CPU and head.cases.get(case) == item
+        }
+        if not sizes:
+            yield Finding("not measured", self.kernel, "memory", "base and head define no small case alike")
+            return
+        case = max(sizes, key=sizes.__getitem__)
+        problem = worker.Problem(self.kernel, case, base.cases[case].dtypes[0])
+        try:
+            before, after = on_all(self.sides, worker.host_peak, problem)
+        except (Fault, SetupError, Unsupported) as error:
+            yield Finding("not judged", self.kernel, "memory", gist(error), case, str(error))
+        else:
+            subject = f"{case} {problem.dtype} on the CPU"
+            yield memory_finding(self.kernel, subject, before, after, self.settings.memory_threshold, _CPU_SLACK_BYTES)
+
+    def _run(self, problem: worker.Problem, differentiate: bool) -> Iterator[Finding]:
+        subject = f"{problem.case} {problem.dtype} {problem.impl}"
+        on_each(self.sides, bench.clear)
+        errors = on_each(self.sides, bench.enter, self.device, problem, differentiate)
+        try:
+            if any(errors):
+                yield refusal(self.kernel, subject, *errors)
+            else:
+                for direction in ["forward", "backward"][: 1 + differentiate]:
+                    yield from self._time(f"{subject} {direction}", direction == "backward")
+                return
+        except (Fault, SetupError, Unsupported) as error:
+            yield Finding("not judged", self.kernel, "speed", f"timing broke off: {gist(error)}", subject, str(error))
+            errors = [error, error]
+        # A fault may have ended a CUDA context. The next call starts another process.
+        for side, cause in zip(self.sides, errors, strict=True):
+            if isinstance(cause, Fault):
+                side.close()
+
+    def _time(self, subject: str, backward: bool) -> Iterator[Finding]:
+        glances, settings = [side.call(bench.arm, backward) for side in self.sides], self.settings
+        before, after = (glance.peak_bytes for glance in glances)
+        yield memory_finding(self.kernel, subject, before, after, settings.memory_threshold, _GPU_SLACK_BYTES)
+        base, head = (block_of(side, pace_for(glances)) for side in self.sides)
+        comparison = interval.compare(base, head, settings.threshold, settings.patience, random.Random())
+        yield time_finding(self.kernel, subject, comparison)
+
+
+def refusal(kernel: str, subject: str, base: Exception | None, head: Exception | None) -> Finding:
+    """Why a benchmark isn't timed, given what checking it raised on each side."""
+    error = head or base
+    assert error is not None
+    finding = Finding("not measured", kernel, "speed", gist(error), subject, str(error))
+    if isinstance(head, Fault):
+        return replace(finding, status="failed", topic="checks", summary=f"not timed, as it fails: {gist(head)}")
+    if isinstance(base, Fault | Unsupported):
+        return replace(finding, summary=f"base has no right result to time: {gist(base)}")
+    if isinstance(head, Unsupported):
+        return replace(finding, status="failed", topic="coverage", summary=f"newly unsupported: {gist(head)}")
+    return replace(finding, status="not judged", summary=f"{gist(error)}; --skip-benchmark leaves it out")

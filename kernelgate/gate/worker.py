@@ -1,0 +1,108 @@
+"""What runs in a tree's own process, apart from timing: it loads the specs, and describes them."""
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from kernelgate import calling, devices, implementations, suite, table, trees
+from kernelgate.draw import Draw, stable_seed
+from kernelgate.gate.inventory import SMALL, STRICT, Inventory, Item
+from kernelgate.records import Record
+from kernelgate.spec import Case, Impl, Spec
+from kernelgate.trial import Trial
+
+
+@dataclass(frozen=True)
+class Problem:
+    kernel: str
+    case: str
+    dtype: str
+    impl: str = ""
+    """By default, the public function."""
+
+
+_device = functools.cache(devices.activate)
+
+
+def start(device: str) -> tuple[dict[str, str], int]:
+    """The environment, and the GPU's free bytes."""
+    chosen = _device(device)
+    return devices.environment(chosen), torch.cuda.mem_get_info(chosen)[0] if device == "cuda" else 0
+
+
+@functools.cache
+def _load(device: str, kernel: str) -> tuple[Spec, dict[str, table.Row]]:
+    _device(device)
+    # A compiled backward pass may otherwise free its saved tensors, and can then run only once.
+    torch._functorch.config.donated_buffer = False
+    loaded = suite.load(Path.cwd(), selected=[kernel])
+    return loaded.specs[kernel], loaded.rows(kernel)
+
+
+def describe(device: str, kernel: str) -> Inventory:
+    spec, rows = _load(device, kernel)
+    backends = [implementations.public(spec), *implementations.installed(spec, spec.backends)[0]]
+    return Inventory(
+        cases={case.id: _item(spec, case, list(rows), list(rows)) for case in spec.cases},
+        benchmarks={case.id: _item(spec, case, list(rows), list(rows)[:1]) for case in spec.benchmarks},
+        backends={impl.name: _backend(impl.declared) for impl in backends},
+        differentiable=spec.differentiable,
+    )
+
+
+def locate(device: str, kernel: str) -> Path:
+    """The kernel's file, which is proven to lie in this tree."""
+    return trees.prove_imports([_load(device, kernel)[0].kernel])[0]
+
+
+def _item(spec: Spec, case: Case, table_dtypes: Sequence[str], default_dtypes: Sequence[str]) -> Item:
+    demands = {
+        "held to rms and bias (ordinary)": case.ordinary,
+        "given the loose check": case.loose,
+        "a probe": case.probe,
+        SMALL: not case.gpu_only,
+        STRICT: not case.many_programs,
+        "a test of huge grids (many_programs)": case.many_programs,
+        "judged in float64": case.float64,
+    }
+    wanted = [table.dtype_name(str(dtype)) for dtype in case.dtypes] if case.dtypes else default_dtypes
+    sketch = spec.make_inputs(Draw(getattr(torch, table_dtypes[0]), "meta", 0), **case.params)
+    return Item(
+        frozenset(demand for demand, made in demands.items() if made),
+        {name: re.sub(r" at 0x[0-9a-f]+", "", repr(value)) for name, value in case.params.items()},
+        {name: tuple(tensor.shape) for name, tensor in calling.tensors(sketch).items()},
+        tuple(dtype for dtype in wanted if dtype in table_dtypes),
+    )
+
+
+def _backend(impl: Impl) -> Item:
+    demands = {"repeatable": impl.repeatable, "bound to take every call": not impl.partial}
+    compiled = [f"compiled for sm_{capability}" for capability in impl.compile_for]
+    return Item(frozenset([*(demand for demand, made in demands.items() if made), *compiled]))
+
+
+def trial_of(device: str, problem: Problem) -> Trial:
+    spec, rows = _load(device, problem.kernel)
+    impl = implementations.load(spec, problem.impl) if problem.impl else implementations.public(spec)
+    record = Record("", problem.kernel, "benchmark", impl.name, problem.dtype)
+    seed = stable_seed(problem.kernel, problem.case, 0)
+    return Trial(spec, impl, getattr(torch, problem.dtype), _device(device), rows[problem.dtype], seed, record)
+
+
+def host_peak(problem: Problem) -> int:
+    """The most that PyTorch has allocated at any one time, during both passes of a small case on the CPU."""
+    trial = trial_of("cpu", problem)
+    case = next(case for case in trial.spec.cases if case.id == problem.case)
+    leaves = calling.with_leaves(trial.spec, trial.inputs(**case.params))
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        outputs = trial.forward(leaves)
+        if trial.spec.differentiable:
+            trial.backward(leaves, outputs, trial.gradients(outputs))
+    assert profile.kineto_results is not None
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"), default=0)
