@@ -25,7 +25,7 @@ def main(options: argparse.Namespace) -> NoReturn:
 
 def _own_command() -> str:
     """The shortest spelling that reaches this installation."""
-    script = Path(sys.argv[0]).absolute()
+    script = Path(os.path.abspath(sys.argv[0]))
     if script.name != "kernelgate":
         return shlex.join([sys.executable, "-m", "kernelgate", "run"])
     on_path = shutil.which(script.name)
