@@ -28,7 +28,7 @@ def aligned(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
 def summary(run: Run) -> list[str]:
     trials = [record for record in run.records if record.impl]
     timed = [record for record in trials if record.check == "benchmark"]
-    return [*(_speed(timed) if timed else _headroom(trials)), *_left_out(trials), *run.not_covered]
+    return [*(_speed(timed) if timed else _headroom(trials)), *left_out(trials), *run.not_covered]
 
 
 def _headroom(records: list[Record]) -> list[str]:
@@ -71,7 +71,7 @@ def _speed(records: list[Record]) -> list[str]:
     return lines
 
 
-def _left_out(records: list[Record]) -> list[str]:
+def left_out(records: list[Record]) -> list[str]:
     """Everything that was skipped, declined or waived, counted by reason."""
     reasons: Counter[tuple[str, str]] = Counter()
     for record in records:

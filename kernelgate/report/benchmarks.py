@@ -1,0 +1,69 @@
+"""Benchmark runs as Markdown, for the marked region of a page whose other text is someone else's."""
+
+import re
+from collections.abc import Iterator, Sequence
+from urllib.parse import quote
+
+from kernelgate import tables
+from kernelgate.errors import SetupError
+from kernelgate.records import Run
+from kernelgate.report import GENERATOR, VERSION, speed
+
+BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
+_HEADER = (
+    "| Kernel | Case | Ours, ms | Rate | Ceiling | Peak MiB | Host µs | Others: ms (ratio; peak MiB) |",
+    "|---|---|--:|--:|--:|--:|--:|---|",
+)
+
+
+def region(runs: Sequence[Run], chart_name: str) -> str:
+    lines = [f"<!-- {GENERATOR} {VERSION} rewrites this region. -->", ""]
+    lines += [f"![Speed as a share of the ceiling]({quote(chart_name)})", "", speed.METHOD]
+    return "\n".join([*lines, *(line for run in runs for line in _run(run))])
+
+
+def spliced(page: str, text: str) -> str:
+    """`page` with `text` between its markers, in its own line ends."""
+    before, begin, rest = page.partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end or page.count(BEGIN) != 1 or page.count(END) != 1:
+        raise SetupError(f"it must hold the line {BEGIN} and after it the line {END}, once each")
+    return before + f"{begin}\n{text}\n\n{end}".replace("\n", "\r\n" if "\r\n" in page else "\n") + after
+
+
+def escaped(text: str) -> str:
+    """On one line, and with no meaning in Markdown. An underscore inside a word has none."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _run(run: Run) -> Iterator[str]:
+    facts = {name: value for name, value in run.environment.items() if name != "tolerances"}
+    device, date = facts.pop("device", "An unnamed device"), facts.pop("date", "undated")
+    groups = speed.races(run)
+    dtypes = [race.dtype for races in groups.values() for race in races]
+    usual_dtype = max(dtypes, key=dtypes.count)
+    matmul_rate = next(record.timing.matmul_rate for record in run.records if record.timing)
+    versions = ", ".join(f"{name} {value}" for name, value in facts.items())
+    yield from ("", f"### {escaped(device)}, {escaped(date.partition('T')[0])}", "")
+    yield escaped(f"With {versions}; {usual_dtype} unless named; a matmul ran at {matmul_rate / 1e12:.0f} TFLOP/s.")
+    if run.exit_status:
+        yield f"**This run did not pass: pytest ended with exit status {run.exit_status}.**"
+    for group, races in groups.items():
+        yield from ("", f"#### {group}", "", *_HEADER)
+        yield from (_row(race, usual_dtype) for race in races)
+    if notes := [*speed.sources(run), *tables.left_out(run.records), *run.not_covered]:
+        yield from ("", "#### Peers, and what was left out", "", *(f"- {escaped(note)}" for note in notes))
+
+
+def _row(race: speed.Race, usual_dtype: str) -> str:
+    case = race.case if race.dtype == usual_dtype or race.dtype in race.case else f"{race.case}, {race.dtype}"
+    figures = race.ours.figures if race.ours else {"ms": "not timed"}
+    ours = [figures.get(name, "") for name in ("ms", "rate", "ceiling", "peak", "host")]
+    others = [*map(_other, race.others), *(f"{record.impl}: {record.outcome}" for record in race.untimed)]
+    cells = [*map(escaped, [f"{race.kernel} {race.direction}", case, *ours]), "<br>".join(map(escaped, others))]
+    return f"| {' | '.join(cells)} |"
+
+
+def _other(entry: speed.Entry) -> str:
+    figures = entry.figures
+    return f"{entry.impl} {figures['ms']} ({'; '.join(filter(None, [figures['ratio'], figures['peak']]))})"

@@ -1,0 +1,54 @@
+"""One self-contained HTML page, with a section for each run."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernelgate import tables
+from kernelgate.records import Record, Run
+from kernelgate.report import grid, heat, render, speed
+
+
+@dataclass(frozen=True)
+class _Section:
+    name: str
+    run: Run
+    problem: str
+    counts: str
+    grid: grid.Grid
+    failures: list[Record]
+    races: dict[str, list[speed.Race]]
+    sources: list[str]
+    not_covered: list[str]
+
+
+def html(runs: Mapping[str, Run]) -> str:
+    """`runs` are by name. Each has a section to itself, since they may come from different devices."""
+    sections = [_section(name, run) for name, run in runs.items()]
+    return render("page.html", sections=sections, picture_of=heat.picture_of, levels=heat.LEVELS, method=speed.METHOD)
+
+
+def _section(name: str, run: Run) -> _Section:
+    failures = [record for record in run.records if record.outcome == "failed"]
+    # The strict check is the plainest, and a fault that it finds usually fails many others as well.
+    failures.sort(key=lambda record: record.check != "strict")
+    outcomes = Counter(record.outcome for record in run.records)
+    counts = ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items()))
+    races = speed.races(run)
+    not_covered = [*run.not_covered, *tables.left_out(run.records)]
+    if not races:
+        not_covered.append("Nothing was timed: that takes --benchmark-only and a GPU.")
+    elif all(record.check == "benchmark" for record in run.records):
+        not_covered.append("A benchmark run checks only the results that it times, and runs no other check.")
+    return _Section(
+        name, run, _problem(run), counts, grid.grid_of(run.records), failures, races, speed.sources(run), not_covered
+    )
+
+
+def _problem(run: Run) -> str:
+    """Empty for a run that passed."""
+    if any(record.outcome == "failed" for record in run.records):
+        return "Failed" if run.exit_status in (0, 1) else "Failed, and ended early"
+    if run.exit_status:
+        return f"Not passed: pytest ended with exit status {run.exit_status}"
+    return "" if any(record.outcome == "passed" for record in run.records) else "No kernel was tested"
