@@ -59,7 +59,6 @@ def _value_gradients(
     VECTOR: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
-    CHUNKS: tl.constexpr,
 ) -> None:
     token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     dim = vectors * VECTOR
@@ -71,10 +70,11 @@ def _value_gradients(
     lse = tl.load(lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
     grad_lse = tl.load(grad_lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
 
+    chunks = tl.cdiv(dim, SLICES * FOLDS * WIDTH)
     w_products = tl.zeros((SLICES, SIZE, SIZE), tl.float32)
     g_products = tl.zeros_like(w_products)
     gram = tl.zeros_like(w_products)
-    for chunk in range(CHUNKS):
+    for chunk in range(chunks):
         column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
         v = load_tile(v_rows, row < blocks, column, dim)
         w_products = add_products(w_products, load_tile(w_ptr + row * dim, row < queries, column, dim), v)
@@ -93,7 +93,7 @@ def _value_gradients(
     scale = _scale_for(tl.max(tl.abs(e)))
     w_weights = on_diagonal(tl.trans(e / scale).to(dtype), FOLDS, SLICES)
     g_weights = on_diagonal(tl.trans(p).to(dtype), FOLDS, SLICES)
-    for chunk in range(CHUNKS):
+    for chunk in range(chunks):
         column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
         v = load_tile(v_rows, row < blocks, column, dim).to(tl.float32)
         w = load_tile(w_ptr + row * dim, row < queries, column, dim).to(dtype)
@@ -155,7 +155,9 @@ _OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float
 def _walk_configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
     if dtype == torch.float32:
         return [Config(warps=4, width=16)]
-    return [tiling.covering(width=32 if tiling.size == 32 else 128, most_warps=8)]
+    if tiling.size > 8:
+        return [Config(warps=4, width=1024 // tiling.size)]
+    return [Config(warps=1, width=64) if tiling.dim < 1024 else Config(warps=4, width=128)]
 
 
 def _product_configs(dtype: torch.dtype) -> list[ProductConfig]:

@@ -1,9 +1,10 @@
-"""The forward pass of `attn_residual`: a program for each token.
+"""The forward pass of `attn_residual`.
 
     z_sn = r_n (w_s·v_n)     L_s = ln Σ_n exp z_sn     o_s = Σ_n exp(z_sn − L_s) v_n
 
-It walks along D twice, for the logits and then for the outputs. Where one chunk covers D the compiler merges the two
-loads, and the values stay on the chip. Otherwise the second walk finds them in the cache.
+A program walks along a token's D twice, for the logits and then for the outputs, and the second walk finds the values
+in the cache. Where one chunk covers D the program can be RESIDENT instead: the compiler merges the two loads, the
+queries stay on the chip too, and it goes through many tokens, loading the next while it works on one.
 """
 
 import torch
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, choose, on_device_of
+from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_device_of
 from kernelgate.kernels.attn_residual_tiles import (
     Config,
     Tiling,
@@ -25,7 +26,7 @@ from kernelgate.kernels.attn_residual_tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["v_block_stride", "v_token_stride", "blocks", "queries", "vectors"])
+@triton.jit(do_not_specialize=["v_block_stride", "v_token_stride", "blocks", "queries", "vectors", "tokens"])
 def _attend(
     v_ptr: tl.tensor,
     w_ptr: tl.tensor,
@@ -36,46 +37,57 @@ def _attend(
     blocks: tl.tensor,
     queries: tl.tensor,
     vectors: tl.tensor,
+    tokens: tl.tensor,
     eps: tl.tensor,
     SIZE: tl.constexpr,
     FOLDS: tl.constexpr,
     VECTOR: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
-    token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     dim = vectors * VECTOR
-    row = tile_rows(SIZE, FOLDS)
-    v_rows = v_ptr + (row * v_block_stride + token * v_token_stride) * VECTOR
+    row, index = tile_rows(SIZE, FOLDS), tl.arange(0, SIZE)
+    w_rows = w_ptr + row * dim
+    w_kept = load_tile(w_rows, row < queries, chunk_columns(0, SIZE, FOLDS, WIDTH, SLICES), dim) if RESIDENT else None
+    # A loop of one turn is compiled away, and with it the registers that it would hold.
+    turns = tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
+    chunks = 1 if RESIDENT else tl.cdiv(dim, SLICES * FOLDS * WIDTH)
 
-    products = tl.zeros((SLICES, SIZE, SIZE), tl.float32)
-    gram = tl.zeros_like(products)
-    for chunk in range(CHUNKS):
-        column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
-        v = load_tile(v_rows, row < blocks, column, dim)
-        products = add_products(products, load_tile(w_ptr + row * dim, row < queries, column, dim), v)
-        gram = add_products(gram, v, v)
+    for turn in range(turns):
+        token = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
+        v_rows = v_ptr + (row * v_block_stride + token * v_token_stride) * VECTOR
+        products = tl.zeros((SLICES, SIZE, SIZE), tl.float32)
+        gram = tl.zeros_like(products)
+        for chunk in range(chunks):
+            column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
+            v = load_tile(v_rows, row < blocks, column, dim)
+            w = w_kept if RESIDENT else load_tile(w_rows, row < queries, column, dim)
+            products, gram = add_products(products, w, v), add_products(gram, v, v)
 
-    index = tl.arange(0, SIZE)
-    z, _ = normalised_logits(products, gram, blocks, dim, eps)
-    z = tl.where(index[None, :] < blocks, z, -float("inf"))
-    peak = tl.max(z, axis=1)
-    weight = tl.exp(z - peak[:, None])
-    total = tl.sum(weight, axis=1)
-    p = on_diagonal((weight / total[:, None]).to(v_ptr.dtype.element_ty), FOLDS, SLICES)
+        z = normalised_logits(products, gram, blocks, dim, eps)[0]
+        z = tl.where(index[None, :] < blocks, z, -float("inf"))
+        peak = tl.max(z, axis=1)
+        weight = tl.exp(z - peak[:, None])
+        total = tl.sum(weight, axis=1)
+        p = on_diagonal((weight / total[:, None]).to(v_ptr.dtype.element_ty), FOLDS, SLICES)
 
-    for chunk in range(CHUNKS):
-        column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
-        out = tl.dot(p, load_tile(v_rows, row < blocks, column, dim), input_precision="ieee")
-        tl.store(out_ptr + (row * tokens + token) * dim + column, out, mask=(row < queries) & (column < dim))
-    tl.store(lse_ptr + index * tokens + token, peak + tl.log(total), mask=index < queries)
+        for chunk in range(chunks):
+            column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
+            out = tl.dot(p, load_tile(v_rows, row < blocks, column, dim), input_precision="ieee")
+            tl.store(out_ptr + (row * tokens + token) * dim + column, out, mask=(row < queries) & (column < dim))
+        tl.store(lse_ptr + index.to(tl.int64) * tokens + token, peak + tl.log(total), mask=index < queries)
 
 
 def _configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
     if dtype == torch.float32:
         return [Config(warps=4, width=16)]
-    return [tiling.covering(width=64 if tiling.size == 32 else 128, most_warps=8)]
+    if tiling.size > 8:
+        return [Config(warps=4, width=64, stages=3)]
+    if tiling.dim > 2048:
+        return [Config(warps=4, width=128)]
+    warps = max(2, triton.next_power_of_2(triton.cdiv(tiling.dim, 256)))
+    return [Config(warps, width=128, stages=3, residents=12 // warps)]
 
 
 def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, eps: float) -> None:
@@ -83,6 +95,8 @@ def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, ep
     v, w = token_rows(values), aligned(queries.contiguous())
     blocks, tokens, dim = v.shape
     tiling = Tiling.of(v, w)
-    sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector)
+    config = choose(_configs(tiling, v.dtype))
+    programs = min(tokens, gpu_of(v).multiprocessors * config.residents) if config.residents else tokens
+    sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector, tokens)
     with on_device_of(v):
-        _attend[(tokens,)](v, w, out, lse, *sizes, eps, **tiling.options(choose(_configs(tiling, v.dtype))))
+        _attend[(programs,)](v, w, out, lse, *sizes, eps, RESIDENT=bool(config.residents), **tiling.options(config))

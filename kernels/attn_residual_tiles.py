@@ -82,6 +82,8 @@ class Config:
     width: int
     """The columns of a warp's slice."""
     stages: int = 2
+    residents: int = 0
+    """The forward pass's resident programs on each multiprocessor. With 0, each token has a program of its own."""
     registers: int | None = None
     """A cap for each thread, where that lets one more program share a multiprocessor."""
 
@@ -104,10 +106,6 @@ class Tiling:
     def strides(self, rows: Tensor) -> tuple[int, int]:
         return rows.stride(0) // self.vector, rows.stride(1) // self.vector
 
-    def covering(self, width: int, most_warps: int) -> Config:
-        """The fewest warps whose chunk covers D."""
-        return Config(min(most_warps, triton.next_power_of_2(triton.cdiv(self.dim, self.folds * width))), width)
-
     def options(self, config: Config) -> dict[str, int | None]:
         """The compile-time arguments of a kernel that walks along a token's chunks."""
         return {
@@ -116,7 +114,6 @@ class Tiling:
             "VECTOR": self.vector,
             "WIDTH": config.width,
             "SLICES": config.warps,
-            "CHUNKS": triton.cdiv(self.dim, config.warps * self.folds * config.width),
             "num_warps": config.warps,
             "num_stages": config.stages,
             "maxnreg": config.registers,

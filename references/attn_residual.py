@@ -39,7 +39,9 @@ def expected(query: Query) -> dict[str, Expected]:
 def low_precision(values: Tensor, queries: Tensor, eps: float = EPS) -> tuple[Tensor, Tensor]:
     keys = F.rms_norm(values, values.shape[-1:], eps=eps)
     logits = einsum("sd,nbtd->snbt", queries, keys)
-    return einsum("snbt,nbtd->sbtd", logits.softmax(dim=1), values), logits.float().logsumexp(dim=1)
+    lse = logits.float().logsumexp(dim=1)
+    weights = (logits - lse[:, None]).exp().to(values.dtype)
+    return einsum("snbt,nbtd->sbtd", weights, values), lse
 
 
 compiled = Compiled(low_precision)

@@ -31,7 +31,7 @@ REQUIRED = [
     case(
         "required-",
         **{"N": N, "B": B, "T": T, "D": D, "S": S} | options,
-        loose=N > 1 and B > 1 and not options,
+        loose=N in (2, 10) and not options,
         # The interpreter takes a second for 30 tokens.
         gpu_only=B * T * (1 + 2 * len(options)) > 30,
     )
@@ -41,16 +41,19 @@ REQUIRED = [
 
 AWKWARD = [
     case(N=5, B=2, T=3, D=408, S=4, eps=COARSE_EPS, probe=True),
-    case(N=1, T=1, D=1, S=1),
+    case(N=1, T=1, D=1, S=1, dtypes=BF16),
     # Rows that are no whole number of vectors.
-    case(N=3, T=9, D=63, S=7),
-    case(N=7, T=2, D=257, S=3),
+    case(N=3, T=9, D=63, S=7, dtypes=BF16),
+    case(N=7, T=2, D=257, S=3, dtypes=BF16),
     # Round the tiles of 8, 16 and 32 rows.
     case(N=8, T=8, D=256, S=8),
     case(N=3, T=5, D=72, S=9),
-    case(N=16, B=2, T=2, D=136, S=16, loose=True),
+    case(N=16, B=2, T=2, D=136, S=16),
     case(N=17, T=3, D=72, S=2),
     case(N=32, T=3, D=520, S=32),
+    # Resident programs that go through several tokens each.
+    case(N=2, T=11, D=776, S=3, dtypes=BF16),
+    case(N=4, T=7, D=1032, S=3, dtypes=BF16),
     # Several chunks of channels, and shares of ∂queries that take several tiles of tokens.
     case(N=6, T=9, D=2056, S=5, dtypes=BF16),
 ]
@@ -73,7 +76,7 @@ SIZES = [
     case(N=8, T=2, D=8192, S=8, dtypes=BF16),
     case(N=32, T=67, D=8192, S=32, gpu_only=True),
     case(N=9, T=4001, D=128, S=8, gpu_only=True),
-    case(N=8, B=4, T=509, D=2048, S=8, gpu_only=True),
+    case(N=8, B=4, T=509, D=2048, S=8, gpu_only=True, dtypes=BF16),
     case(N=2, B=3, T=21_851, D=8, S=4, many_programs=True, dtypes=BF16),
     # values and out have more than 2³¹ elements.
     case(N=8, T=131_101, D=2048, S=8, gpu_only=True, dtypes=BF16),

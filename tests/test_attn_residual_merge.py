@@ -24,17 +24,17 @@ def make_inputs(draw, *, T, D, B=1, eps=None, std=1, lse_mean=0, **query):
 
 CASES = [
     case(B=2, T=3, D=408, eps=COARSE_EPS, probe=True),
-    case(T=1, D=1),
+    case(T=1, D=1, dtypes=BF16),
     case(B=3, T=23, D=64, loose=True),
     case(B=2, T=5, D=136, loose=True),
     # Rows that are no whole number of vectors, round one warp's 512 channels.
-    case(T=3, D=511),
+    case(T=3, D=511, dtypes=BF16),
     case(T=3, D=512),
-    case(T=3, D=513),
+    case(T=3, D=513, dtypes=BF16),
     # Long sums of zero mean show a narrow accumulator: over channels, and over tokens for ∂query.
     case(T=7, D=8192),
     case(T=4001, D=128, gpu_only=True),
-    case(B=4, T=2048, D=2048, gpu_only=True),
+    case(B=4, T=2048, D=2048, gpu_only=True, dtypes=BF16),
     case(T=5, D=64, gain=8),
     case(T=5, D=64, unit_queries=True),
     # The mean square is about eps.

@@ -55,4 +55,5 @@ def test_a_large_case_samples_tokens_but_sums_them_all(monkeypatch):
 
 def test_the_low_precision_version_is_the_same_formula():
     query, truth = problem()
-    torch.testing.assert_close(references.low_precision(**query.args), (truth["out"], truth["lse"].float()))
+    narrow = query.args | {name: query.args[name].float() for name in ("values", "queries")}
+    torch.testing.assert_close(references.low_precision(**narrow), (truth["out"].float(), truth["lse"].float()))
