@@ -5,8 +5,8 @@ One warp feeds tiles to two warpgroups that compute. With λ = scale·log₂e, e
     l = Σ 2^(λ q·k − m)        a = Σ 2^(λ q·k − m) v        out = a / l        lse = (m + log₂ l) ln 2
 
 This holds for any m, which only has to keep the weights in range. So m is the greatest logit of the first key tile,
-and moves only when a later tile's weights come near overflow: that tile is then redone from its own maximum. Other
-tiles need no maximum and no rescaling. That saves instructions, and with them power, which limits this kernel's clock.
+and moves only when a later tile's weights come near overflow: they are then computed again, from that tile's maximum.
+Other tiles need no maximum and no rescaling.
 """
 
 import torch

@@ -1,7 +1,8 @@
 """A consumer of the warp-specialised attention: one of two warpgroups, each with half of a job's queries.
 
-A step starts two products, q·kᵀ for one key tile and p·v for the tile before it, and takes exponentials while the
-second runs. The consumers take turns to start theirs, so that the tensor cores work for one while the other computes.
+A step starts two products, q·kᵀ for one key tile and p·v for the tile before it, and then takes exponentials. The
+consumers take turns to start their products, so that the tensor cores work for one while the other computes. They stay
+busy only if all else in a step is quicker than its products: every instruction between two turns counts.
 A job's last p·v shares a step with the next job's first q·kᵀ.
 """
 
@@ -19,11 +20,12 @@ from kernelgate.kernels.attention_ws_ring import (
     WARPGROUP,
     Problem,
     Ring,
+    await_tiles,
     barrier,
     job_of,
     release,
-    take,
     ticket_at,
+    tile_at,
 )
 from kernelgate.kernels.attention_ws_softmax import LOWEST, ROWS
 
@@ -44,14 +46,12 @@ class Rows(NamedTuple):
 @gluon.jit
 def _start_products(
     ring: Ring, position: gl.tensor, q: gl.tensor, rows: Rows, HALF: gl.constexpr
-) -> tuple[gl.shared_memory_descriptor, gl.base_value, gl.base_value]:
-    k = take(ring, position)
-    v = take(ring, position + 1)
+) -> tuple[gl.base_value, gl.base_value]:
     barrier("sync", FIRST_TURN_BARRIER + HALF, 2 * WARPGROUP)
-    scores = softmax.start_scores(q, k)
-    weighted = softmax.start_weighted(rows.packed, v, rows.weighted)
+    scores = softmax.start_scores(q, tile_at(ring, position))
+    weighted = softmax.start_weighted(rows.packed, tile_at(ring, position + 1), rows.weighted)
     barrier("arrive", FIRST_TURN_BARRIER + 1 - HALF, 2 * WARPGROUP)
-    return k, scores, weighted
+    return scores, weighted
 
 
 @gluon.jit
@@ -65,27 +65,22 @@ def _step(
     corner: gl.tuple = None,
 ) -> Rows:
     """Any key tile but a job's first. One that needs a mask comes with its first query and key."""
-    k, scores, weighted = _start_products(ring, position, q, rows, HALF)
+    scores, weighted = _start_products(ring, position, q, rows, HALF)
     scores = warpgroup_mma_wait(1, deps=[scores])
+    release(position)
+    # The next step's tiles are awaited here, where the warps have nothing else to do.
+    await_tiles(ring, position + 2, 2)
+    weighted = warpgroup_mma_wait(0, deps=[weighted])
+    release(position + 1)
     if corner is not None:
         scores = softmax.mask(scores, *corner)
     reference, sums = rows.reference, rows.sums
-    weights, added = softmax.weigh(scores, reference, log2_scale)
-    too_heavy = softmax.too_heavy(added)
-    weighted = warpgroup_mma_wait(0, deps=[weighted])
-    release(position + 1)
-    packed = softmax.pack(weights, q.dtype)
-    if too_heavy:
-        # There are no registers to keep the scores in, so they are computed again.
-        scores = warpgroup_mma_wait(0, deps=[softmax.start_scores(q, k)])
-        if corner is not None:
-            scores = softmax.mask(scores, *corner)
+    packed, added = softmax.weigh(scores, reference, log2_scale, q.dtype)
+    if softmax.too_heavy(added):
         reference = gl.maximum(gl.max(scores, 1) * log2_scale, reference)
-        weights, added = softmax.weigh(scores, reference, log2_scale)
-        packed = softmax.pack(weights, q.dtype)
+        packed, added = softmax.weigh(scores, reference, log2_scale, q.dtype)
         shrink = gl.exp2(rows.reference - reference)
         sums, weighted = softmax.scale_rows(sums, shrink), softmax.scale_rows(weighted, shrink)
-    release(position)
     return Rows(reference, sums + added, packed, weighted)
 
 
@@ -129,26 +124,28 @@ def consume(
     # The job before the first lies past the last query, where stores are clipped.
     batch, head, query = 0, 0, problem.queries
     reference = gl.max(softmax.zeros(TILE), 1)
-    weights, sums = softmax.weigh(softmax.zeros(TILE), reference, 0.0)
-    rows = Rows(reference, sums, softmax.pack(weights, out_tiles.dtype), softmax.zeros(DIM))
+    packed, sums = softmax.weigh(softmax.zeros(TILE), reference, 0.0, out_tiles.dtype)
+    rows = Rows(reference, sums, packed, softmax.zeros(DIM))
     position, more = 0, True
+    await_tiles(ring, position, 2)
     while more:
-        q = take(ring, position).slice(HALF * ROWS, ROWS).load(softmax.operand_layout(TILE))
+        q = tile_at(ring, position).slice(HALF * ROWS, ROWS).load(softmax.operand_layout(TILE))
         ticket = ticket_at(ring, position)
-        _, scoring, weighting = _start_products(ring, position + 1, q, rows, HALF)
+        release(position)
+        await_tiles(ring, position + 2, 1)
+        scores, weighted = _start_products(ring, position + 1, q, rows, HALF)
         job = job_of(ticket, problem)
         key = job.last_tile * TILE
-        scores = warpgroup_mma_wait(1, deps=[scoring])
-        release(position)
+        scores, weighted = warpgroup_mma_wait(0, deps=[scores, weighted])
         release(position + 1)
-        scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
-        reference = gl.maximum(gl.max(scores, 1) * log2_scale, LOWEST)
-        weights, sums = softmax.weigh(scores, reference, log2_scale)
-        weighted = warpgroup_mma_wait(0, deps=[weighting])
         release(position + 2)
         position += 3
-        packed = softmax.pack(weights, q.dtype)
+        scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
+        reference = gl.maximum(gl.max(scores, 1) * log2_scale, LOWEST)
+        packed, sums = softmax.weigh(scores, reference, log2_scale, q.dtype)
         _write(out_tiles, staged, lse_ptr, (batch, head, query), rows, weighted, problem)
+        if job.exists:
+            await_tiles(ring, position, 2)
 
         batch, head, query, more = job.batch, job.head, job.query + HALF * ROWS, job.exists
         rows = Rows(reference, sums, packed, softmax.zeros(DIM))

@@ -99,10 +99,15 @@ def _slot(position: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def take(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
-    """Waits for the tile at a position, counted from the start of the program."""
-    lap = (position.to(gl.uint32) // SLOTS).to(gl.int32)
-    mbarrier.wait(ring.filled.index(_slot(position)), lap & 1)
+def await_tiles(ring: Ring, first: gl.tensor, COUNT: gl.constexpr) -> None:
+    """Positions count tiles from the start of the program."""
+    for ahead in gl.static_range(COUNT):
+        lap = ((first + ahead).to(gl.uint32) // SLOTS).to(gl.int32)
+        mbarrier.wait(ring.filled.index(_slot(first + ahead)), lap & 1)
+
+
+@gluon.jit
+def tile_at(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
     return ring.tiles.index(_slot(position)).reshape([TILE, ring.tiles.shape[4]])
 
 

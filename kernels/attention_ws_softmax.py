@@ -11,8 +11,9 @@ ROWS = gl.constexpr(64)
 LOWEST = gl.constexpr(torch.finfo(torch.float32).min)
 """The first reference logit. Being finite, it keeps ∞ − ∞ out of a row that has seen no key."""
 
-# The bits of 2¹⁵, the greatest power of two in float16. Positive floats sort as their bits do.
-_WEIGHT_LIMIT = gl.constexpr((127 + 15) << 23)
+# 2¹⁵ is the greatest power of two in float16. A thread has two rows, and so two sums.
+_COMPARE = gl.constexpr("{ .reg .pred heavy; setp.gt.f32 heavy, $2, 32768.0; setp.gt.or.f32 heavy, $3, 32768.0, heavy;")
+_VOTE = gl.constexpr("vote.sync.any.pred heavy, heavy, -1; selp.b32 $0, 1, 0, heavy; }")
 
 
 @gluon.constexpr_function
@@ -52,23 +53,31 @@ def mask(scores: gl.tensor, query: gl.tensor, key: gl.tensor, problem: Problem) 
 
 
 @gluon.jit
-def weigh(scores: gl.tensor, reference: gl.tensor, log2_scale: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The weights, and their row sums in four parts, one for each thread that shares the row."""
-    weights = gl.exp2(gl.fma(scores, log2_scale, -reference[:, None]))
-    return weights, gl.sum(gl.sum(weights.reshape([ROWS, TILE // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
-def too_heavy(sums: gl.tensor) -> gl.tensor:
-    return gl.max(sums.to(gl.int32, bitcast=True).reshape([ROWS * 4]), 0) > _WEIGHT_LIMIT
-
-
-@gluon.jit
-def pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Rounds pairs into 32-bit words. Carried round a loop as 16-bit values, they would be split and joined again."""
     low, high = gl.split(weights.reshape([ROWS, TILE // 2, 2]))
     convert: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(convert, "=r,f,f", [low, high], gl.uint32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def weigh(
+    scores: gl.tensor, reference: gl.tensor, log2_scale: gl.tensor, DTYPE: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The packed weights, and their row sums in four parts, one for each thread that shares the row."""
+    weights = gl.exp2(gl.fma(scores, log2_scale, -reference[:, None]))
+    return _pack(weights, DTYPE), gl.sum(gl.sum(weights.reshape([ROWS, TILE // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def too_heavy(sums: gl.tensor) -> gl.tensor:
+    """Whether a weight may have overflowed in this warp's 16 rows. The answer differs from warp to warp.
+
+    Gluon makes a scalar only by reducing over the warpgroup, through shared memory, which costs a tenth of a step. So
+    one statement opens a PTX scope and compares, and the next votes and closes it.
+    """
+    gl.inline_asm_elementwise(_COMPARE, "=f,=f,f,f", [sums], gl.float32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise(_VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0
 
 
 @gluon.jit
