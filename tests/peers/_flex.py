@@ -42,13 +42,10 @@ def band_attention(
 @contextlib.contextmanager
 def _compiler_settings() -> Iterator[None]:
     from torch._dynamo import config as dynamo
-    from torch._functorch import config as functorch
     from torch.fx.experimental import _config as shapes
 
     with (
         dynamo.patch(recompile_limit=256),
-        # Donated buffers forbid a second backward pass through one result, which is how backward is timed.
-        functorch.patch(donated_buffer=False),
         # Otherwise sizes that happen to be equal in the first call must stay equal.
         shapes.patch(use_duck_shape=False),  # type: ignore[attr-defined]
     ):
