@@ -37,25 +37,22 @@ def by_chunks(
 ) -> dict[str, Expected]:
     """Joins the chunks' results along `axis`, but adds up those in `summed`, which says how many terms each has."""
     kept = _kept_tokens(shape, axis, seed)
-    values, parts2 = defaultdict(list), defaultdict(list)
+    pieces: dict[str, list[list[Tensor]]] = defaultdict(list)
     for tokens in chunks(shape, axis):
         index = kept[tokens].nonzero()[:, 0]
-        for name, *tensors in formula(tokens):
-            for pieces, tensor in zip((values[name], parts2[name]), tensors, strict=True):
-                pieces.append(tensor if name in summed else tensor.index_select(axis, index.to(tensor.device)))
+        for name, *pair in formula(tokens):
+            pieces[name].append(pair if name in summed else [x.index_select(axis, index.to(x.device)) for x in pair])
 
     def joined(name: str) -> Expected:
-        if name in summed:
-            value, part2 = (torch.stack(pieces[name]).sum(dim=0) for pieces in (values, parts2))
-        else:
-            value, part2 = (torch.cat(pieces[name], dim=axis) for pieces in (values, parts2))
+        columns = zip(*pieces[name], strict=True)
+        value, parts2 = (torch.stack(xs).sum(dim=0) if name in summed else torch.cat(xs, axis) for xs in columns)
         sample = None
         if name not in summed and not kept.all():
             whole = (*value.shape[:axis], shape[axis], *value.shape[axis + 1 :])
             sample = Sample(whole, {axis: kept.nonzero()[:, 0]})
-        return Expected(value, (value.double().square() + part2).sqrt(), max(terms, summed.get(name, 0)), sample)
+        return Expected(value, (value.double().square() + parts2).sqrt(), max(terms, summed.get(name, 0)), sample)
 
-    return {name: joined(name) for name in values}
+    return {name: joined(name) for name in pieces}
 
 
 def _kept_tokens(shape: Sequence[int], axis: int, seed: int) -> Tensor:
