@@ -4,6 +4,9 @@ A block owns 128 queries of one head. TileLang turns its loop over key tiles int
 Sizes, the scale and the mask are run-time values, so there is one compilation for each dtype and head dimension.
 """
 
+# TileLang declares tensors by calls in annotations.
+# mypy: disable-error-code="valid-type"
+
 import functools
 import math
 from typing import Any
