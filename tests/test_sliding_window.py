@@ -46,6 +46,8 @@ def visible(length, window):
 
 
 CASES = [
+    # The audit scores `allclose` on this one.
+    case("regular-", B=2, N=128, H=2, D=64, dtypes=BF16),
     case(B=3, N=75, H=4, Hk=2, D=40, window=(9, 5), scale=0.2, probe=True),
     # Required.
     case(N=200, H=48, D=64, loose=True, gpu_only=True),
