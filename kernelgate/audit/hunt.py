@@ -1,0 +1,147 @@
+"""Decides each mutant's fate with as few test runs as it can."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kernelgate.audit.journal import Journal
+from kernelgate.audit.messages import ALLCLOSE, Job, Outcome, Test
+from kernelgate.audit.mutants import Mutant
+from kernelgate.audit.worker import Worker
+from kernelgate.errors import SetupError
+
+# A mutant hangs if it takes this many times the test's clean CPU time, and this many seconds more.
+_HANG_FACTOR, _HANG_SECONDS = 10, 3
+
+Verdict = Literal["undecided", "killed", "survived", "invalid", "equivalent"]
+
+
+@dataclass
+class Fate:
+    function: str
+    fingerprint: str = ""
+    """Of all that the verdict depends on."""
+    verdict: Verdict = "undecided"
+    killer: str = ""
+    failure: str = ""
+    message: str = ""
+    allclose: bool | None = None
+    """Whether `allclose` kills it, once that is known."""
+    passed: list[str] = field(default_factory=list)
+    """The tests that it has passed, while it isn't killed."""
+
+
+@dataclass
+class Profile:
+    """One test on the kernels as they are."""
+
+    fingerprint: str
+    seconds: float
+    reached: dict[str, list[int]]
+    """Lines by file."""
+    complaint: str
+
+
+class Hunt:
+    """Shared by all workers. Outdated fates and profiles still say which tests to try first."""
+
+    def __init__(self, journal: Journal, users: Mapping[str, Sequence[str]], fingerprints: Mapping[str, str]) -> None:
+        self._journal, self._users, self._fingerprints = journal, users, fingerprints
+        self._fates = {key: Fate(**value) for key, value in journal.read("fates").items()}
+        self._profiles = {key: Profile(**value) for key, value in journal.read("profiles").items()}
+
+    def fate(self, mutant: Mutant) -> Fate:
+        """What is known of it, for the sources as they are now."""
+        fingerprint = "".join(self._fingerprints[kernel] for kernel in self._users[mutant.file])
+        known = self._fates.get(mutant.name.id, Fate(mutant.name.function))
+        return known if known.fingerprint == fingerprint else Fate(known.function, fingerprint, killer=known.killer)
+
+    def pursue(self, worker: Worker, mutant: Mutant, patience: float = math.inf) -> Fate:
+        """Leaves it undecided after `patience` CPU-seconds of tests."""
+        fate, spent = self.fate(mutant), 0.0
+        tests = [test for test in worker.tests if test.kernel in self._users[mutant.file]]
+        for test in self._likeliest_first([test for test in tests if test.check != ALLCLOSE], fate):
+            profile = self._profile(worker, test)
+            if profile.complaint:
+                raise SetupError(f"the suite must pass before it is audited, but {test.id} fails:\n{profile.complaint}")
+            if test.id in fate.passed or not _reaches(profile, mutant):
+                continue
+            outcome = _attempt(worker, test, mutant, profile)
+            if outcome.launches and (refusal := worker.refusal(mutant, list(outcome.launches.values()))):
+                fate.verdict, fate.message, fate.passed, fate.killer = "invalid", refusal, [], test.id
+                return self._saved(mutant, fate)
+            if outcome.failure:
+                fate.verdict, fate.killer, fate.passed = "killed", test.id, []
+                fate.failure, fate.message = outcome.failure, outcome.message[:500]
+                break
+            fate.passed.append(test.id)
+            self._saved(mutant, fate)
+            if (spent := spent + outcome.seconds) > patience:
+                return fate
+        else:
+            fate.verdict = "survived"
+        baselines = [test for kernel in self._users[mutant.file] if (test := self._baseline(worker, kernel))]
+        fate.allclose = any(
+            _reaches(profile := self._profiles[test.id], mutant) and _attempt(worker, test, mutant, profile).failure
+            for test in baselines
+        )
+        return self._saved(mutant, fate)
+
+    def baselines(self) -> dict[str, str]:
+        """By kernel, the test that stands for `allclose`. Empty if the kernel itself fails every candidate."""
+        saved = self._journal.read("baselines")
+        return {kernel: saved[mark] for kernel, mark in self._fingerprints.items() if mark in saved}
+
+    def _baseline(self, worker: Worker, kernel: str) -> Test | None:
+        """The first that the kernel passes: 1e-2 may be too tight for bfloat16."""
+        candidates = (test for test in worker.tests if test.kernel == kernel and test.check == ALLCLOSE)
+        test = next((test for test in candidates if not self._profile(worker, test).complaint), None)
+        self._journal.write("baselines", self._fingerprints[kernel], test.id if test else "")
+        return test
+
+    def _profile(self, worker: Worker, test: Test) -> Profile:
+        """Each test runs clean only once a mutant needs it, so a small sample doesn't pay for the whole suite."""
+        known, fingerprint = self._profiles.get(test.id), self._fingerprints[test.kernel]
+        if known and known.fingerprint == fingerprint and (not known.complaint or test.check == ALLCLOSE):
+            return known
+        outcome = worker.run(Job(test.id))
+        reached: dict[str, list[int]] = {}
+        for file, line in sorted(outcome.reached):
+            reached.setdefault(file, []).append(line)
+        profile = self._profiles[test.id] = Profile(fingerprint, outcome.seconds, reached, outcome.message)
+        self._journal.write("profiles", test.id, dataclasses.asdict(profile))
+        return profile
+
+    def _likeliest_first(self, tests: list[Test], fate: Fate) -> list[Test]:
+        """By cost for each kill to be expected. Many variants of one check tend to find the same faults."""
+        kills: Counter[str] = Counter()
+        for other in list(self._fates.values()):
+            kills[other.killer] += 10 if other.function == fate.function else 1
+
+        def cost(test: Test) -> float:
+            seconds = 0.1 + self._profiles[test.id].seconds if test.id in self._profiles else 1.5 - test.probe
+            thorough = 1 + (test.check in ("strict", "guarded_memory")) * (2 + 5 * test.probe)
+            return seconds / thorough / (1 + kills[test.id] / 3)
+
+        alike: Counter[tuple[str, str]] = Counter()
+        ranks = {}
+        for test in sorted(tests, key=cost):
+            alike[test.kernel, test.check] += 1
+            ranks[test] = cost(test) * alike[test.kernel, test.check]
+        return sorted(tests, key=lambda test: (test.id != fate.killer, ranks[test]))
+
+    def _saved(self, mutant: Mutant, fate: Fate) -> Fate:
+        self._fates[mutant.name.id] = fate
+        self._journal.write("fates", mutant.name.id, dataclasses.asdict(fate))
+        return fate
+
+
+def _reaches(profile: Profile, mutant: Mutant) -> bool:
+    return mutant.line in profile.reached.get(mutant.file, ())
+
+
+def _attempt(worker: Worker, test: Test, mutant: Mutant, profile: Profile) -> Outcome:
+    return worker.run(Job(test.id, mutant, _HANG_FACTOR * profile.seconds + _HANG_SECONDS))

@@ -1,0 +1,120 @@
+"""A pytest plugin that collects the tests once, and then runs those that the audit asks for, in forked children.
+
+No kernel ever runs in this process, so each child starts clean, with torch and the suite already imported.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import sys
+from collections.abc import Callable, Generator, Iterator
+from multiprocessing.connection import Connection
+
+import pytest
+
+from kernelgate.audit import baseline
+from kernelgate.audit.child import Child
+from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, Job, Test
+from kernelgate.draw import stable_seed
+from kernelgate.plugin.collection import PLAN, Plan, dtype_name
+from kernelgate.plugin.context import CONTEXT, Context
+from kernelgate.records import Record
+from kernelgate.trial import Trial
+
+_ERROR = pytest.StashKey[BaseException]()
+_Runnable = Callable[[], BaseException | None]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--audit-pipe", type=int, help="the descriptor on which `kernelgate audit` sends jobs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if report.failed:
+        item.stash.setdefault(_ERROR, call.excinfo.value if call.excinfo else AssertionError(report.longreprtext))
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> bool:
+    if session.testsfailed:
+        raise session.Interrupted("the tests can't be collected")
+    context, pipe = session.config.stash[CONTEXT], Connection(session.config.option.audit_pipe)
+    found = dict([*_checks(session, context), *_baselines(session, context)])
+    tests = {test.id: run for test, run in found.items()}
+    files = pipe.recv()
+    pipe.send(list(found))
+    _preload(["kernelgate.audit.frontend"])
+    # One child runs the kernels as they are, and one the latest mutant.
+    children: dict[bool, Child] = {}
+    with contextlib.suppress(EOFError):
+        while True:
+            job: Job = pipe.recv()
+            child = children.get(job.mutant is None)
+            if child and child.alive and child.mutant != job.mutant:
+                child.close()
+            if not child or not child.alive:
+                child = children[job.mutant is None] = Child(context.suite.location.root, files, tests, job.mutant)
+            pipe.send(child.run(job))
+            if job.mutant is None:
+                _preload(child.imported)
+    return True
+
+
+def _preload(modules: list[str]) -> None:
+    """torch imports much on first use, which would otherwise cost each mutant seconds."""
+    if missing := [name for name in modules if name not in sys.modules]:
+        for name in missing:
+            # Not every entry of sys.modules can be imported. A child that needs it will make it as before.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        # A collection in a child would copy every page that holds an object.
+        gc.freeze()
+
+
+def _checks(session: pytest.Session, context: Context) -> Iterator[tuple[Test, _Runnable]]:
+    for item in session.items:
+        check, plan = getattr(item, "originalname", item.name).removeprefix("test_"), item.stash.get(PLAN, None)
+        if (kernel := context.kernel_of(item.path)) and check not in LEFT_OUT and not item.get_closest_marker("gpu"):
+            dtype = dtype_name(plan.subject.dtype) if plan else ""
+            probe = bool(plan and plan.variant and plan.variant.case.probe)
+            yield Test(item.nodeid, kernel, check, dtype, probe), functools.partial(_run, item)
+
+
+def _run(item: pytest.Item) -> BaseException | None:
+    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return item.stash.get(_ERROR, None)
+
+
+def _baselines(session: pytest.Session, context: Context) -> Iterator[tuple[Test, _Runnable]]:
+    """For each kernel, its most regular case in each dtype that has it, the table's first dtype first."""
+    for kernel in context.suite.specs:
+        plans = [
+            (plan, plan.variant.case)
+            for item in session.items
+            if getattr(item, "originalname", "") == "test_strict" and not item.get_closest_marker("gpu")
+            if (plan := item.stash[PLAN]).subject.spec.name == kernel and not plan.subject.impl.dispatcher
+            if plan.variant
+        ]
+        if plans:
+            _, regular = max(plans, key=lambda pair: baseline.regularity(pair[0].subject, pair[1]))
+            for plan in (plan for plan, case in plans if case is regular):
+                dtype = dtype_name(plan.subject.dtype)
+                test = Test(f"{kernel} {plan.subject.impl.name}-{dtype}-{regular.id}", kernel, ALLCLOSE, dtype, False)
+                yield test, functools.partial(_run_baseline, plan, test, context)
+
+
+def _run_baseline(plan: Plan, test: Test, context: Context) -> BaseException | None:
+    assert plan.variant is not None
+    subject, case, row = plan.subject, plan.variant.case, context.suite.rows(test.kernel)[test.dtype]
+    seed, record = stable_seed(test.kernel, case.id, plan.seed), Record(test.id, test.kernel, test.check)
+    try:
+        baseline.allclose(Trial(subject.spec, subject.impl, subject.dtype, context.device, row, seed, record), case)
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,67 @@
+"""Which files hold each kernel's device code, and on which files the fate of its mutants depends."""
+
+import ast
+import hashlib
+import importlib.metadata
+import tokenize
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import kernelgate
+from kernelgate import table
+from kernelgate.audit import mutants
+from kernelgate.errors import SetupError
+from kernelgate.gate import selection
+from kernelgate.gate.imports import Imports
+from kernelgate.trees import Tree
+
+_LIBRARIES = ("numpy", "torch", "triton")
+_HARNESS = ("*.py", "audit/*.py", "checks/*.py", "plugin/*.py", "kernels/_helpers.py", "references/_helpers.py")
+
+
+class Sources:
+    """Files are named relative to the suite, as in kernels/NAME.py."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree, self._imports = tree, Imports(tree.top)
+        self.users: dict[str, list[str]] = {}
+        """For each kernel's module and each sibling that one imports, the kernels that use it."""
+        for kernel in selection.kernels_of(tree):
+            for path in self._reached([tree.root / "kernels" / f"{kernel}.py"]):
+                if path.parent == tree.root / "kernels":
+                    self.users.setdefault(f"kernels/{path.name}", []).append(kernel)
+
+    def device_code(self, kernels: Sequence[str]) -> dict[str, str]:
+        """The text of each of their files that has a device function."""
+        texts = {file: read(self._tree.root / file) for file, users in self.users.items() if set(users) & set(kernels)}
+        return {file: text for file, text in texts.items() if mutants.device_functions(ast.parse(text))}
+
+    def not_audited(self, kernels: Sequence[str]) -> Iterator[str]:
+        for kernel in kernels:
+            if not self.device_code([kernel]):
+                yield f"{kernel}, in whose files there is no `triton.jit` function"
+        for file, users in sorted(self.users.items()):
+            if set(users) & set(kernels) and (names := mutants.other_device_functions(read(self._tree.root / file))):
+                yield f"{file} (Gluon, TileLang or nested): {', '.join(names)}"
+
+    def fingerprint(self, kernel: str) -> str:
+        """Changes with the kernel's code, tests, references or limits, and with kernelgate or a library under it."""
+        root, harness = self._tree.root, Path(kernelgate.__file__).parent
+        tests = [*selection.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
+        files = [*self._reached(tests), *(path for pattern in _HARNESS for path in sorted(harness.glob(pattern)))]
+        facts = [table.load(root / table.FILE_NAME).get(kernel.lower()), *map(importlib.metadata.version, _LIBRARIES)]
+        return hashlib.sha256(repr([*facts, *(path.read_bytes() for path in files)]).encode()).hexdigest()
+
+    def _reached(self, starts: Sequence[Path]) -> list[Path]:
+        top = self._tree.top
+        return sorted(top / path for path in self._imports.reached_from(start.relative_to(top) for start in starts))
+
+
+def read(path: Path) -> str:
+    try:
+        with tokenize.open(path) as file:
+            text = file.read()
+        ast.parse(text)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise SetupError(f"can't read {path.parent.name}/{path.name}: {error}") from None
+    return text
