@@ -1,11 +1,11 @@
 """Benchmark runs as Markdown, for the marked region of a page whose other text is someone else's."""
 
-import re
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 from kernelgate import tables
 from kernelgate.errors import SetupError
+from kernelgate.markdown import escaped
 from kernelgate.records import Run
 from kernelgate.report import GENERATOR, VERSION, speed
 
@@ -29,11 +29,6 @@ def spliced(page: str, text: str) -> str:
     if not end or page.count(BEGIN) != 1 or page.count(END) != 1:
         raise SetupError(f"it must hold the line {BEGIN} and after it the line {END}, once each")
     return before + f"{begin}\n{text}\n\n{end}".replace("\n", "\r\n" if "\r\n" in page else "\n") + after
-
-
-def escaped(text: str) -> str:
-    """On one line, and with no meaning in Markdown. An underscore inside a word has none."""
-    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def _run(run: Run) -> Iterator[str]:

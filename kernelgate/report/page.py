@@ -37,7 +37,7 @@ def _section(name: str, run: Run) -> _Section:
     races = speed.races(run)
     not_covered = [*run.not_covered, *tables.left_out(run.records)]
     if not races:
-        not_covered.append("Nothing was timed: that takes --benchmark-only and a GPU.")
+        not_covered.append("This run timed nothing: that takes --benchmark-only and a GPU.")
     elif all(record.check == "benchmark" for record in run.records):
         not_covered.append("A benchmark run checks only the results that it times, and runs no other check.")
     return _Section(
