@@ -19,9 +19,8 @@ def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
     """Those of the first pass and of the second."""
     if q.dtype == torch.float32:
         return FLOAT32_TILING, FLOAT32_TILING
-    if q.shape[2] > 128:
-        return Tiling(queries=64, keys=64, warps=4, stages=2), Tiling(queries=64, keys=64, warps=4, stages=2)
-    return Tiling(queries=128, keys=64, warps=4, stages=3), Tiling(queries=64, keys=128, warps=4, stages=3)
+    first = Tiling(queries=64, keys=64, warps=4, stages=3)
+    return first, Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=4, stages=3)
 
 
 def _allocate(q: Tensor, k: Tensor, max_seqlen_k: int) -> Tensor:

@@ -69,7 +69,7 @@ def _score(
 def _tiling(q: Tensor) -> Tiling:
     if q.dtype == torch.float32:
         return FLOAT32_TILING
-    return Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=4, stages=2)
+    return Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=8, stages=3)
 
 
 def _allocate(q: Tensor, max_seqlen_k: int) -> Tensor:

@@ -25,7 +25,6 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    registers: int | None = None
 
 
 FLOAT32_TILING = Tiling(queries=32, keys=32, warps=4, stages=1)
@@ -74,5 +73,4 @@ def common_arguments(q: Tensor, k: Tensor, ranges: Tensor, log2_scale: float, ti
         "KEYS": tiling.keys,
         "num_warps": tiling.warps,
         "num_stages": tiling.stages,
-        "maxnreg": tiling.registers,
     }

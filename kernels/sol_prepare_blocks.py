@@ -1,6 +1,7 @@
 """The one pass of `sol_prepare` over its inputs: the mean of each block of queries and keys, and the sum of its values.
 
-Heads and channels count as one axis of H·D columns, so a program reads long runs of memory whatever D is.
+Heads and channels count as one axis of H·D columns, so a program reads long runs of memory whatever D is. Each thread
+owns 16 bytes of columns through all the rows of a block: sums across threads would take longer than the loads.
 """
 
 import torch
@@ -13,51 +14,19 @@ from kernelgate.kernels._helpers import aligned
 BLOCK = 64
 """Tokens in a block."""
 
-_COLUMNS, _ROWS, _WARPS = 256, 64, 4
-
-
-@triton.jit
-def _summarise(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    batch_stride: tl.tensor,
-    token_stride: tl.tensor,
-    head_stride: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    MEAN: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    blocks, chunks = tl.cdiv(tokens, BLOCK), tl.cdiv(heads * DIM, COLUMNS)
-    summary = (tl.program_id(0) // chunks).to(tl.int64)
-    column = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)
-    top = summary % blocks * BLOCK
-    length = tl.minimum(tokens - top, BLOCK).to(tl.int32)
-    inside = column < heads * DIM
-
-    # Strides come in units of 16 bytes, which proves to the compiler that rows are aligned.
-    VECTOR: tl.constexpr = 128 // x_ptr.dtype.element_ty.primitive_bitwidth
-    vectors = summary // blocks * batch_stride + top * token_stride + (column // DIM).to(tl.int64) * head_stride
-    x_columns = x_ptr + (vectors * VECTOR + column % DIM)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in tl.static_range(0, BLOCK, ROWS):
-        row = start + tl.arange(0, ROWS)[:, None]
-        x_tile = x_columns[None, :] + row.to(tl.int64) * token_stride * VECTOR
-        sums += tl.load(x_tile, mask=(row < length) & inside[None, :], other=0.0).to(tl.float32)
-    total = tl.sum(sums, axis=0)
-    if MEAN:
-        total = tl.div_rn(total, length.to(tl.float32))
-    tl.store(out_ptr + summary * heads * DIM + column, total, mask=inside)
-
-
+_WARPS = 1
+_X = {"ROWS": 64, "EVICT": "evict_first"}
 _STRIDES = [f"{tensor}_{axis}_stride" for tensor in "qkv" for axis in ("batch", "token", "head")]
 
 
-@triton.jit(do_not_specialize=[*_STRIDES, "tokens", "heads"])
-def _summarise_all(
+@triton.jit
+def _own(of_v: tl.tensor, of_q: tl.tensor, of_k: tl.tensor) -> tl.tensor:
+    """The one that belongs to this program's input. Values go first, so that what is read next is still cached."""
+    return tl.where(tl.program_id(1) == 0, of_v, tl.where(tl.program_id(1) == 1, of_q, of_k))
+
+
+@triton.jit(do_not_specialize=[*_STRIDES, "tokens", "heads", "vectors"])
+def _summarise(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -75,46 +44,39 @@ def _summarise_all(
     v_head_stride: tl.int64,
     tokens: tl.int32,
     heads: tl.int32,
-    DIM: tl.constexpr,
+    vectors: tl.int32,
+    VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> None:
-    # Values go first, so that the summaries which the next kernels read are the last to enter the cache.
+    """Strides and D come in vectors of 16 bytes, which proves to the compiler that rows are aligned."""
+    dim = vectors * VECTOR
+    blocks, chunks = tl.cdiv(tokens, BLOCK), tl.cdiv(heads * dim, COLUMNS)
+    summary = tl.program_id(0) // chunks
+    batch, top = summary // blocks, summary % blocks * BLOCK
+    column = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)
+    length, inside = tl.minimum(tokens - top, BLOCK), column < heads * dim
+
+    token_stride = tl.cast(_own(v_token_stride, q_token_stride, k_token_stride), tl.int64)
+    offset = batch.to(tl.int64) * _own(v_batch_stride, q_batch_stride, k_batch_stride) + top * token_stride
+    offset += (column // dim).to(tl.int64) * _own(v_head_stride, q_head_stride, k_head_stride)
+    columns = _own(v_ptr, q_ptr, k_ptr) + (offset * VECTOR + column % dim)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, BLOCK, ROWS):
+        row = start + tl.arange(0, ROWS)[:, None]
+        tile = tl.load(columns + row * token_stride * VECTOR, (row < length) & inside, 0.0, eviction_policy=EVICT)
+        total += tl.sum(tile.to(tl.float32), axis=0)
+
+    out = summary.to(tl.int64) * heads * dim + column
+    mean = tl.div_rn(total, length.to(tl.float32))
     if tl.program_id(1) == 0:
-        _summarise(
-            v_ptr,
-            vc_ptr,
-            v_batch_stride,
-            v_token_stride,
-            v_head_stride,
-            tokens,
-            heads,
-            False,
-            DIM,
-            BLOCK,
-            ROWS,
-            COLUMNS,
-        )
+        tl.store(vc_ptr + out, total, mask=inside)
     elif tl.program_id(1) == 1:
-        _summarise(
-            q_ptr,
-            q_mean_ptr,
-            q_batch_stride,
-            q_token_stride,
-            q_head_stride,
-            tokens,
-            heads,
-            True,
-            DIM,
-            BLOCK,
-            ROWS,
-            COLUMNS,
-        )
+        tl.store(q_mean_ptr + out, mean, mask=inside)
     else:
-        _summarise(
-            k_ptr, kc_ptr, k_batch_stride, k_token_stride, k_head_stride, tokens, heads, True, DIM, BLOCK, ROWS, COLUMNS
-        )
+        tl.store(kc_ptr + out, mean, mask=inside)
 
 
 def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Tensor:
@@ -122,8 +84,22 @@ def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) ->
     batch, blocks, heads, dim = kc.shape
     q_mean = torch.empty_like(kc, dtype=torch.float32)
     inputs = [aligned(x) for x in (q, k, v)]
-    strides = [stride * q.element_size() // 16 for x in inputs for stride in x.stride()[:3]]
-    _summarise_all[(batch * blocks * triton.cdiv(heads * dim, _COLUMNS), len(inputs))](
-        *inputs, q_mean, kc, vc, *strides, q.shape[1], heads, dim, BLOCK, _ROWS, _COLUMNS, num_warps=_WARPS
+    vector = 16 // q.element_size()
+    strides = [stride // vector for x in inputs for stride in x.stride()[:3]]
+    columns = 32 * _WARPS * vector
+    _summarise[(batch * blocks * triton.cdiv(heads * dim, columns), len(inputs))](
+        *inputs,
+        q_mean,
+        kc,
+        vc,
+        *strides,
+        q.shape[1],
+        heads,
+        dim // vector,
+        vector,
+        BLOCK,
+        columns,
+        num_warps=_WARPS,
+        **_X,
     )
     return q_mean

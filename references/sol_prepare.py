@@ -7,6 +7,7 @@ as the kernel returned it. With σ its square-root term and Q = q̄² + Σ q²/6
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -110,3 +111,8 @@ def low_precision(
         spread = (queries**2 * keys.var(dim=2, correction=0, keepdim=True)).sum(dim=-1)
     cut = (queries * centre).sum(dim=-1).float() + tau * (spread.float().relu() + 1e-6).sqrt()
     return kc, pool(v), cut.transpose(1, 2)
+
+
+def compiled(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """For static shapes: there is one loose case a mode, and padding by a symbolic length compiles slowly."""
+    return torch.compile(low_precision, fullgraph=True, dynamic=False)(*args, **kwargs)
