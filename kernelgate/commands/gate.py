@@ -13,9 +13,10 @@ from pathlib import Path
 
 from kernelgate import git, suite
 from kernelgate.errors import SetupError
-from kernelgate.gate import reports, selection
+from kernelgate.gate import reports, selection, selftest
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import NO_VERDICT, PASS, Finding, Verdict
+from kernelgate.gate.procedure import Procedure
 from kernelgate.gate.settings import Settings
 from kernelgate.records import write_atomically
 
@@ -72,11 +73,9 @@ def main(options: argparse.Namespace) -> int:
 
 
 def _self_test(kernels: list[str], settings: Settings) -> int:
-    from kernelgate.gate import procedure, selftest
-
-    if procedure.choose_device(settings.device) != "cuda":
+    if settings.device == "cpu":
         raise SetupError("the self-test is of timing, and needs a GPU")
-    trusted = selftest.run(suite.find_root([Path.cwd()]), kernels, "cuda", settings)
+    trusted = selftest.run(suite.find_root([Path.cwd()]), kernels, replace(settings, device="cuda"))
     print(f"kernelgate gate: timing on this machine {'can' if trusted else 'can not'} be trusted")
     return PASS if trusted else NO_VERDICT
 
@@ -111,8 +110,6 @@ def _judge(verdict: Verdict, settings: Settings, scratch: Path, written: frozens
     change = Change.between(root, verdict.commit, scratch, written)
     verdict.kernels = selection.affected(change.base, change.head, change.files)
     if verdict.kernels:
-        from kernelgate.gate.procedure import Procedure  # Imports torch, which a change to documents does without.
-
         Procedure(change, verdict, settings, scratch).run()
 
 

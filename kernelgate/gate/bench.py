@@ -2,41 +2,19 @@
 
 import copy
 import functools
-from dataclasses import dataclass
 
 import torch
 
 from kernelgate import calling, timing
 from kernelgate.errors import SetupError
 from kernelgate.gate import worker
+from kernelgate.gate.messages import Glance, Pace, Problem
 from kernelgate.spec import Arguments
 from kernelgate.trial import Grads
 
 
-@dataclass(frozen=True)
-class Glance:
-    """A first look at a call."""
-
-    seconds: float
-    host_seconds: float
-    peak_bytes: int
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How both sides take a block of samples."""
-
-    samples: int
-    host_seconds: float
-    """The stopwatch idles the GPU for a time that depends on this, and a GPU that idles longer runs faster."""
-    afresh: bool
-    """On newly allocated tensors, and after one sample that is thrown away."""
-    spin: int | None = None
-    """The self-test's planted slowdown: cycles for which the GPU spins after the call."""
-
-
 class _Bench:
-    def __init__(self, device: str, problem: worker.Problem, differentiate: bool) -> None:
+    def __init__(self, device: str, problem: Problem, differentiate: bool) -> None:
         trial = self._trial = worker.trial_of(device, problem)
         case = next(case for case in trial.spec.benchmarks if case.id == problem.case)
         call = trial.attempt(trial.inputs(**case.params), trial.gradients if differentiate else None)
@@ -48,7 +26,9 @@ class _Bench:
         self._backward = backward
         self._call = self._bind(self._args, self._grads)
         self._watch = timing.Stopwatch(self._run)
-        return Glance(self._watch.sample(), self._watch.host_seconds, timing.peak_bytes(self._call))
+        # A process's first sample also sets up the stopwatch.
+        seconds = min(self._watch.sample(), self._watch.sample())
+        return Glance(seconds, self._watch.host_seconds, timing.peak_bytes(self._call))
 
     def block(self, pace: Pace) -> list[float]:
         self._watch.host_seconds, self._spin = pace.host_seconds, pace.spin
@@ -86,7 +66,7 @@ def clear() -> None:
     torch.cuda.empty_cache()
 
 
-def enter(device: str, problem: worker.Problem, differentiate: bool) -> None:
+def enter(device: str, problem: Problem, differentiate: bool) -> None:
     """Raises Fault if the result is wrong."""
     try:
         _current.append(_Bench(device, problem, differentiate))

@@ -1,4 +1,4 @@
-"""Copies of base and head, and what differs between them. Nothing here imports torch, so that it takes no time."""
+"""Copies of base and head, and what differs between them."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -95,7 +95,7 @@ def outcomes(kernel: str, topic: Topic, checked: Checked, base: Sequence[Record]
         status: Status = "failed" if checked.run.exit_status else "not judged"
         yield Finding(status, kernel, topic, "the run did not go through", detail=checked.trouble)
     elif checked.clears(kernel):
-        yield Finding("passed", kernel, topic, f"{counts['passed']} tests passed")
+        yield Finding("passed", kernel, topic, f"{counts['passed']} of {len(records)} tests passed")
     elif not counts["failed"]:
         yield Finding("failed", kernel, topic, "no test ran")
     if topic == "checks":

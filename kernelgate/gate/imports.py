@@ -3,7 +3,7 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from kernelgate import trees
@@ -15,8 +15,9 @@ _LOADERS = ("spec_from_file_location", "run_path", "run_module")
 class Imports:
     """All paths are relative to the top of the tree."""
 
-    def __init__(self, top: Path) -> None:
-        self._top = top
+    def __init__(self, top: Path, machinery: Sequence[Path] = ()) -> None:
+        """What the folders in `machinery` load by name is the suite itself, and is not followed."""
+        self._top, self._machinery = top, machinery
         self.sources = {path.relative_to(top) for path in trees.files(top) if path.suffix == ".py" and path.is_file()}
         self._direct: dict[Path, set[Path]] = {}
         # Any folder might be on sys.path, so a file answers to every tail of its path.
@@ -55,7 +56,7 @@ class Imports:
                 module = ".".join(filter(None, [*package, node.module]))
                 for name in (module, *(f"{module}.{alias.name}" for alias in node.names)):
                     yield from self._find(name.removeprefix("."))
-            elif isinstance(node, ast.Call):
+            elif isinstance(node, ast.Call) and not any(map(path.is_relative_to, self._machinery)):
                 yield from self._loaded_by(node, nodes)
 
     def _loaded_by(self, call: ast.Call, nodes: list[ast.AST]) -> set[Path]:

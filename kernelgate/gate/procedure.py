@@ -7,12 +7,11 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate import devices, table
-from kernelgate.errors import SetupError
-from kernelgate.gate import checking, judges, selection, speed, weakening, worker
+from kernelgate import table
+from kernelgate.gate import checking, judges, selection, speed, weakening
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import Finding, Verdict
-from kernelgate.gate.inventory import Inventory
+from kernelgate.gate.messages import Inventory
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, gist, on_all, on_each
 
@@ -20,22 +19,10 @@ BASE, HEAD, CROSSED = "base", "head", "crossed"
 _MOST_WORKERS, _BYTES_A_WORKER = 16, 2**32
 
 
-def choose_device(request: str | None) -> str:
-    """Only a user who asks for the CPU gets it: a runner that has lost its GPU must not go green."""
-    if (request or os.environ.get(devices.VARIABLE)) == "cpu":
-        return "cpu"
-    devices.choose(request)
-    try:
-        return devices.choose("cuda")
-    except SetupError as error:
-        raise SetupError(f"{error}. `--device cpu` judges all but speed") from None
-
-
 class Procedure:
     def __init__(self, change: Change, verdict: Verdict, settings: Settings, scratch: Path) -> None:
         self._change, self._verdict, self._settings, self._scratch = change, verdict, settings, scratch
         self._started = time.monotonic()
-        self._device = choose_device(settings.device)
         self._sides = {BASE: Side(change.base), HEAD: Side(change.head)}
         self._inventories: dict[str, dict[str, Inventory]] = {BASE: {}, HEAD: {}, CROSSED: {}}
         """By side, then by kernel: only those that load there."""
@@ -53,10 +40,11 @@ class Procedure:
                 stack.callback(side.close)
             self._say("loading the specs")
             needed = [side for name, side in self._sides.items() if old or name == HEAD]
-            verdict.environment, free_bytes = on_all(needed, worker.start, self._device)[-1]
+            machine = on_all(needed, "worker:start", self._settings.device)[-1]
+            self._device, verdict.environment = machine.device, machine.environment
             for kernel in verdict.kernels:
                 verdict.add(*self._take_stock(kernel))
-            runs = self._check(free_bytes)
+            runs = self._check(machine.free_bytes)
             for kernel in self._inventories[HEAD]:
                 verdict.add(*self._compare_runs(kernel, runs))
                 for finding in self._race(kernel, runs, kernel in old):
@@ -72,13 +60,13 @@ class Procedure:
         if BASE not in names:
             yield Finding("note", kernel, "setup", "new: base has no such kernel")
         errors = {}
-        found = on_each([self._sides[name] for name in names], worker.describe, self._device, kernel)
+        found = on_each([self._sides[name] for name in names], "worker:describe", self._device, kernel)
         for name, result in zip(names, found, strict=True):
             if isinstance(result, Exception):
                 errors[name] = result
                 continue
             self._inventories[name][kernel] = result
-            source = self._sides[name].call(worker.locate, self._device, kernel)
+            source = self._sides[name].call("worker:locate", self._device, kernel)
             if name == HEAD and BASE in names and source in self._change.of_judge:
                 summary = f"{source} is both the kernel and its judge: move the kernel to kernels/"
                 yield Finding("not judged", kernel, "setup", summary)
@@ -147,7 +135,7 @@ class Procedure:
                 yield Finding("not measured", kernel, "speed", "this run is on the CPU, which judges all but speed")
             yield from race.small_case_memory() if self._device == "cpu" else race.benchmarks()
             # Some modules are imported on first use.
-            on_all(sides, worker.locate, self._device, kernel)
+            on_all(sides, "worker:locate", self._device, kernel)
             return
         yield Finding("not measured", kernel, "speed", why)
         yield Finding("not measured", kernel, "memory", why)

@@ -54,14 +54,14 @@ class _Reach:
     """Who imports what in one tree."""
 
     def __init__(self, tree: Tree) -> None:
-        imports, tests = Imports(tree.top), tree.root.relative_to(tree.top) / "tests"
+        self._packages = [place for place in judges.places(tree) if place.name == "kernelgate"]
+        imports, tests = Imports(tree.top, self._packages), tree.root.relative_to(tree.top) / "tests"
         self.of_kernel = {
             kernel: imports.reached_from(path.relative_to(tree.top) for path in modules_of(tree, kernel))
             for kernel in kernels_of(tree)
         }
         in_tests = {path for path in imports.sources if path.is_relative_to(tests)}
         self.of_other_tests = in_tests & imports.reached_from(path for path in in_tests if path.match("test_*.py"))
-        self._packages = [place for place in judges.places(tree) if place.name == "kernelgate"]
         conftests = [folder / "conftest.py" for folder in (tests, *tests.parents)]
         checks = [path for path in imports.sources if any(path.parent == place / "checks" for place in self._packages)]
         self._of_everyone = imports.reached_from([*conftests, *checks])

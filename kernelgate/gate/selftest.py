@@ -13,7 +13,8 @@ from pathlib import Path
 
 from kernelgate import trees
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import bench, interval, speed, worker
+from kernelgate.gate import interval, speed
+from kernelgate.gate.messages import Pace, Problem
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.records import write_atomically
@@ -27,7 +28,7 @@ _LEAST_SPIN = 200
 _CALIBRATION_ROUNDS = (20, 40, 60)
 
 
-def run(root: Path, kernels: Sequence[str], device: str, settings: Settings) -> bool:
+def run(root: Path, kernels: Sequence[str], settings: Settings) -> bool:
     """Times the first benchmark of each kernel, forward, in two copies of the working tree."""
     results: dict[str, dict[str, list[interval.Comparison]]] = {}
     with tempfile.TemporaryDirectory(prefix="kernelgate-") as scratch, contextlib.ExitStack() as stack:
@@ -35,7 +36,9 @@ def run(root: Path, kernels: Sequence[str], device: str, settings: Settings) -> 
         pair = (first, first.copy(Path(scratch, "head")))
         sides = [stack.enter_context(contextlib.closing(Side(tree))) for tree in pair]
         try:
-            print(", ".join(f"{name} {value}" for name, value in on_all(sides, worker.start, device)[0][0].items()))
+            machine = on_all(sides, "worker:start", settings.device)[0]
+            device = machine.device
+            print(", ".join(f"{name} {value}" for name, value in machine.environment.items()))
             problems = [_headline(sides, device, kernel) for kernel in kernels]
             for problem in problems:
                 results[problem.kernel] = _try(sides, device, problem, settings)
@@ -51,21 +54,22 @@ def trusted(identical: Sequence[interval.Comparison], planted: Sequence[interval
     return misses <= MISSES_ALLOWED and all(comparison.outcome == "within" for comparison in identical)
 
 
-def _headline(sides: Sequence[Side], device: str, kernel: str) -> worker.Problem:
-    benchmarks = on_all(sides, worker.describe, device, kernel)[0].benchmarks
-    on_all(sides, worker.locate, device, kernel)
+def _headline(sides: Sequence[Side], device: str, kernel: str) -> Problem:
+    benchmarks = on_all(sides, "worker:describe", device, kernel)[0].benchmarks
+    on_all(sides, "worker:locate", device, kernel)
     for case, item in benchmarks.items():
         if item.dtypes:
-            return worker.Problem(kernel, case, item.dtypes[0])
+            return Problem(kernel, case, item.dtypes[0])
     raise SetupError(f"{kernel} has no benchmark")
 
 
 def _try(
-    sides: Sequence[Side], device: str, problem: worker.Problem, settings: Settings
+    sides: Sequence[Side], device: str, problem: Problem, settings: Settings
 ) -> dict[str, list[interval.Comparison]]:
-    on_all(sides, bench.clear)
-    on_all(sides, bench.enter, device, problem, False)
-    glances = [side.call(bench.arm, False) for side in sides]
+    on_all(sides, "bench:clear")
+    for side in sides:
+        side.call("bench:enter", device, problem, False)
+    glances = [side.call("bench:arm", False) for side in sides]
     pace, shuffler = speed.pace_for(glances), random.Random()
     print(f"{problem.kernel} {problem.case} {problem.dtype}: {pace.samples} samples a block", flush=True)
     quick = dataclasses.replace(pace, spin=_LEAST_SPIN)
@@ -83,14 +87,12 @@ def _try(
     return found
 
 
-def _within(
-    side: Side, quick: bench.Pace, slow: bench.Pace, rounds: int, shuffler: random.Random
-) -> interval.Comparison:
+def _within(side: Side, quick: Pace, slow: Pace, rounds: int, shuffler: random.Random) -> interval.Comparison:
     medians = interval.measure(speed.block_of(side, quick), speed.block_of(side, slow), rounds, shuffler)
     return interval.Comparison(*medians, PLANTED)
 
 
-def _calibrated(side: Side, quick: bench.Pace, seconds: float, shuffler: random.Random) -> bench.Pace:
+def _calibrated(side: Side, quick: Pace, seconds: float, shuffler: random.Random) -> Pace:
     """Corrects the spin in one process, where the bias that is under test can't enter."""
     share = PLANTED
     for rounds in (*_CALIBRATION_ROUNDS, 0):

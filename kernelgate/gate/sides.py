@@ -1,53 +1,69 @@
-"""A tree with a process of its own."""
+"""A tree with a process of its own.
+
+Its functions, those of `worker` and `bench`, are called by name. Importing them here would cost the seconds that torch
+takes to load, before any side could start to load it.
+"""
 
 import concurrent.futures
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import pkgutil
+from collections.abc import Sequence
+from typing import Any
 
 from kernelgate.errors import Fault, SetupError, Unsupported
 from kernelgate.sidecar import Sidecar
 from kernelgate.trees import Tree
 
-Result = TypeVar("Result")
+ERRORS = (Fault, SetupError, Unsupported)
+"""All that a call can raise."""
 
 _HANG_SECONDS = 600
 
 
-class Side(Sidecar):
+def _invoke(name: str, *args: Any) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")(*args)
+
+
+class Side:
     def __init__(self, tree: Tree) -> None:
-        super().__init__(_HANG_SECONDS, tree)
-        self.tree = tree
+        self.tree, self._process = tree, Sidecar(_HANG_SECONDS, tree)
 
+    def call(self, function: str, *args: Any) -> Any:
+        """As in `call("worker:describe", ...)`."""
+        return self._process.call(_invoke, function, *args)
 
-def on_each(sides: Sequence[Side], function: Callable[..., Result], *args: Any) -> list[Result | Exception]:
-    """Calls the function on all sides at once. An error takes the place of its result."""
-
-    def attempt(side: Side) -> Result | Exception:
+    def attempt(self, function: str, *args: Any) -> Any:
+        """An error takes the place of the result."""
         try:
-            return side.call(function, *args)
-        except (Fault, SetupError, Unsupported) as error:
+            return self.call(function, *args)
+        except ERRORS as error:
             return error
 
+    def close(self) -> None:
+        """The next call starts another process."""
+        self._process.close()
+
+
+def on_each(sides: Sequence[Side], function: str, *args: Any) -> list[Any]:
+    """Attempts the function on all sides at once."""
     pool = concurrent.futures.ThreadPoolExecutor(len(sides))
     try:
-        return list(pool.map(attempt, sides))
+        return list(pool.map(lambda side: side.attempt(function, *args), sides))
     finally:
         # After an interrupt, the threads end when their sides are closed.
         pool.shutdown(wait=False)
 
 
-def on_all(sides: Sequence[Side], function: Callable[..., Result], *args: Any) -> list[Result]:
+def on_all(sides: Sequence[Side], function: str, *args: Any) -> list[Any]:
     """The same, but raises the first error."""
-    results = []
-    for result in on_each(sides, function, *args):
+    results = on_each(sides, function, *args)
+    for result in results:
         if isinstance(result, Exception):
             raise result
-        results.append(result)
     return results
 
 
 def gist(error: Exception) -> str:
-    """One line of it. A traceback names its error last."""
+    """One line of it. A traceback names its error after the last frame."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     if not lines[0].startswith("Traceback"):
         return lines[0]

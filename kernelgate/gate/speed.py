@@ -7,12 +7,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import bench, interval, worker
+from kernelgate.errors import Fault, Unsupported
+from kernelgate.gate import interval
 from kernelgate.gate.findings import Finding, Status
-from kernelgate.gate.inventory import RUNS_ON_A_CPU, Inventory
+from kernelgate.gate.messages import RUNS_ON_A_CPU, Glance, Inventory, Pace, Problem
 from kernelgate.gate.settings import Settings
-from kernelgate.gate.sides import Side, gist, on_all, on_each
+from kernelgate.gate.sides import ERRORS, Side, gist, on_all, on_each
 
 _BLOCK_SECONDS, _MOST_SAMPLES = 0.004, 9
 # A call this long spans so much memory and time that neither its addresses nor a switch of process matter.
@@ -21,14 +21,14 @@ _LONG_SECONDS = 0.01
 _GPU_SLACK_BYTES, _CPU_SLACK_BYTES = 2**21, 2**12
 
 
-def pace_for(glances: Sequence[bench.Glance]) -> bench.Pace:
+def pace_for(glances: Sequence[Glance]) -> Pace:
     seconds = min(glance.seconds for glance in glances)
     samples = min(math.ceil(_BLOCK_SECONDS / seconds), _MOST_SAMPLES)
-    return bench.Pace(samples, max(glance.host_seconds for glance in glances), afresh=seconds < _LONG_SECONDS)
+    return Pace(samples, max(glance.host_seconds for glance in glances), afresh=seconds < _LONG_SECONDS)
 
 
-def block_of(side: Side, pace: bench.Pace) -> interval.Block:
-    return functools.partial(side.call, bench.block, pace)
+def block_of(side: Side, pace: Pace) -> interval.Block:
+    return functools.partial(side.call, "bench:block", pace)
 
 
 def time_finding(kernel: str, subject: str, comparison: interval.Comparison) -> Finding:
@@ -74,10 +74,10 @@ class Race:
                 why = "base and head don't define it alike" if before else "it is new"
                 yield Finding("not measured", self.kernel, "speed", why, case)
             else:
-                for problem in (worker.Problem(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
+                for problem in (Problem(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
                     # Back ends share the backward pass of the public function.
                     yield from self._run(problem, problem.impl == impls[0] and base.differentiable)
-        on_each(self.sides, bench.clear)
+        on_each(self.sides, "bench:clear")
 
     def small_case_memory(self) -> Iterator[Finding]:
         """For a run without a GPU, on the largest case that it can run."""
@@ -91,19 +91,20 @@ class Race:
             yield Finding("not measured", self.kernel, "memory", "base and head define no small case alike")
             return
         case = max(sizes, key=sizes.__getitem__)
-        problem = worker.Problem(self.kernel, case, base.cases[case].dtypes[0])
+        problem = Problem(self.kernel, case, base.cases[case].dtypes[0])
         try:
-            before, after = on_all(self.sides, worker.host_peak, problem)
-        except (Fault, SetupError, Unsupported) as error:
+            before, after = on_all(self.sides, "worker:host_peak", problem)
+        except ERRORS as error:
             yield Finding("not judged", self.kernel, "memory", gist(error), case, str(error))
         else:
             subject = f"{case} {problem.dtype} on the CPU"
             yield memory_finding(self.kernel, subject, before, after, self.settings.memory_threshold, _CPU_SLACK_BYTES)
 
-    def _run(self, problem: worker.Problem, differentiate: bool) -> Iterator[Finding]:
+    def _run(self, problem: Problem, differentiate: bool) -> Iterator[Finding]:
         subject = f"{problem.case} {problem.dtype} {problem.impl}"
-        on_each(self.sides, bench.clear)
-        errors = on_each(self.sides, bench.enter, self.device, problem, differentiate)
+        on_each(self.sides, "bench:clear")
+        # In turn: a kernel that tunes itself must have the GPU to itself while it does.
+        errors = [side.attempt("bench:enter", self.device, problem, differentiate) for side in self.sides]
         try:
             if any(errors):
                 yield refusal(self.kernel, subject, *errors)
@@ -111,16 +112,16 @@ class Race:
                 for direction in ["forward", "backward"][: 1 + differentiate]:
                     yield from self._time(f"{subject} {direction}", direction == "backward")
                 return
-        except (Fault, SetupError, Unsupported) as error:
+        except ERRORS as error:
             yield Finding("not judged", self.kernel, "speed", f"timing broke off: {gist(error)}", subject, str(error))
             errors = [error, error]
-        # A fault may have ended a CUDA context. The next call starts another process.
+        # A fault may have ended a CUDA context.
         for side, cause in zip(self.sides, errors, strict=True):
             if isinstance(cause, Fault):
                 side.close()
 
     def _time(self, subject: str, backward: bool) -> Iterator[Finding]:
-        glances, settings = [side.call(bench.arm, backward) for side in self.sides], self.settings
+        glances, settings = [side.call("bench:arm", backward) for side in self.sides], self.settings
         before, after = (glance.peak_bytes for glance in glances)
         yield memory_finding(self.kernel, subject, before, after, settings.memory_threshold, _GPU_SLACK_BYTES)
         base, head = (block_of(side, pace_for(glances)) for side in self.sides)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from kernelgate.gate.findings import Finding, Status
-from kernelgate.gate.inventory import Inventory, Item
+from kernelgate.gate.messages import Inventory, Item
 from kernelgate.records import Record
 from kernelgate.table import KEYS, Row
 from kernelgate.tables import grouped

@@ -2,37 +2,35 @@
 
 import functools
 import itertools
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch._functorch.config
 
 from kernelgate import calling, devices, implementations, suite, table, trees
 from kernelgate.draw import Draw, stable_seed
-from kernelgate.gate.inventory import SMALL, STRICT, Inventory, Item
+from kernelgate.errors import SetupError
+from kernelgate.gate.messages import SMALL, STRICT, Inventory, Item, Machine, Problem
 from kernelgate.records import Record
 from kernelgate.spec import Case, Impl, Spec
 from kernelgate.trial import Trial
 
-
-@dataclass(frozen=True)
-class Problem:
-    kernel: str
-    case: str
-    dtype: str
-    impl: str = ""
-    """By default, the public function."""
-
-
 _device = functools.cache(devices.activate)
 
 
-def start(device: str) -> tuple[dict[str, str], int]:
-    """The environment, and the GPU's free bytes."""
-    chosen = _device(device)
-    return devices.environment(chosen), torch.cuda.mem_get_info(chosen)[0] if device == "cuda" else 0
+def start(request: str | None) -> Machine:
+    """Only a user who asks for the CPU gets it: a runner that has lost its GPU must not go green."""
+    if (request or os.environ.get(devices.VARIABLE)) == "cpu":
+        return Machine("cpu", devices.environment(_device("cpu")))
+    try:
+        devices.choose(request)
+        device = _device(devices.choose("cuda"))
+    except SetupError as error:
+        raise SetupError(f"{error}. `--device cpu` judges all but speed") from None
+    return Machine("cuda", devices.environment(device), torch.cuda.mem_get_info(device)[0])
 
 
 @functools.cache
@@ -99,6 +97,8 @@ def host_peak(problem: Problem) -> int:
     trial = trial_of("cpu", problem)
     case = next(case for case in trial.spec.cases if case.id == problem.case)
     leaves = calling.with_leaves(trial.spec, trial.inputs(**case.params))
+    # The profiler would log the lack of a GPU as an error.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         outputs = trial.forward(leaves)
         if trial.spec.differentiable:

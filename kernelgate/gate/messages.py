@@ -1,4 +1,4 @@
-"""What a kernel's spec demands, as plain data that can be compared between trees."""
+"""The plain data that passes between the gate and each tree's process."""
 
 from dataclasses import dataclass, field
 
@@ -24,8 +24,50 @@ class Item:
 
 @dataclass(frozen=True)
 class Inventory:
+    """What a kernel's spec demands."""
+
     cases: dict[str, Item]
     benchmarks: dict[str, Item]
     backends: dict[str, Item]
     """The public function first, then those that load here."""
     differentiable: bool
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: str
+    """cuda or cpu"""
+    environment: dict[str, str]
+    free_bytes: int = 0
+    """Of the GPU."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    kernel: str
+    case: str
+    dtype: str
+    impl: str = ""
+    """By default, the public function."""
+
+
+@dataclass(frozen=True)
+class Glance:
+    """A first look at a call."""
+
+    seconds: float
+    host_seconds: float
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How both sides take a block of samples."""
+
+    samples: int
+    host_seconds: float
+    """The stopwatch idles the GPU for a time that depends on this, and a GPU that idles longer runs faster."""
+    afresh: bool
+    """On newly allocated tensors, and after one sample that is thrown away."""
+    spin: int | None = None
+    """The self-test's planted slowdown: cycles for which the GPU spins after the call."""

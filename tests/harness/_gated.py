@@ -1,0 +1,116 @@
+"""A tiny suite in a git repository of its own, for the gate to judge."""
+
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+KERNEL = """
+import torch
+
+def {name}(x):
+    return x * 2
+"""
+
+SPEC = """
+from kernelgate.kernels.{name} import {name}
+from kernelgate.references import {name} as references
+from kernelgate.spec import Case, Input, Output, Spec
+
+SPEC = Spec(
+    kernel={name},
+    inputs=[Input("x", ("row",), grad="dx")],
+    outputs=[Output("out", ("row",), differentiable=True)],
+    make_inputs=lambda draw, n: dict(x=draw.normal(n)),
+    cases=[
+        Case("small", dict(n=65), probe=True),
+        Case("large", dict(n=4001)),
+    ],
+    reference=references.{name},
+    benchmarks=[Case("headline", dict(n=1000))],
+)
+"""
+
+ROWS = """
+[{name}.bfloat16]
+strict = {{ rms = 0.6, max = 4.0, bias = 0.1 }}
+loose = {{ atol = 0.08, rtol = 0.08 }}
+"""
+
+# Device time is what the kernel and the spin add to a counter, with 1% of noise. The first call on new memory is slow.
+FAKE_GPU = """
+import random
+import torch
+from kernelgate import timing
+
+seconds, noise, seen = [], random.Random(0), []
+
+def spend(time, x=None):
+    if x is not None and x.data_ptr() not in seen:
+        seen[:], time = [x.data_ptr()], time * 3
+    seconds.append(time)
+
+class Stopwatch:
+    host_seconds = 1e-4
+
+    def __init__(self, call):
+        self.call = call
+        call()
+
+    def sample(self):
+        seconds.clear()
+        self.call()
+        return (sum(seconds) or 1e-5) * noise.gauss(1, 0.01)
+
+timing.Stopwatch = Stopwatch
+timing.peak_bytes = lambda call: sum(tensor.untyped_storage().nbytes() for tensor in call().values())
+torch.cuda._sleep = lambda cycles: spend(1e-6 + cycles / 1.98e9)
+"""
+
+
+@dataclass(frozen=True)
+class Repository:
+    top: Path
+    root: Path
+    """The suite's folder."""
+
+    @classmethod
+    def create(cls, top, *kernels, folder="."):
+        repository = cls(top, top / folder)
+        repository.write("conftest.py", 'pytest_plugins = ["kernelgate.plugin"]\n')
+        # The other generic checks would only take time.
+        repository.write("pytest.ini", '[pytest]\naddopts = -k "test_strict or test_own"\n')
+        repository.write("tests/__init__.py", "")
+        repository.write("tolerances.toml", "version = 1\n")
+        for name in kernels:
+            repository.add_kernel(name)
+        repository.git("init", "--initial-branch=main")
+        repository.commit()
+        return repository
+
+    def git(self, *arguments):
+        settings = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+        return subprocess.check_output(["git", *settings, *arguments], cwd=self.top, text=True)
+
+    def commit(self):
+        self.git("add", "--all")
+        self.git("commit", "--allow-empty", "--message=Step")
+
+    def write(self, name, text, mode="w"):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        with (self.root / name).open(mode) as file:
+            file.write(text)
+
+    def edit(self, name, old, new):
+        text = (self.root / name).read_text()
+        assert old in text
+        self.write(name, text.replace(old, new, 1))
+
+    def add_kernel(self, name):
+        self.write(f"kernels/{name}.py", KERNEL.format(name=name))
+        self.write(f"references/{name}.py", KERNEL.format(name=name))
+        self.write(f"tests/test_{name}.py", SPEC.format(name=name))
+        self.write("tolerances.toml", ROWS.format(name=name), "a")
+
+    def snapshot(self):
+        """Every byte, git's own included."""
+        return {path: path.read_bytes() for path in self.top.rglob("*") if path.is_file()}

@@ -1,0 +1,124 @@
+"""The timing comparison in two real processes, whose stopwatches are fakes."""
+
+import contextlib
+import dataclasses
+import json
+
+import pytest
+
+from kernelgate import trees
+from kernelgate.errors import Fault, SetupError, Unsupported
+from kernelgate.gate import interval, selftest, speed
+from kernelgate.gate.messages import Pace, Problem
+from kernelgate.gate.settings import Settings
+from kernelgate.gate.sides import Side, on_all
+
+from ._gated import FAKE_GPU, Repository
+
+KERNELS = ("same", "slower", "hungry", "wrong")
+
+
+def timed_suite(folder, *kernels):
+    repository = Repository.create(folder, *kernels)
+    repository.write("kernels/_fake.py", FAKE_GPU)
+    for name in kernels:
+        repository.edit(f"kernels/{name}.py", "import torch", "import torch\nfrom ._fake import spend")
+        repository.edit(f"kernels/{name}.py", "    return", "    spend(2e-5, x)\n    return")
+    return repository
+
+
+@pytest.fixture(scope="module")
+def race(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("race")
+    repository = timed_suite(folder / "user", *KERNELS)
+    base = trees.copy_working_tree(repository.root, folder / "base")
+    repository.edit("kernels/slower.py", "2e-5", "2.1e-5")
+    repository.edit("kernels/hungry.py", "x * 2", "torch.cat([x * 2, x.new_zeros(2**21)])[: len(x)]")
+    repository.edit("kernels/wrong.py", "x * 2", "x * 2.1")
+    head = trees.copy_working_tree(repository.root, folder / "head")
+    with contextlib.closing(Side(base)) as one, contextlib.closing(Side(head)) as other:
+
+        def make(kernel, **settings):
+            inventories = on_all([one, other], "worker:describe", "cpu", kernel)
+            return speed.Race(kernel, (one, other), tuple(inventories), "cpu", Settings(**settings))
+
+        yield make
+
+
+def statuses(race):
+    return {(finding.topic, finding.subject.split()[-1]): finding.status for finding in race.benchmarks()}
+
+
+def test_identical_code_passes_in_both_directions(race):
+    expected = {(topic, direction): "passed" for topic in ("speed", "memory") for direction in ("forward", "backward")}
+    assert statuses(race("same")) == expected
+
+
+def test_a_slowdown_of_five_percent_fails_in_the_pass_that_has_it(race):
+    found = statuses(race("slower"))
+    assert (found["speed", "forward"], found["speed", "backward"]) == ("failed", "passed")
+
+
+def test_a_higher_threshold_lets_that_slowdown_through(race):
+    assert statuses(race("slower", threshold=0.08))["speed", "forward"] == "passed"
+
+
+def test_clearly_higher_peak_memory_fails(race):
+    assert statuses(race("hungry"))["memory", "forward"] == "failed"
+
+
+@pytest.mark.parametrize(("kernel", "status"), [("hungry", "failed"), ("same", "passed")])
+def test_without_a_gpu_memory_is_judged_on_the_largest_small_case(race, kernel, status):
+    (finding,) = race(kernel).small_case_memory()
+    assert (finding.status, finding.subject) == (status, "large bfloat16 on the CPU")
+    assert finding.figures["base"] >= 2 * 4001 * 2
+
+
+def test_the_first_sample_on_new_tensors_is_thrown_away(race):
+    side = race("same").sides[0]
+    side.call("bench:enter", "cpu", Problem("same", "headline", "bfloat16"), False)
+    side.call("bench:arm", False)
+    assert side.call("bench:block", Pace(3, 1e-4, afresh=True)) == pytest.approx([2e-5] * 3, rel=0.1)
+
+
+def test_a_benchmark_that_is_left_out_or_redefined_is_not_shown_as_passed(race):
+    assert statuses(race("same", skipped_benchmarks=["head"])) == {("speed", "headline"): "not measured"}
+    base, head = race("same").inventories
+    resized = dataclasses.replace(head.benchmarks["headline"], params={"n": "10"})
+    head = dataclasses.replace(head, benchmarks={"headline": resized, "added": resized})
+    found = statuses(dataclasses.replace(race("same"), inventories=(base, head)))
+    assert found == {("speed", "headline"): "not measured", ("speed", "added"): "not measured"}
+
+
+def test_a_wrong_result_fails_and_is_never_timed(race):
+    assert statuses(race("wrong")) == {("checks", "triton"): "failed"}
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "status"),
+    [
+        (Fault("wrong"), None, "not measured"),
+        (Unsupported("D=256"), Unsupported("D=256"), "not measured"),
+        (None, Unsupported("D=256"), "failed"),
+        (Fault("wrong"), Fault("wrong"), "failed"),
+        (None, SetupError("no room"), "not judged"),
+        (SetupError("no room"), None, "not judged"),
+    ],
+)
+def test_a_benchmark_that_one_side_cannot_run_never_passes(base, head, status):
+    assert speed.refusal("kernel", "case", base, head).status == status
+
+
+def test_the_self_test_plants_five_percent_and_tells_it_from_none(tmp_path, capsys):
+    repository = timed_suite(tmp_path / "user", "same")
+    assert selftest.run(repository.root, ["same"], Settings(device="cpu", output=tmp_path))
+    assert "identical: 0 slower, 20 within" in capsys.readouterr().out
+    planted = json.loads((tmp_path / "self-test.json").read_text())["kernels"]["same"]["planted"]
+    assert [interval.Comparison(**found).change for found in planted] == pytest.approx([0.05] * 20, abs=0.012)
+
+
+def test_the_self_test_allows_one_miss_and_no_false_alarm():
+    within, slower = (interval.Comparison([1.0] * 10, [time] * 10, 0.03) for time in (1.0, 1.05))
+    assert selftest.trusted([within] * 20, [slower] * 19 + [within])
+    assert not selftest.trusted([within] * 20, [slower] * 18 + [within] * 2)
+    assert not selftest.trusted([within] * 19 + [slower], [slower] * 20)
