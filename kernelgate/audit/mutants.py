@@ -52,30 +52,29 @@ class Mutant:
 
 
 def device_functions(module: ast.Module) -> list[ast.FunctionDef]:
-    """Those at module level that are decorated with `triton.jit`, under whatever name it was imported."""
-    imported = {}
-    for node in ast.walk(module):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
-
-    def is_jit(decorator: ast.expr) -> bool:
-        first, dot, rest = ast.unparse(getattr(decorator, "func", decorator)).partition(".")
-        return imported.get(first, first) + dot + rest in _JITS
-
-    return [node for node in module.body if isinstance(node, ast.FunctionDef) and any(map(is_jit, node.decorator_list))]
+    """Those at module level that are decorated with `triton.jit`."""
+    return [function for function, decorator in _decorated(module) if decorator in _JITS and function in module.body]
 
 
 def other_device_functions(text: str) -> list[str]:
     """Gluon's, TileLang's and nested ones: the audit can't run their mutants."""
     module = ast.parse(text)
     ours = device_functions(module)
-    return [
-        node.name
-        for node in ast.walk(module)
-        if isinstance(node, ast.FunctionDef) and node not in ours
-        if any(ast.unparse(getattr(mark, "func", mark)).endswith(("jit", "prim_func")) for mark in node.decorator_list)
-    ]
+    found = (function for function, decorator in _decorated(module) if decorator.endswith(("jit", "prim_func")))
+    return [function.name for function in found if function not in ours]
+
+
+def _decorated(module: ast.Module) -> Iterator[tuple[ast.FunctionDef, str]]:
+    """Each decorator by its full name, however it was imported."""
+    nodes, imported = list(ast.walk(module)), {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            imported |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
+    for function in (node for node in nodes if isinstance(node, ast.FunctionDef)):
+        for decorator in function.decorator_list:
+            first, dot, rest = ast.unparse(getattr(decorator, "func", decorator)).partition(".")
+            yield function, imported.get(first, first) + dot + rest
 
 
 def mutants_of(file: str, text: str) -> Iterator[Mutant]:
