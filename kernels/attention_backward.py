@@ -126,7 +126,7 @@ def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
     """For the kernel that owns queries, and for the one that owns keys."""
     dim = padded_dim(q)
     if q.dtype == torch.float32:
-        tiling = Tiling(32, 32, 4, 2) if dim <= 64 else Tiling(16, 16, 8, 1)
+        tiling = Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(16, 16, 8, 1)
         return choose([(tiling, tiling)])
     if dim == 256:
         return choose([(Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2))])

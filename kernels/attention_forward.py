@@ -64,17 +64,17 @@ def _attend(
         weighted = tl.dot(p.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
 
     store_tile(out_tiles, batch, query, head, weighted * tl.where(total == 0, 0.0, 1 / total)[:, None])
-    store_lse(lse_ptr, batch * heads + head, query, queries, peak, total)
+    store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * queries, query, queries, peak, total)
 
 
 def _tiling(q: Tensor) -> Tiling:
     dim = padded_dim(q)
     if q.dtype == torch.float32:
-        return choose([Tiling(32, 32, 4, 2) if dim <= 64 else Tiling(32, 16, 8, 2)])
+        return choose([Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(32, 16, 8, 2)])
     if dim == 256:
         return choose([Tiling(128, 64, 8, 2) if gpu_of(q).capability == 90 else Tiling(64, 32, 4, 2)])
     if dim == 128:
-        return choose([Tiling(128, 128, 8, 3) if gpu_of(q).capability == 90 else Tiling(128, 64, 8, 2)])
+        return choose([Tiling(64, 64, 4, 3) if gpu_of(q).capability == 90 else Tiling(128, 64, 8, 2)])
     return choose([Tiling(64, 64, 4, 3)])
 
 

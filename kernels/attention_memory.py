@@ -34,13 +34,13 @@ Tiles = TensorDescriptor | Strided
 
 
 @triton.jit
-def _addresses(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor):  # type: ignore[no-untyped-def]
-    """A tile's pointers, and which of them lie inside the tensor."""
+def addresses(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor, end: tl.tensor):  # type: ignore[no-untyped-def]
+    """A tile's pointers, and which of them lie inside the head dimension and before the token `end`."""
     size: tl.constexpr = tiles.base.dtype.element_ty.primitive_bitwidth // 8
     tokens = token + tl.arange(0, tiles.tokens)[:, None]
     dims = tl.arange(0, tiles.padded_dim)[None, :]
     start = tiles.base + (batch.to(tl.int64) * tiles.batch_bytes + head.to(tl.int64) * tiles.head_bytes) // size
-    inside = (tokens < tiles.length_times_16 // 16) & (dims < tiles.row_bytes // size)
+    inside = (tokens < end) & (dims < tiles.row_bytes // size)
     return start + tokens.to(tl.int64) * (tiles.token_bytes // size) + dims, inside
 
 
@@ -49,7 +49,7 @@ def load_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tenso
     if isinstance(tiles, tl.tensor_descriptor):
         tile = tiles.load([batch, head, token, 0]).reshape(tiles.block_shape[2], tiles.block_shape[3])
     else:
-        pointers, inside = _addresses(tiles, batch, token, head)
+        pointers, inside = addresses(tiles, batch, token, head, tiles.length_times_16 // 16)
         tile = tl.load(pointers, inside, 0.0)
     return tile
 
@@ -59,7 +59,7 @@ def store_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tens
     if isinstance(tiles, tl.tensor_descriptor):
         tiles.store([batch, head, token, 0], tile.to(tiles.dtype).reshape(tiles.block_shape))
     else:
-        pointers, inside = _addresses(tiles, batch, token, head)
+        pointers, inside = addresses(tiles, batch, token, head, tiles.length_times_16 // 16)
         tl.store(pointers, tile, inside)
 
 
@@ -67,13 +67,19 @@ def padded_dim(tensor: Tensor) -> int:
     return max(32, 1 << (tensor.shape[3] - 1).bit_length())
 
 
+def strided(tensor: Tensor, tokens: int) -> Strided:
+    """Describes an aligned tensor as tiles of so many tokens, to be reached through pointers."""
+    batch_bytes, token_bytes, head_bytes, size = (stride * tensor.element_size() for stride in tensor.stride())
+    _, length, _, dim = tensor.shape
+    block = tl.constexpr(tokens), tl.constexpr(padded_dim(tensor))
+    return Strided(tensor, batch_bytes, head_bytes, token_bytes, dim * size, 16 * length, *block)
+
+
 def tiles_of(tensor: Tensor, tokens: int) -> Tiles:
-    """Describes an aligned tensor as tiles of so many tokens."""
+    """The same, but through a descriptor where that is faster."""
+    if gpu_of(tensor).capability < 90 or tensor.element_size() > 2:
+        return strided(tensor, tokens)
     batch, length, heads, dim = tensor.shape
     batch_stride, token_stride, head_stride, _ = tensor.stride()
-    strides = [batch_stride, head_stride, token_stride]
-    if gpu_of(tensor).capability >= 90 and tensor.element_size() == 2:
-        return TensorDescriptor(tensor, [batch, heads, length, dim], [*strides, 1], [1, 1, tokens, padded_dim(tensor)])
-    batch_bytes, head_bytes, token_bytes, row_bytes = (count * tensor.element_size() for count in (*strides, dim))
-    block = tl.constexpr(tokens), tl.constexpr(padded_dim(tensor))
-    return Strided(tensor, batch_bytes, head_bytes, token_bytes, row_bytes, 16 * length, *block)
+    strides = [batch_stride, head_stride, token_stride, 1]
+    return TensorDescriptor(tensor, [batch, heads, length, dim], strides, [1, 1, tokens, padded_dim(tensor)])

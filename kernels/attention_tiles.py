@@ -47,12 +47,20 @@ def locate(length: tl.tensor, heads: tl.tensor, interleaved: tl.tensor, ROWS: tl
 
 
 @triton.jit
-def store_lse(
-    lse_ptr: tl.tensor, batch_head: tl.tensor, query: tl.tensor, queries: tl.tensor, peak: tl.tensor, total: tl.tensor
-) -> None:
-    """Stores ln(2^peak · total) for a tile's rows."""
+def store_lse(lse_ptr: tl.tensor, query: tl.tensor, end: tl.tensor, peak: tl.tensor, total: tl.tensor) -> None:
+    """Stores ln(2^peak · total) for the rows of a tile that come before `end`."""
     rows = query + tl.arange(0, peak.shape[0])
-    tl.store(lse_ptr + batch_head.to(tl.int64) * queries + rows, (peak + tl.log2(total)) * _LN_2, rows < queries)
+    tl.store(lse_ptr + rows, (peak + tl.log2(total)) * _LN_2, rows < end)
+
+
+@triton.jit
+def in_band(
+    tile: tl.tensor, row: tl.tensor, column: tl.tensor, low: tl.tensor, high: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    """What is inside the band and before `columns`, in a tile whose first entry is (row, column)."""
+    rows = row + tl.arange(0, tile.shape[0])[:, None]
+    offsets = tl.arange(0, tile.shape[1])[None, :]
+    return (offsets >= rows + low - column) & (offsets <= tl.minimum(rows + high, columns - 1) - column)
 
 
 @triton.jit
@@ -65,14 +73,9 @@ def mask_band(
     columns: tl.tensor,
     fill: tl.constexpr,
 ) -> tl.tensor:
-    """Fills what is outside the band or beyond `columns`, in a tile whose first entry is (row, column)."""
-    # Most tiles of a wide band lie wholly inside it, and skip the comparisons.
+    """Fills what isn't `in_band`. Most tiles of a wide band lie wholly inside it, and skip the comparisons."""
     if (column < row + tile.shape[0] - 1 + low) | (column + tile.shape[1] - 1 > tl.minimum(row + high, columns - 1)):
-        rows = row + tl.arange(0, tile.shape[0])[:, None]
-        first = rows + low - column
-        last = tl.minimum(rows + high, columns - 1) - column
-        offsets = tl.arange(0, tile.shape[1])[None, :]
-        tile = tl.where((offsets >= first) & (offsets <= last), tile, fill)
+        tile = tl.where(in_band(tile, row, column, low, high, columns), tile, fill)
     return tile
 
 

@@ -14,65 +14,80 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels import attention_forward
-from kernelgate.kernels._helpers import aligned, on_device_of, resolve_scale
+from kernelgate.kernels._helpers import aligned, choose, on_device_of, resolve_scale
 from kernelgate.kernels.attention_backward import register_backward
-from kernelgate.kernels.attention_memory import Tiles, load_tile, store_tile, tiles_of
+from kernelgate.kernels.attention_memory import Strided, addresses, strided
 from kernelgate.kernels.attention_tiles import (
+    Tiling,
     blank_outputs,
     check_qkv,
     empty_outputs,
     grid_over,
-    mask_band,
+    in_band,
     positive_scale,
     store_lse,
 )
 
-_ROWS = 64
-_COLUMNS = 128
 _LONGEST = 2**31 - 1
 
 
-@triton.jit(do_not_specialize=["length", "heads", "group", "left", "right"])
+@triton.jit(do_not_specialize=["length", "heads", "group", "left", "right", "step"])
 def _attend_nearby(
-    q_tiles: "Tiles",
-    k_tiles: "Tiles",
-    v_tiles: "Tiles",
-    out_tiles: "Tiles",
+    q_tiles: "Strided",
+    k_tiles: "Strided",
+    v_tiles: "Strided",
+    out_tiles: "Strided",
     lse_ptr: tl.tensor,
     length: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     left: tl.tensor,
     right: tl.tensor,
+    step: tl.tensor,
     log2_scale: tl.tensor,
-    ROWS: tl.constexpr,
 ) -> None:
-    # Heads vary fastest, as they do in memory.
+    """A program owns `step` queries of one head. Heads vary fastest, as they do in memory."""
     head = tl.program_id(0) % heads
-    tiles = tl.cdiv(length, ROWS)
+    tiles = tl.cdiv(length, step)
     batch = tl.program_id(0) // heads // tiles
-    query = tl.program_id(0) // heads % tiles * ROWS
+    query = tl.program_id(0) // heads % tiles * step
+    end = tl.minimum(query + step, length)
     key = tl.maximum(query - left, 0)
-    q = load_tile(q_tiles, batch, query, head)
-    k = load_tile(k_tiles, batch, key, head // group)
-    v = load_tile(v_tiles, batch, key, head // group)
+    keys_end = tl.minimum(end + right, length)
+    q = _stream(q_tiles, batch, query, head, end)
+    k = _stream(k_tiles, batch, key, head // group, keys_end)
+    v = _stream(v_tiles, batch, key, head // group, keys_end)
 
-    scores = mask_band(tl.dot(q, k.T), query, key, -left, right, length, float("-inf"))
+    scores = tl.dot(q, k.T)
+    scores = tl.where(in_band(scores, query, key, -left, right, length), scores, float("-inf"))
     peak = tl.max(scores, 1) * log2_scale
     p = tl.exp2(scores * log2_scale - peak[:, None])
     total = tl.sum(p, 1)
-    store_tile(out_tiles, batch, query, head, tl.dot(p.to(v.dtype), v) * (1 / total)[:, None])
-    store_lse(lse_ptr, batch * heads + head, query, length, peak, total)
+    pointers, inside = addresses(out_tiles, batch, query, head, end)
+    tl.store(pointers, tl.dot(p.to(v.dtype), v) * (1 / total)[:, None], inside)
+    store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * length, query, end, peak, total)
 
 
-def _forward_nearby(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
-    _, length, heads, _ = q.shape
+@triton.jit
+def _stream(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor, end: tl.tensor) -> tl.tensor:
+    pointers, inside = addresses(tiles, batch, token, head, end)
+    return tl.load(pointers, inside, 0.0)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
+    _, length, heads, dim = q.shape
+    if left + right > 64 or dim > 128 or q.dtype == torch.float32:
+        return attention_forward.forward(q, k, v, left, right, scale)
+
+    rows, columns, warps, _ = choose([Tiling(32, 64, 2, 1) if left + right <= 40 else Tiling(64, 128, 4, 1)])
+    # Leaving a few rows idle costs less than a tile of keys twice as wide.
+    step = min(rows, columns - left - right)
     q, log2_scale = positive_scale(q, scale)
     out, lse = empty_outputs(q)
-    _attend_nearby[grid_over(q, _ROWS)](
-        *(tiles_of(q, _ROWS), tiles_of(k, _COLUMNS), tiles_of(v, _COLUMNS), tiles_of(out, _ROWS), lse),
-        *(length, heads, heads // k.shape[2], left, right, log2_scale),
-        ROWS=_ROWS,
+    _attend_nearby[grid_over(q, step)](
+        *(strided(q, rows), strided(k, columns), strided(v, columns), strided(out, rows), lse),
+        *(length, heads, heads // k.shape[2], left, right, step, log2_scale),
+        num_warps=warps,
     )
     return out, lse
 
@@ -81,10 +96,8 @@ def _forward_nearby(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scal
 def _sliding_window(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
     if not q.numel():
         return blank_outputs(q)
-    nearby = _ROWS + left + right <= _COLUMNS and q.shape[3] <= 128 and q.dtype != torch.float32
-    forward = _forward_nearby if nearby else attention_forward.forward
     with on_device_of(q):
-        return forward(aligned(q), aligned(k), aligned(v), left, right, scale)
+        return _forward(aligned(q), aligned(k), aligned(v), left, right, scale)
 
 
 _sliding_window.register_fake(lambda q, *_: empty_outputs(q))

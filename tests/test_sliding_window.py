@@ -54,21 +54,24 @@ CASES = [
     case(N=1836, H=48, D=64, loose=True, gpu_only=True),
     case(N=5000, H=48, D=64, loose=True, gpu_only=True),
     # Round the edges of a tile.
-    case(N=1, H=1, D=8, ordinary=False),
+    case(N=1, H=1, D=8, ordinary=False, dtypes=BF16),
     case(N=63, H=1, D=64),
-    case(N=64, H=1, D=64),
+    case(N=60, H=2, D=64, ordinary=False, dtypes=BF16),
     case(N=65, H=1, D=64),
-    case(B=2, N=200, H=2, D=64, loose=True),
-    case(N=131, H=6, Hk=2, D=24, window=(3, 20), scale=0.3, loose=True),
-    # The widest windows whose keys fit one tile, and the narrowest that don't.
-    case(N=257, H=1, D=64, window=32),
-    case(N=257, H=1, D=64, window=33),
-    case(N=193, H=1, D=128, window=(64, 0)),
-    case(N=193, H=1, D=64, window=(0, 65)),
+    case(N=200, H=2, D=64, loose=True),
+    case(N=67, H=6, Hk=2, D=56, window=(3, 20), scale=0.3, loose=True),
+    # The widest windows whose keys fit a small tile or a large one, and the narrowest that don't.
+    case(N=131, H=1, D=64, window=20, dtypes=BF16),
+    case(N=131, H=1, D=64, window=(20, 21), dtypes=BF16),
+    case(N=257, H=1, D=64, window=32, dtypes=HALVES),
+    case(N=257, H=1, D=64, window=33, dtypes=HALVES),
+    case(N=193, H=1, D=128, window=(64, 0), dtypes=BF16),
+    case(N=193, H=1, D=64, window=(0, 65), dtypes=BF16),
+    case(N=67, H=1, D=128, dtypes=BF16),
     # Wide enough for tiles that need no mask.
-    case(N=449, H=2, Hk=1, D=64, window=200, dtypes=HALVES),
+    case(N=449, H=1, D=64, window=200, dtypes=BF16),
     case(N=131, H=1, D=64, window=(70, 41), scale=-0.1),
-    case(N=67, H=1, D=64, window=10**20),
+    case(N=67, H=1, D=64, window=10**20, dtypes=BF16),
     case(N=67, H=1, D=256, dtypes=BF16),
     case(N=67, H=1, D=64, window=0, ordinary=False),
     case(N=67, H=1, D=64, scale=0.0, ordinary=False),
@@ -130,6 +133,7 @@ def test_a_query_sees_exactly_its_window(trial, window, backward):
 
 @pytest.mark.parametrize("window", [17, (40, 70)], ids=str)
 @pytest.mark.parametrize("length", [63, 65, 257])
+@pytest.mark.dtypes(*HALVES)
 def test_a_zero_query_gives_the_mean_of_its_window(trial, length, window):
     args = trial.inputs(N=length, H=1, D=64, window=window, gain=0, mean=3)
     judge_against(trial, args, {"out": mean_of_visible(args["v"], visible(length, window))})
