@@ -18,14 +18,7 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_device_of
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
-from kernelgate.kernels.attention_tiles import (
-    Tiling,
-    band,
-    grid_over,
-    heads_in_cache,
-    locate,
-    mask_band,
-)
+from kernelgate.kernels.attention_tiles import Tiling, band, grid_over, heads_in_cache, locate, mask_band
 
 _LOG2_E = tl.constexpr(LOG2_E)
 _SIZES = ["queries", "keys", "heads", "group", "interleaved", "low", "high"]
@@ -40,7 +33,7 @@ def _query_gradient(
     out_tiles: "Tiles",
     dq_tiles: "Tiles",
     lse_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     heads: tl.tensor,
@@ -52,7 +45,7 @@ def _query_gradient(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes ∂q, and δ for the kernel that follows."""
+    """Writes ∂q, and each query's (base-2 lse, δ) as a pair: two loads would make the next kernel spill registers."""
     batch, head, query = locate(queries, heads, interleaved, ROWS, DESCENDING=True)
     key_head = head // group
     rows = query + tl.arange(0, ROWS)
@@ -60,7 +53,7 @@ def _query_gradient(
     log2_lse = tl.load(lse_ptr + row_offsets, rows < queries) * _LOG2_E
     g = load_tile(g_tiles, batch, query, head)
     delta = tl.sum(g.to(tl.float32) * load_tile(out_tiles, batch, query, head), 1)
-    tl.store(delta_ptr + row_offsets[:, None] * 2 + tl.arange(0, 2), tl.join(log2_lse, delta), rows[:, None] < queries)
+    tl.store(pairs_ptr + row_offsets[:, None] * 2 + tl.arange(0, 2), tl.join(log2_lse, delta), rows[:, None] < queries)
     q = load_tile(q_tiles, batch, query, head)
 
     dq = tl.zeros(q.shape, tl.float32)
@@ -82,8 +75,7 @@ def _key_gradients(
     g_tiles: "Tiles",
     dk_tiles: "Tiles",
     dv_tiles: "Tiles",
-    lse_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
     heads: tl.tensor,
@@ -108,10 +100,9 @@ def _key_gradients(
         for query in range(tl.maximum(key - high, 0), tl.minimum(key + ROWS - low, queries), COLUMNS):
             q = load_tile(q_tiles, batch, query, head)
             g = load_tile(g_tiles, batch, query, head)
-            columns = query + tl.arange(0, COLUMNS)
-            log2_lse, delta = tl.load(
-                delta_ptr + (head_offset + columns[:, None]) * 2 + tl.arange(0, 2), columns[:, None] < queries, 0.0
-            ).split()
+            columns = query + tl.arange(0, COLUMNS)[:, None]
+            pairs = tl.load(pairs_ptr + (head_offset + columns) * 2 + tl.arange(0, 2), columns < queries, 0.0)
+            log2_lse, delta = pairs.split()
             scores = tl.dot(k, q.T, input_precision="ieee")
             dp = tl.dot(v, g.T, input_precision="ieee")
             p = tl.exp2(scores * (scale * _LOG2_E) - log2_lse[None, :])
@@ -124,15 +115,14 @@ def _key_gradients(
 
 def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
     """For the kernel that owns queries, and for the one that owns keys."""
-    dim = padded_dim(q)
+    dim, hopper = padded_dim(q), gpu_of(q).capability == 90
     if q.dtype == torch.float32:
         tiling = Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(16, 16, 8, 1)
         return choose([(tiling, tiling)])
     if dim == 256:
-        return choose([(Tiling(64, 32, 4, 2), Tiling(32, 32, 8, 2))])
-    if dim == 128 and gpu_of(q).capability == 90:
-        return choose([(Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2))])
-    return choose([(Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2))])
+        return choose([(Tiling(64, 32, 4, 2) if hopper else Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2))])
+    for_queries = Tiling(128, 64, 8, 3) if hopper and dim == 128 else Tiling(64, 64, 4, 2)
+    return choose([(for_queries, Tiling(64, 64 if hopper else 32, 4, 2))])
 
 
 @torch.library.custom_op("kernelgate::attention_backward", mutates_args=())
@@ -154,7 +144,7 @@ def attention_backward(
 
     q, k, v, out, g = map(aligned, (q, k, v, out, g))
     lse = lse.contiguous()
-    delta = lse.new_empty((*lse.shape, 2))
+    pairs = lse.new_empty((*lse.shape, 2))
     _, queries, heads, _ = q.shape
     _, keys, key_heads, _ = k.shape
     low, high = band(queries, keys, left, right)
@@ -164,7 +154,7 @@ def attention_backward(
         rows, columns, warps, stages = for_queries
         _query_gradient[grid_over(q, rows)](
             *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),
-            *(tiles_of(out, rows), tiles_of(dq, rows), lse, delta),
+            *(tiles_of(out, rows), tiles_of(dq, rows), lse, pairs),
             *(*sizes, heads_in_cache(k, low, high), low, high, scale),
             ROWS=rows,
             COLUMNS=columns,
@@ -174,7 +164,7 @@ def attention_backward(
         rows, columns, warps, stages = for_keys
         _key_gradients[grid_over(k, rows)](
             *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
-            *(tiles_of(dk, rows), tiles_of(dv, rows), lse, delta),
+            *(tiles_of(dk, rows), tiles_of(dv, rows), pairs),
             *(*sizes, heads_in_cache(q, low, high), low, high, scale),
             ROWS=rows,
             COLUMNS=columns,

@@ -6,7 +6,7 @@ vectorises nor pipelines the loads, so there we use pointers. So does float32, w
 and spill registers when descriptors feed them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
@@ -19,7 +19,8 @@ from kernelgate.kernels._helpers import gpu_of
 class Strided(NamedTuple):
     """Triton compiles anew when an integer in a tuple starts or stops being a multiple of 16. These always are."""
 
-    base: Tensor
+    base: Any
+    """A tensor on the host, and a pointer on the device."""
     batch_bytes: int
     head_bytes: int
     token_bytes: int
@@ -29,7 +30,7 @@ class Strided(NamedTuple):
     padded_dim: tl.constexpr
 
 
-Tiles = TensorDescriptor | Strided
+Tiles: TypeAlias = TensorDescriptor | Strided
 """Quoted in device code, where Triton would take the bare name for a global variable."""
 
 

@@ -161,6 +161,20 @@ def test_a_zero_query_gives_the_mean_of_the_visible_values_and_the_log_of_their_
     judge_against(trial, args, {"out": mean_of_visible(args["v"], mask), "lse": mask.sum(1).double().log()[None, None]})
 
 
+@causal_or_not
+@pytest.mark.gpu
+@pytest.mark.parametrize("lead", [10, 200])
+@pytest.mark.parametrize("sink", [0, 200, 400])
+@pytest.mark.dtypes(*HALVES)
+def test_one_key_may_far_outweigh_the_rest_in_any_tile(trial, sink, lead, causal):
+    """Unless the maximum follows them, leads of 10 and 200 overflow float16 and float32 weights."""
+    args = trial.inputs(Sq=300, Sk=421, H=2, D=64, causal=causal)
+    # Every third query only, so that rows which share a tile disagree.
+    args["q"][:, ::3, :, 0] = 8
+    args["k"][:, sink, :, 0] = lead
+    trial.verify(args, float64=True)
+
+
 def test_a_query_that_sees_nothing_gives_zero_and_gets_no_gradient(trial):
     args = trial.inputs(Sq=150, Sk=13, H=1, D=64, causal=True)
     blind = slice(150 - 13)
