@@ -42,7 +42,8 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
     count = int(magnitude.count_nonzero())
     if ordinary and count:
         slack = 2 / math.sqrt(count)
-        w = reference.where(finite, 0) / scale
+        # Values that underflow are all drawn toward zero, which is no fault.
+        w = reference.where(finite & (reference.abs() >= rounding.floor), 0) / scale
         bias = float((z * w).sum().abs()) / (math.sqrt(count) * float(w.norm())) if bool(w.any()) else 0.0
         measures.append(Measure(name, "rms", _bounded(float(z.norm()) / math.sqrt(count)), limits["rms"], slack))
         measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], slack))

@@ -187,7 +187,7 @@ class Trial:
             changed = ~compare.same_bits(tensor.detach(), before[name])
             if changed.any():
                 axes = locate.axes_of(names.get(name, ()), tensor.shape)
-                raise Fault(f"the call changed its input {name}: {locate.whereabouts(axes, changed)}")
+                raise Fault(f"the call changed {name}: {locate.whereabouts(axes, changed)}")
 
 
 @contextlib.contextmanager

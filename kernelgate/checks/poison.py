@@ -11,7 +11,7 @@ from kernelgate.trial import Trial, explaining
 
 def variants(subject: Subject) -> list[Variant]:
     """Tails differ from case to case, so one dtype gets every small one."""
-    every_case = subject.first_dtype and subject.impl.own
+    every_case = subject.first_dtype
     cases = subject.cases(lambda case: case.probe or (every_case and not case.gpu_only and not case.many_programs))
     return [Variant(case) for case in cases]
 
@@ -25,7 +25,7 @@ def guarded_memory(trial: Trial, case: Case) -> None:
         call = trial.attempt(args, lambda results: calling.map_floats(trial.gradients(results), layouts.surrounded))
     for name, tensor in calling.tensors({**args, **{f"the gradient of {k}": g for k, g in call.grads.items()}}).items():
         if not _surroundings_intact(tensor):
-            raise Fault(f"the call wrote next to its input {name}")
+            raise Fault(f"the call wrote next to {name}")
     with explaining("with NaN round every input and in every fresh buffer"):
         memory.check_written(trial, call.results)
         trial.assess(call, case.ordinary, case.float64)

@@ -1,6 +1,7 @@
 """Nothing may be carried from one call to the next, and everything must be launched on the current stream."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -77,7 +78,9 @@ def cuda_graph(trial: Trial, case: Case) -> None:
 
 @contextlib.contextmanager
 def _no_waiting() -> Iterator[None]:
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):
+        # It warns that it may miss some waits. Capturing the graph finds those.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
