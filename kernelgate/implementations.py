@@ -3,12 +3,14 @@
 import dataclasses
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kernelgate.errors import SetupError, suggest
 from kernelgate.spec import Function, Impl, Spec
@@ -62,6 +64,7 @@ def load(spec: Spec, name: str) -> Implementation:
     if ":" in name:
         function = _outside_function(name)
         repeatable = bool(getattr(function, "repeatable", True))
+        function = _with_defaults_of(spec.kernel, function)
         declared = Impl(Path(name).name, lambda: function, repeatable=repeatable)
         return Implementation(declared, function, own=False, location=name)
     if name == public(spec).name:
@@ -127,6 +130,27 @@ def _outside_function(request: str) -> Function:
         functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise SetupError(f"--impl {request}: {where} has no function '{name}'; {suggest(name, functions)}")
     return function
+
+
+def _with_defaults_of(kernel: Function, function: Function) -> Function:
+    """Someone else's function may require an argument that ours leaves optional. It then gets our default."""
+    try:
+        theirs = inspect.signature(function)
+    except ValueError:
+        return function
+    defaults = {
+        name: ours.default
+        for name, ours in inspect.signature(kernel).parameters.items()
+        if ours.default is not ours.empty
+        and name in theirs.parameters
+        and theirs.parameters[name].default is ours.empty
+    }
+
+    def completed(*args: Any, **kwargs: Any) -> Any:
+        given = theirs.bind_partial(*args, **kwargs).arguments
+        return function(*args, **kwargs, **{name: value for name, value in defaults.items() if name not in given})
+
+    return completed if defaults else function
 
 
 def blame(error: BaseException) -> str:
