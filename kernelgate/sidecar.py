@@ -72,10 +72,14 @@ def serve(descriptor: int) -> None:
     pipe = multiprocessing.connection.Connection(descriptor)
     with contextlib.suppress(EOFError, KeyboardInterrupt):
         while True:
-            function, args = pipe.recv()
-            try:
-                pipe.send((None, function(*args)))
-            except (Fault, SetupError, Unsupported) as error:
-                pipe.send((error, None))
-            except Exception:
-                pipe.send((Fault(traceback.format_exc()), None))
+            pipe.send(outcome(*pipe.recv()))
+
+
+def outcome(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Exception | None, Any]:
+    """(error, result), with an error that is sure to survive pickling."""
+    try:
+        return None, function(*args)
+    except (Fault, SetupError, Unsupported) as error:
+        return error, None
+    except Exception:
+        return Fault(traceback.format_exc()), None

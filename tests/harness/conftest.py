@@ -1,0 +1,13 @@
+import pytest
+from hypothesis import settings
+
+from kernelgate.plugin.context import CONTEXT
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def context(request):
+    """This repository's suite, on the device of the run."""
+    return request.config.stash[CONTEXT]

@@ -1,0 +1,113 @@
+"""`--benchmark-only` from end to end, on a stand-in GPU whose clock knows each implementation's time."""
+
+import json
+
+import pytest
+
+from .running import run_pytest, saved_run
+
+PLUGIN = """
+import os, torch
+from kernelgate import benchmarking, devices, sidecar, timing
+
+activate = devices.activate
+devices.choose = lambda request: "cuda"
+devices.activate = lambda kind, worker=0: activate("cpu")
+devices.name = lambda device: os.environ.get("CARD", "Card A")
+timing.copy_moving = lambda nbytes: (lambda: 1e-4, 1.0)
+timing.matmul_rate = lambda: 1e14
+timing.peak_bytes = lambda call: 2**21
+
+class Stopwatch:
+    host_seconds = 3e-5
+    def __init__(self, call):
+        self.seconds = 1e-4 if isinstance(call(), float) else float(os.environ.get("SECONDS_EACH", 4e-4))
+    def sample(self):
+        return self.seconds
+
+def call_here(self, function, *args):
+    error, result = sidecar.outcome(function, args)
+    if error:
+        raise error
+    return result
+
+timing.Stopwatch, sidecar.Sidecar.call = Stopwatch, call_here
+"""
+
+SPEC = """
+from kernelgate.spec import Case, Impl, Input, Output, Spec
+
+def double(x):
+    return x * 2
+
+def absent():
+    raise ImportError("not installed")
+
+def broken(x):
+    raise RuntimeError("out of order")
+
+SPEC = Spec(
+    kernel=double, inputs=[Input("x", ("i",), grad="dx")], outputs=[Output("y", ("i",), differentiable=True)],
+    make_inputs=lambda draw: {"x": draw.normal(64)}, cases=[Case("small", probe=True)], reference=double,
+    benchmarks=[Case("large", rivals=("forward", "wrong", "broken", "absent"))],
+    peers=[
+        Impl("forward", lambda: lambda x: (x + x).detach(), source=lambda: "v1"),
+        Impl("broken", lambda: broken), Impl("wrong", lambda: lambda x: x * 2.1), Impl("absent", absent),
+    ],
+)
+"""
+
+TABLE = "[double.bfloat16]\nstrict = { rms = 0.6, max = 4, bias = 0.1 }\nloose = { atol = 0.08, rtol = 0.08 }\n"
+OPTIONS = ("-p", "stand_in_gpu", "--benchmark-only")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("suite")
+    (folder / "tests").mkdir()
+    (folder / "tests" / "test_double.py").write_text(SPEC)
+    (folder / "conftest.py").write_text('pytest_plugins = ["kernelgate.plugin"]')
+    (folder / "tolerances.toml").write_text(TABLE)
+    (folder / "stand_in_gpu.py").write_text(PLUGIN)
+    (folder / "mine.py").write_text("def double(x): return x * 2.1")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def baseline(folder):
+    return saved_run(folder, *OPTIONS, "--benchmark-save=base", cwd=folder)
+
+
+def test_only_right_results_are_timed_and_the_rest_are_listed(baseline):
+    process, run = baseline
+    assert process.returncode == 0, process.stdout
+    timed = {(record.impl, record.variant) for record in run.records if record.timing}
+    assert timed == {("triton", "large-forward"), ("triton", "large-backward"), ("forward", "large-forward")}
+    for text in ("0.4000", "25% of copy", "its result is wrong", "out of order", "absent is absent", "no backward"):
+        assert text in process.stdout.partition("= kernelgate =")[2]
+
+
+def test_pytest_benchmark_saves_device_times_with_the_gpu_and_versions(folder, baseline):
+    saved = json.loads(next(folder.glob(".benchmarks/*/*.json")).read_text())
+    assert saved["machine_info"]["kernelgate"].keys() >= {"version", "device", "torch", "triton"}
+    assert [benchmark["stats"]["median"] for benchmark in saved["benchmarks"]] == pytest.approx([4e-4] * 3)
+
+
+def test_a_comparison_across_gpu_models_is_refused(folder, baseline):
+    process = run_pytest(*OPTIONS, "--benchmark-compare", cwd=folder, environment={"CARD": "Card B"})
+    assert process.returncode == pytest.ExitCode.USAGE_ERROR
+    assert "this is Card B, and the saved run is from Card A" in process.stdout
+
+
+def test_a_slowdown_fails_a_comparison(folder, baseline):
+    comparing = ("--benchmark-compare", "--benchmark-compare-fail=median:3%")
+    process = run_pytest(*OPTIONS, *comparing, cwd=folder, environment={"SECONDS_EACH": "4.2e-4"})
+    assert process.returncode != 0
+    assert "Performance has regressed" in process.stdout
+
+
+def test_a_wrong_impl_fails_and_benchmarks_missing_from_a_comparison_are_named(folder, baseline):
+    process = run_pytest(*OPTIONS, "--benchmark-compare", "--kernel=double", "--impl=mine.py:double", cwd=folder)
+    assert process.returncode == pytest.ExitCode.TESTS_FAILED
+    assert "not timed, since its result is wrong" in process.stdout
+    assert "not timed now: tests/test_double.py::test_benchmark[forward-bfloat16-large-forward]" in process.stdout

@@ -1,0 +1,88 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgate import compare, locate
+from kernelgate.expected import Expected, Rounding, Sample
+
+LIMITS = {"rms": 0.6, "max": 4.0, "bias": 0.1, "atol": 0.01, "rtol": 0.02}
+dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
+
+
+def normal(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def judged(actual, reference, ordinary=True):
+    return compare.strict("out", actual, Expected(reference, reference.abs()), LIMITS, ordinary)
+
+
+@given(dtypes, st.integers(0, 2**31), st.integers(0, 3000), st.integers(-30, 18))
+def test_rounding_once_always_passes_at_any_scale(dtype, seed, count, exponent):
+    reference = normal(seed, count) * 2.0**exponent
+    assert judged(reference.to(dtype), reference).passed
+
+
+@given(dtypes, st.integers(0, 2**31), st.integers(0, 499), st.floats(6, 1000))
+def test_one_element_over_the_limit_fails_and_is_found(dtype, seed, index, roundoffs):
+    reference = normal(seed, 500).abs() + 1
+    actual = reference.clone()
+    actual[index] *= 1 + roundoffs * Rounding(dtype).unit
+    comparison = judged(actual.to(dtype), reference)
+    assert not comparison.passed
+    assert f"worst at [row={index}]" in locate.explain("out", locate.axes_of(["row"], [500]), comparison)
+
+
+@given(st.integers(0, 2**31), st.floats(0, 0.03))
+def test_the_loose_check_is_allclose(seed, noise):
+    reference = normal(seed, 20)
+    actual = reference + noise * normal(seed + 1, 20)
+    verdict = torch.allclose(actual, reference, atol=LIMITS["atol"], rtol=LIMITS["rtol"])
+    assert compare.loose("out", actual, reference, LIMITS).passed == verdict
+
+
+SPECIAL = [math.nan, math.inf, -math.inf, 1.0]
+
+
+@pytest.mark.parametrize("got", SPECIAL)
+@pytest.mark.parametrize("want", SPECIAL)
+def test_nan_and_infinities_must_stand_where_the_reference_has_them(got, want):
+    actual, reference = torch.tensor([got, 2.0]), torch.tensor([want, 2.0])
+    assert judged(actual, reference).passed == (repr(got) == repr(want))
+    assert compare.loose("out", actual, reference, LIMITS).passed == (repr(got) == repr(want))
+
+
+@pytest.mark.parametrize(("want", "passes"), [(1e6, True), (65_500, True), (60_000, False), (-1e6, False)])
+def test_float16_may_overflow_only_at_the_edge_of_its_range(want, passes):
+    assert judged(torch.tensor([math.inf]).half(), torch.tensor([float(want)]), ordinary=False).passed == passes
+
+
+def test_a_magnitude_that_would_pass_anything_is_an_error():
+    with pytest.raises(ValueError, match="magnitude"):
+        compare.strict("out", torch.ones(2), Expected(torch.zeros(2), torch.full((2,), math.inf)), LIMITS, True)
+
+
+def test_masked_entries_do_not_dilute_the_rms():
+    reference = torch.cat([normal(0, 1000), torch.zeros(99_000)])
+    noisy = reference * (1 + 2.0**-19 * normal(1, 100_000).sign())
+    assert [m.metric for m in judged(noisy.float(), reference).measures if m.share > 1] == ["rms"]
+
+
+def test_a_heat_map_takes_the_axes_along_which_the_error_is_uneven():
+    excess = torch.zeros(3, 200, 6, 64)
+    excess[:, 192:, 4] = 5
+    heat = locate.heat_map("out", locate.axes_of(["batch", "query", "head", "dim"], excess.shape), excess)
+    assert heat.axes == ["query", "head"]
+    hot = [(heat.starts[0][i], j) for i, row in enumerate(heat.cells) for j, cell in enumerate(row) if cell]
+    assert hot == [(192, 4), (196, 4)]
+
+
+def test_positions_in_a_sample_are_those_of_the_whole_tensor():
+    axes = locate.axes_of(["query", "dim"], (4096, 2), Sample((4096, 2), {0: torch.tensor([0, 63, 4095])}))
+    wrong = torch.tensor([[False, False], [False, False], [True, True]])
+    assert locate.whereabouts(axes, wrong).endswith(
+        "[query=4095, dim=0]; all in query 4095 of 4096 (the last tile of 16)"
+    )

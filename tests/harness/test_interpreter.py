@@ -1,0 +1,82 @@
+"""The mended interpreter computes as a GPU does, and its memory checks let correct patterns pass."""
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgate import bfloat16, interpreter_selftest, memcheck
+from kernelgate.errors import Fault
+
+
+@pytest.fixture(autouse=True)
+def _interpreting(context):
+    if context.on_gpu:
+        pytest.skip("this run doesn't use the interpreter")
+
+
+@given(st.lists(st.floats(width=32), min_size=1))
+def test_bfloat16_rounds_as_pytorch_does(values):
+    ours = bfloat16.to_float32(bfloat16.from_float(np.array(values, np.float32)))
+    np.testing.assert_array_equal(ours, torch.tensor(values).bfloat16().float().numpy())
+
+
+def test_the_self_test_passes_and_notices_a_truncating_cast(monkeypatch):
+    assert interpreter_selftest.problems() == []
+    rounding = bfloat16.from_float
+    monkeypatch.setattr(bfloat16, "from_float", lambda values, truncate=False: rounding(values, True))
+    assert "wrong cast" in interpreter_selftest.problems()
+
+
+@triton.jit
+def total(x_ptr, out_ptr):
+    tl.store(out_ptr, tl.sum(tl.load(x_ptr + tl.arange(0, 4))))
+
+
+def test_a_bfloat16_sum_rounds_its_partial_sums():
+    out = torch.zeros(1)
+    total[(1,)](torch.tensor([256.0, -256.0, 1.0, 0.0]).bfloat16(), out)
+    assert out.item() == 0
+
+
+@triton.jit
+def add_up(x_ptr, out_ptr, ATOMIC: tl.constexpr):
+    value = tl.load(x_ptr + tl.program_id(0))
+    if ATOMIC:
+        tl.atomic_add(out_ptr + tl.arange(0, 2), value)
+    else:
+        tl.store(out_ptr, tl.load(out_ptr) + value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_atomics_are_no_race_but_a_plain_update_is(dtype):
+    x, out = torch.tensor([1.0, 2.0, 4.0], dtype=dtype), torch.zeros(2, dtype=dtype)
+    with memcheck.exact({"x": x}):
+        add_up[(3,)](x, out, True)
+        assert out.tolist() == [7, 7]
+        with pytest.raises(Fault, match=r"race with a write by program \(0, 0, 0\): load"):
+            add_up[(3,)](x, out, False)
+
+
+@triton.jit
+def last_one_adds_up(parts_ptr, counter_ptr, out_ptr):
+    tl.store(parts_ptr + tl.program_id(0), tl.program_id(0) + 1.0)
+    tl.store(out_ptr + 1, 5.0)
+    if tl.atomic_add(counter_ptr, 1) == 3:
+        tl.store(out_ptr, tl.sum(tl.load(parts_ptr + tl.arange(0, 4))))
+
+
+def test_a_counter_orders_programs_and_all_may_store_one_value():
+    out = torch.zeros(2)
+    with memcheck.exact({}):
+        last_one_adds_up[(4,)](torch.zeros(4), torch.zeros(1, dtype=torch.int32), out)
+    assert out.tolist() == [10, 5]
+
+
+def test_the_gaps_of_a_strided_input_are_out_of_bounds():
+    x = torch.ones(8)[::2]
+    with memcheck.exact({"x": x}), pytest.raises(Fault, match="out of bounds: load at offset 1 from x_ptr"):
+        total[(1,)](x, torch.zeros(1))
