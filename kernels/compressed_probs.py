@@ -12,13 +12,13 @@ from torch import Tensor
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_device_of
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_probs_passes import normalise, sum_heads
-from kernelgate.kernels.compressed_tiles import FLOAT32_TILING, Tiling, common_arguments
+from kernelgate.kernels.compressed_tiles import Tiling, common_arguments, float32_tiling
 
 
 def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
     """Those of the first pass and of the second."""
     if q.dtype == torch.float32:
-        return FLOAT32_TILING, FLOAT32_TILING
+        return float32_tiling(q.shape[2]), float32_tiling(q.shape[2])
     first = Tiling(queries=64, keys=64, warps=4, stages=3)
     return first, Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=4, stages=3)
 

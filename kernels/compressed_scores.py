@@ -16,11 +16,11 @@ from torch import Tensor
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_device_of
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_tiles import (
-    FLOAT32_TILING,
     NO_SEQUENCE,
     UNSPECIALISED,
     Tiling,
     common_arguments,
+    float32_tiling,
     load_ranges,
     load_rows,
     next_sequence,
@@ -68,7 +68,7 @@ def _score(
 
 def _tiling(q: Tensor) -> Tiling:
     if q.dtype == torch.float32:
-        return FLOAT32_TILING
+        return float32_tiling(q.shape[2])
     return Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=8, stages=3)
 
 

@@ -27,8 +27,10 @@ class Tiling:
     stages: int
 
 
-FLOAT32_TILING = Tiling(queries=32, keys=32, warps=4, stages=1)
-"""True float32 dots are unrolled into scalar instructions, which only small tiles keep in registers."""
+def float32_tiling(dim: int) -> Tiling:
+    """True float32 dots are unrolled into scalar instructions, whose operands fit the registers only in small tiles."""
+    side = 32 if dim <= 128 else 16
+    return Tiling(queries=side, keys=side, warps=8, stages=1)
 
 
 @triton.jit
