@@ -46,8 +46,8 @@ def describe(device: str, kernel: str) -> Inventory:
     spec, rows = _load(device, kernel)
     backends = [implementations.public(spec), *implementations.installed(spec, spec.backends)[0]]
     return Inventory(
-        cases={case.id: _item(spec, case, list(rows), list(rows)) for case in spec.cases},
-        benchmarks={case.id: _item(spec, case, list(rows), list(rows)[:1]) for case in spec.benchmarks},
+        cases={case.id: item_of(spec, case, list(rows), list(rows)) for case in spec.cases},
+        benchmarks={case.id: item_of(spec, case, list(rows), list(rows)[:1]) for case in spec.benchmarks},
         backends={impl.name: _backend(impl.declared) for impl in backends},
         differentiable=spec.differentiable,
     )
@@ -58,7 +58,7 @@ def locate(device: str, kernel: str) -> Path:
     return trees.prove_imports([_load(device, kernel)[0].kernel])[0]
 
 
-def _item(spec: Spec, case: Case, table_dtypes: Sequence[str], default_dtypes: Sequence[str]) -> Item:
+def item_of(spec: Spec, case: Case, table_dtypes: Sequence[str], default_dtypes: Sequence[str]) -> Item:
     demands = {
         "held to rms and bias (ordinary)": case.ordinary,
         "given the loose check": case.loose,
