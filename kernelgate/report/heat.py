@@ -22,7 +22,7 @@ LEVELS = (
 )
 """The upper bound, as a share of the limit, the label and the colour. Cool colours are within the limit."""
 
-_LONGEST_SIDE = 288
+_LONGEST_SIDE = 216
 _LARGEST_CELL = 32
 _TICK_SPACING = 36
 

@@ -1,12 +1,11 @@
 """`kernelgate init`."""
 
-import subprocess
-import sys
-
 import pytest
 
 from kernelgate import cli, suite, table
 from kernelgate.records import Run
+
+from .running import run_pytest
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +19,8 @@ def contents(folder):
 
 def test_the_example_passes_at_once_forward_and_backward(tmp_path):
     assert cli.main(["init", "row_softmax"]) == 0
-    subprocess.run([sys.executable, "-m", "pytest", "-n0", "--save-run=run.json"], check=True, timeout=900)
+    done = run_pytest("-n0", "--save-run=run.json", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout
     records = [record for record in Run.load(tmp_path / "run.json").records if record.outcome == "passed"]
     assert {"strict", "loose", "configurations", "opcheck", "torch_compile", "refusal"} <= {r.check for r in records}
     assert {measure.output for record in records for measure in record.measures} == {"out", "dx"}

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from kernelgate import cli
 from kernelgate.records import Run
+
+from .running import run_pytest
 
 PIECES = {"kernels": "kernels/{}.py", "references": "references/{}.py", "specs": "tests/test_{}.py"}
 
@@ -46,7 +46,8 @@ def records_of(tmp_path_factory):
                 (folder / f"{fault}.py").write_text(source.replace(right, wrong))
                 options.append(f"--impl={fault}.py:{kernel}")
         chosen = "(triton- and not test_loose and not test_compiles) or test_strict or (test_value_range and tiny)"
-        subprocess.run([sys.executable, "-m", "pytest", *options, "-k", chosen], cwd=folder, timeout=600)
+        done = run_pytest(*options, "-k", chosen, cwd=folder)
+        assert done.returncode == pytest.ExitCode.TESTS_FAILED, done.stdout
         return Run.load(folder / "run.json").records
 
     return run

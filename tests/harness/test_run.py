@@ -11,6 +11,8 @@ from kernelgate import bundled, cli
 from kernelgate.plugin.bundled import locate
 from kernelgate.records import Run
 
+from .running import run_pytest
+
 CRASHES = "import os\n\n\ndef attend(*args, **options):\n    os._exit(1)\n"
 STAND_IN_PLUGIN = """
 def pytest_addoption(parser):
@@ -25,17 +27,14 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
-def python(folder, *words):
-    return subprocess.run([sys.executable, "-P", *words], cwd=folder, capture_output=True, text=True, timeout=600)
-
-
 def test_the_bundled_suite_runs_in_a_worker_whatever_the_folder_holds(tmp_path, monkeypatch):
     theirs = dict.fromkeys(["conftest.py", "tests/__init__.py", "tests/conftest.py", "numpy.py"], "raise SystemExit(9)")
     theirs |= {"pytest.ini": "[pytest]\naddopts = --no-such-option", "tolerances.toml": "[oops", "mine.py": CRASHES}
     write(tmp_path / "project", theirs)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     options = ["--kernel", "sliding_window", "--impl", "mine.py:attend", "-k", "test_first_call and bfloat16"]
-    done = python(tmp_path / "project", "-m", "kernelgate", "run", *options, "--save-run", "../run.json")
+    command = [sys.executable, "-P", "-m", "kernelgate", "run", *options, "--save-run", "../run.json"]
+    done = subprocess.run(command, cwd=tmp_path / "project", capture_output=True, text=True, timeout=600)
     assert done.returncode == 1, done.stdout + done.stderr
     record = Run.load(tmp_path / "run.json").records[0]
     assert record.message.startswith("the process died")
@@ -81,10 +80,10 @@ def project(tmp_path):
 @pytest.mark.parametrize("option", ["--tolerances", "--save-run"])
 def test_an_existing_file_elsewhere_is_not_taken_for_a_test_path(project, option):
     write(project, {"tolerances.toml": ""})
-    done = python(project, "-m", "pytest", "-p", "kernelgate.file_options", option, "../elsewhere/file")
-    assert (done.returncode, done.stdout.count("test session starts")) == (0, 1), done.stdout + done.stderr
+    done = run_pytest("-p", "kernelgate.file_options", option, "../elsewhere/file", cwd=project)
+    assert (done.returncode, done.stdout.count("test session starts")) == (0, 1), done.stdout
 
 
 def test_another_project_is_left_to_pytest(project):
-    done = python(project, "-m", "pytest", "-p", "kernelgate.file_options", "--tolerances", "../elsewhere/file")
-    assert "unrecognized arguments: --tolerances" in done.stderr
+    done = run_pytest("-p", "kernelgate.file_options", "--tolerances", "../elsewhere/file", cwd=project)
+    assert "unrecognized arguments: --tolerances" in done.stdout
