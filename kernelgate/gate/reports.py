@@ -9,6 +9,7 @@ from collections.abc import Callable
 from xml.etree import ElementTree
 
 from kernelgate.gate.findings import NO_VERDICT, PASS, REGRESSION, Finding, Status, Verdict
+from kernelgate.markdown import escaped
 
 FORMAT, VERSION = "kernelgate-gate", 1
 _WORDS = {PASS: "pass", REGRESSION: "regression", NO_VERDICT: "could not judge"}
@@ -79,23 +80,16 @@ def text(verdict: Verdict) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _plain(words: str) -> str:
-    """Stays text in Markdown. A code span would too, but doesn't wrap in a table."""
-    escaped = re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", html.escape(" ".join(words.split()), quote=False))
-    # GitHub turns these into mentions and links even when they are escaped.
-    return re.sub(r"(@|://|www\.)", "\\1\u200b", escaped)
-
-
 def markdown(verdict: Verdict) -> str:
-    lines = [f"<!-- {FORMAT} {VERSION} -->", f"## kernelgate: {_plain(headline(verdict))}", ""]
-    lines += [f"- {_plain(line)}" for line in _preamble(verdict)]
+    lines = [f"<!-- {FORMAT} {VERSION} -->", f"## kernelgate: {escaped(headline(verdict))}", ""]
+    lines += [f"- {escaped(line)}" for line in _preamble(verdict)]
     lines += ["", _HINT] * verdict.blocked_by_judge_changes
     for status, heading in _SECTIONS.items():
         if findings := verdict.having(status):
             lines += ["", f"### {heading}", "", "| Kernel | Topic | Of | Result |", "|---|---|---|---|"]
             for finding in findings[:_MOST_ROWS]:
                 cells = (finding.kernel, finding.topic, finding.subject, finding.summary)
-                lines.append(f"| {' | '.join(_plain(_cut(cell, _CELL_LENGTH)) for cell in cells)} |")
+                lines.append(f"| {' | '.join(escaped(_cut(cell, _CELL_LENGTH)) for cell in cells)} |")
             lines += ["", *_rest(findings)]
             for finding in _detailed(findings):
                 fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", finding.detail))])
