@@ -25,6 +25,8 @@ LEVELS = (
 _LONGEST_SIDE = 216
 _LARGEST_CELL = 32
 _TICK_SPACING = 36
+# Pooling leaves more cells than this, so gaps among fewer come from sampling.
+_NEVER_POOLED = 32
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def _side(name: str, starts: list[int], size: int) -> Side:
     cell = min(_LARGEST_CELL, max(1, _LONGEST_SIDE // len(starts)))
     # A power of two, so that ticks fall on the edges of tiles.
     every = 2 ** math.ceil(math.log2(_TICK_SPACING / cell)) if cell < _LARGEST_CELL else 1
-    block = starts[1] if len(starts) > 1 else size
+    block = starts[1] if len(starts) > _NEVER_POOLED else 1
     whole = block > 0 and starts == list(range(0, size, block))
     extent = f"{size}" + (", sampled" if not whole else f", {block} a cell" if block > 1 else "")
     ticks = [(number * cell, start) for number, start in enumerate(starts) if number % every == 0]

@@ -8,9 +8,10 @@ from kernelgate.tables import grouped
 
 USUAL, NEARBY, TENFOLD = "Usual shapes", "Nearby shapes", "Ten times the usual size"
 METHOD = (
-    "Times are median device times with a cold L2. The ceiling is the slower of a matrix product with as many "
-    "operations and a copy of as many bytes, both measured in the same run. A ratio is that implementation's time "
-    "over ours, so above 1 ours is faster. Peak memory includes the results."
+    "Times are median device times with a cold L2. Ours is the public function, and the others are peers and our "
+    "single back ends. A ratio is their time over ours, so above 1 ours is faster. The ceiling is the slower of "
+    "PyTorch's matmul for as many operations and its copy of as many bytes, both measured in the same run, so a "
+    "kernel can pass it. Peak memory includes the results."
 )
 # The public function is `default` where a kernel has several back ends.
 _OURS = ("default", "triton")

@@ -75,11 +75,14 @@ def test_a_bad_last_tile_is_drawn_under_its_own_tick():
 
 
 def test_the_colours_change_at_the_limit_and_set_nan_apart():
-    picture = heat.picture_of(
-        HeatMap("out", ["row", ""], [[3, 40, 41, 90], [0]], [99, 1], [[1], [1.01], [1e9], [HUGE]])
-    )
+    picture = heat.picture_of(HeatMap("out", ["row", ""], [[0, 1, 2, 3], [0]], [4, 1], [[1], [1.01], [1e9], [HUGE]]))
     assert labels_in(picture) == [["≤ 1"], ["> 1"], ["> 64"], ["NaN or ∞"]]
-    assert picture.rows.label == "row (99, sampled)"
+
+
+@pytest.mark.parametrize(("starts", "size"), [([3, 40, 41, 90], 99), ([0, 3], 4), ([0], 4), ([*range(60)], 99)])
+def test_an_axis_that_was_compared_in_part_is_marked(starts, size):
+    picture = heat.picture_of(HeatMap("out", ["row", ""], [starts, [0]], [size, 1], [[2]] * len(starts)))
+    assert picture.rows.label == f"row ({size}, sampled)"
 
 
 def test_a_failed_cell_leads_to_its_message_heat_map_and_rerun_command():
