@@ -14,8 +14,7 @@ from kernelgate.kernels._helpers import aligned
 BLOCK = 64
 """Tokens in a block."""
 
-_WARPS = 1
-_X = {"ROWS": 64, "EVICT": "evict_first"}
+_THREADS_PER_WARP = 32
 _STRIDES = [f"{tensor}_{axis}_stride" for tensor in "qkv" for axis in ("batch", "token", "head")]
 
 
@@ -48,8 +47,6 @@ def _summarise(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ROWS: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> None:
     """Strides and D come in vectors of 16 bytes, which proves to the compiler that rows are aligned."""
     dim = vectors * VECTOR
@@ -63,11 +60,9 @@ def _summarise(
     offset = batch.to(tl.int64) * _own(v_batch_stride, q_batch_stride, k_batch_stride) + top * token_stride
     offset += (column // dim).to(tl.int64) * _own(v_head_stride, q_head_stride, k_head_stride)
     columns = _own(v_ptr, q_ptr, k_ptr) + (offset * VECTOR + column % dim)
-    total = tl.zeros((COLUMNS,), tl.float32)
-    for start in range(0, BLOCK, ROWS):
-        row = start + tl.arange(0, ROWS)[:, None]
-        tile = tl.load(columns + row * token_stride * VECTOR, (row < length) & inside, 0.0, eviction_policy=EVICT)
-        total += tl.sum(tile.to(tl.float32), axis=0)
+    row = tl.arange(0, BLOCK)[:, None]
+    tile = tl.load(columns + row * token_stride * VECTOR, mask=(row < length) & inside, other=0.0)
+    total = tl.sum(tile.to(tl.float32), axis=0)
 
     out = summary.to(tl.int64) * heads * dim + column
     mean = tl.div_rn(total, length.to(tl.float32))
@@ -86,20 +81,8 @@ def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) ->
     inputs = [aligned(x) for x in (q, k, v)]
     vector = 16 // q.element_size()
     strides = [stride // vector for x in inputs for stride in x.stride()[:3]]
-    columns = 32 * _WARPS * vector
+    columns = _THREADS_PER_WARP * vector
     _summarise[(batch * blocks * triton.cdiv(heads * dim, columns), len(inputs))](
-        *inputs,
-        q_mean,
-        kc,
-        vc,
-        *strides,
-        q.shape[1],
-        heads,
-        dim // vector,
-        vector,
-        BLOCK,
-        columns,
-        num_warps=_WARPS,
-        **_X,
+        *inputs, q_mean, kc, vc, *strides, q.shape[1], heads, dim // vector, vector, BLOCK, columns, num_warps=1
     )
     return q_mean

@@ -23,8 +23,8 @@ _DIM_MULTIPLE = tl.constexpr(8)
 _SIZES = ["blocks", "heads", "octets"]
 _MOMENTS = {"ROWS": 512, "CHANNELS": 16, "num_warps": 4}
 _CORRELATIONS = {"ROWS": 64, "CHANNELS": 64, "num_warps": 4, "num_stages": 3}
-_THRESHOLDS = {"ROWS": 64, "CHANNELS": 64, "num_warps": 4, "num_stages": 1}
-_DIAG = {"ROWS": 16, "CHANNELS": 128, "num_warps": 4, "num_stages": 1}
+_EXACT_THRESHOLDS = {"ROWS": 64, "CHANNELS": 64, "num_warps": 4, "num_stages": 1}
+_DIAG_THRESHOLDS = {"ROWS": 16, "CHANNELS": 128, "num_warps": 4, "num_stages": 1}
 
 
 @triton.jit
@@ -174,7 +174,7 @@ def write_thresholds(q_mean: Tensor, kc: Tensor, out: Tensor, tau: float, log2_s
         r_high, r_low = (q_mean.new_empty((pairs, dim, dim), dtype=torch.float16) for _ in range(2))
         tiles = triton.cdiv(dim, _CORRELATIONS["CHANNELS"])
         _correlations[(pairs, tiles, tiles)](kc, mean, spread, r_high, r_low, *sizes, **_CORRELATIONS)
-    config = _THRESHOLDS if exact else _DIAG
+    config = _EXACT_THRESHOLDS if exact else _DIAG_THRESHOLDS
     _thresholds[(pairs * triton.cdiv(blocks, config["ROWS"]),)](
         q_mean, mean, spread, r_high, r_low, out, *sizes, tau, log2_scale, **config
     )
