@@ -23,7 +23,7 @@ from kernelgate.kernels.attention_ws_consumer import consume
 from kernelgate.kernels.attention_ws_ring import TILE, Problem, allocate_ring, produce
 from kernelgate.kernels.attention_ws_softmax import ROWS
 
-_CACHED_BYTES = 16 * 2**20
+_CACHED_BYTES = 8 * 2**20
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 
 

@@ -20,7 +20,7 @@ from kernelgate.kernels.attention_ws_ring import (
     WARPGROUP,
     Problem,
     Ring,
-    await_tiles,
+    await_tile,
     barrier,
     job_of,
     release,
@@ -47,8 +47,10 @@ class Rows(NamedTuple):
 def _start_products(
     ring: Ring, position: gl.tensor, q: gl.tensor, rows: Rows, HALF: gl.constexpr
 ) -> tuple[gl.base_value, gl.base_value]:
+    """The keys have been awaited. Like the values, they are awaited while a product runs, when that costs nothing."""
     barrier("sync", FIRST_TURN_BARRIER + HALF, 2 * WARPGROUP)
     scores = softmax.start_scores(q, tile_at(ring, position))
+    await_tile(ring, position + 1)
     weighted = softmax.start_weighted(rows.packed, tile_at(ring, position + 1), rows.weighted)
     barrier("arrive", FIRST_TURN_BARRIER + 1 - HALF, 2 * WARPGROUP)
     return scores, weighted
@@ -68,8 +70,7 @@ def _step(
     scores, weighted = _start_products(ring, position, q, rows, HALF)
     scores = warpgroup_mma_wait(1, deps=[scores])
     release(position)
-    # The next step's tiles are awaited here, where the warps have nothing else to do.
-    await_tiles(ring, position + 2, 2)
+    await_tile(ring, position + 2)
     weighted = warpgroup_mma_wait(0, deps=[weighted])
     release(position + 1)
     if corner is not None:
@@ -127,25 +128,24 @@ def consume(
     packed, sums = softmax.weigh(softmax.zeros(TILE), reference, 0.0, out_tiles.dtype)
     rows = Rows(reference, sums, packed, softmax.zeros(DIM))
     position, more = 0, True
-    await_tiles(ring, position, 2)
+    await_tile(ring, position)
     while more:
         q = tile_at(ring, position).slice(HALF * ROWS, ROWS).load(softmax.operand_layout(TILE))
         ticket = ticket_at(ring, position)
-        release(position)
-        await_tiles(ring, position + 2, 1)
+        await_tile(ring, position + 1)
         scores, weighted = _start_products(ring, position + 1, q, rows, HALF)
         job = job_of(ticket, problem)
         key = job.last_tile * TILE
         scores, weighted = warpgroup_mma_wait(0, deps=[scores, weighted])
-        release(position + 1)
-        release(position + 2)
+        for used in gl.static_range(3):
+            release(position + used)
         position += 3
         scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
         reference = gl.maximum(gl.max(scores, 1) * log2_scale, LOWEST)
         packed, sums = softmax.weigh(scores, reference, log2_scale, q.dtype)
         _write(out_tiles, staged, lse_ptr, (batch, head, query), rows, weighted, problem)
         if job.exists:
-            await_tiles(ring, position, 2)
+            await_tile(ring, position)
 
         batch, head, query, more = job.batch, job.head, job.query + HALF * ROWS, job.exists
         rows = Rows(reference, sums, packed, softmax.zeros(DIM))

@@ -99,11 +99,10 @@ def _slot(position: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def await_tiles(ring: Ring, first: gl.tensor, COUNT: gl.constexpr) -> None:
+def await_tile(ring: Ring, position: gl.tensor) -> None:
     """Positions count tiles from the start of the program."""
-    for ahead in gl.static_range(COUNT):
-        lap = ((first + ahead).to(gl.uint32) // SLOTS).to(gl.int32)
-        mbarrier.wait(ring.filled.index(_slot(first + ahead)), lap & 1)
+    lap = (position.to(gl.uint32) // SLOTS).to(gl.int32)
+    mbarrier.wait(ring.filled.index(_slot(position)), lap & 1)
 
 
 @gluon.jit
@@ -120,6 +119,10 @@ def ticket_at(ring: Ring, position: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def release(position: gl.tensor) -> None:
+    """Frees a slot, once a product that used its tile has ended.
+
+    Having issued loads from it is not enough: arriving doesn't wait for them, and the next tile can overtake them.
+    """
     barrier("arrive", _FIRST_SLOT_BARRIER + _slot(position), _SLOT_THREADS)
 
 
