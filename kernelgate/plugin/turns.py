@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import gc
+import math
 import os
 import tempfile
+import time
 import traceback
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -18,6 +20,7 @@ from kernelgate.plugin.context import CONTEXT
 _GIB = 2**30
 _LARGE = 2**27
 _REFERENCE_WORKSPACE = 3 * _GIB
+_POLL_SECONDS = 0.02
 _TURN = pytest.StashKey[contextlib.ExitStack]()
 
 
@@ -34,11 +37,33 @@ def bytes_needed(plan: Plan) -> float:
 
 
 @contextlib.contextmanager
-def _turn(device: torch.device) -> Iterator[None]:
-    """The lock is the machine's own, as the GPU is, and is freed even if its holder crashes."""
-    name = f"kernelgate-{os.getuid()}-{torch.cuda.get_device_properties(device).uuid}.lock"
-    with Path(tempfile.gettempdir(), name).open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+def holding(path: Path, wanted: int, capacity: int) -> Iterator[None]:
+    """Holds `wanted` of the `capacity` units that all processes share, or all of them. A crash frees them too.
+
+    Each unit is a locked byte of the file. The byte after them is the queue, so that nobody is overtaken for ever.
+    """
+    wanted = min(wanted, capacity)
+    with path.open("a") as file:
+
+        def take(start: int) -> bool:
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, wanted, start)
+                return True
+            return False
+
+        fcntl.lockf(file, fcntl.LOCK_EX, 1, capacity)
+        while not any(take(start) for start in range(capacity - wanted + 1)):
+            time.sleep(_POLL_SECONDS)
+        fcntl.lockf(file, fcntl.LOCK_UN, 1, capacity)
+        yield
+
+
+@contextlib.contextmanager
+def _turn(device: torch.device, needed: float) -> Iterator[None]:
+    """Large tests share half of the card, since their sizes are estimates. One that needs more runs alone."""
+    card = torch.cuda.get_device_properties(device)
+    path = Path(tempfile.gettempdir(), f"kernelgate-{os.getuid()}-{card.uuid}.lock")
+    with holding(path, math.ceil(needed / _GIB), max(1, card.total_memory // _GIB // 2)):
         torch.cuda.empty_cache()
         try:
             yield
@@ -58,7 +83,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     shares_a_gpu = context.on_gpu and PLAN in item.stash and not item.config.option.benchmark_only
     if shares_a_gpu and (needed := bytes_needed(item.stash[PLAN])):
         item.stash[_TURN] = contextlib.ExitStack()
-        item.stash[_TURN].enter_context(_turn(context.device))
+        item.stash[_TURN].enter_context(_turn(context.device, needed))
         require_memory(context.device, needed)
 
 

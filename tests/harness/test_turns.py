@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -20,3 +23,25 @@ def test_on_a_24_gb_card_a_large_case_takes_a_turn_or_is_skipped_with_its_size(c
     turns.require_memory(context.device, needs(context, "B4-Sq16384"))
     with pytest.raises(pytest.skip.Exception, match=r"needs about \d+\.\d GiB; 21\.0 of the GPU's 24\.0 are free"):
         turns.require_memory(context.device, needs(context, "B65-Sq8192"))
+
+
+FREE_UNITS = """
+import fcntl, sys
+with open(sys.argv[1], "a") as file:
+    for unit in range(12):
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, unit)
+            print(unit)
+        except OSError:
+            pass
+"""
+
+
+@pytest.mark.parametrize(("wanted", "left"), [(5, 7), (40, 0)])
+def test_a_turn_keeps_its_share_from_other_processes_until_it_ends(tmp_path, wanted, left):
+    def free():
+        return len(subprocess.check_output([sys.executable, "-c", FREE_UNITS, tmp_path / "lock"]).split())
+
+    with turns.holding(tmp_path / "lock", wanted, capacity=12):
+        assert free() == left
+    assert free() == 12
