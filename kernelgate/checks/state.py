@@ -1,4 +1,4 @@
-"""Nothing may be carried from one call to the next, and everything must be launched on the current stream."""
+"""Calls repeat their bits, carry nothing over to the next, and launch everything on the current stream."""
 
 import contextlib
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelgate import calling, compare, launches, locate
-from kernelgate.checks import check, each_probe
+from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Fault
 from kernelgate.spec import Case
 from kernelgate.trial import Call, Trial, explaining
@@ -28,6 +28,18 @@ def first_call(trial: Trial, case: Case) -> None:
         with explaining("in the second call"):
             return trial.assess(second, case.ordinary)
     _require_same(trial, kept, second.results, "differs between two calls with the same inputs")
+
+
+def large_cases(subject: Subject) -> list[Variant]:
+    return [Variant(case) for case in subject.cases(lambda case: case.gpu_only) if subject.impl.declared.repeatable]
+
+
+@check(large_cases)
+def same_bits(trial: Trial, case: Case) -> None:
+    """A race needs a busy GPU, and may spoil one row in a million, which a sampled reference would miss."""
+    args = trial.inputs(**case.params)
+    first, second = (trial.attempt(args, trial.gradients).results for _ in range(2))
+    _require_same(trial, first, second, "differs between two calls with the same inputs")
 
 
 @check(each_probe)

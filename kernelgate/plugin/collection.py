@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pytest
@@ -42,12 +42,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _plans(config: pytest.Config, kernel: str) -> Iterator[Plan]:
-    context, option = config.stash[CONTEXT], config.option
+def _subjects(context: Context, kernel: str) -> Iterator[Subject]:
     for number, dtype in enumerate(context.dtypes(kernel)):
         for impl in context.implementations.get(kernel, []):
-            subject = Subject(context.suite.specs[kernel], impl, dtype, first_dtype=number == 0)
-            yield from (Plan(subject, seed) for seed in range(option.seed, option.seed + option.seeds))
+            yield Subject(context.suite.specs[kernel], impl, dtype, first_dtype=number == 0)
+
+
+def _seeds(config: pytest.Config) -> range:
+    return range(config.option.seed, config.option.seed + config.option.seeds)
 
 
 def _can_run(subject: Subject, context: Context) -> bool:
@@ -74,10 +76,11 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     items = []
     for check in all_checks():
         plans = [
-            replace(plan, variant=variant)
-            for plan in _plans(config, spec.name)
-            if _applies(check, plan.subject, context)
-            for variant in check.variants(plan.subject)
+            Plan(subject, seed, variant)
+            for subject in _subjects(context, spec.name)
+            if _applies(check, subject, context)
+            for variant in check.variants(subject)
+            for seed in _seeds(config)
         ]
         items += add_test(collector, check.name, _test_function(check, context), plans, check.needs == "cuda")
     return items
@@ -124,11 +127,12 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     own_code, dtypes = node.get_closest_marker("own_code"), node.get_closest_marker("dtypes")
     plans = [
-        plan
-        for plan in (_plans(config, kernel) if kernel in config.stash[CONTEXT].implementations else [])
-        if _can_run(plan.subject, config.stash[CONTEXT])
-        and (plan.subject.impl.own if own_code else not plan.subject.impl.dispatcher)
-        and (dtypes is None or plan.subject.dtype in dtypes.args)
+        Plan(subject, seed)
+        for subject in _subjects(config.stash[CONTEXT], kernel)
+        if _can_run(subject, config.stash[CONTEXT])
+        and (subject.impl.own if own_code else not subject.impl.dispatcher)
+        and (dtypes is None or subject.dtype in dtypes.args)
+        for seed in _seeds(config)
     ]
     metafunc.parametrize("trial", plans, ids=[plan.id(config) for plan in plans], indirect=True)
 
