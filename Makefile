@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+# For example: make check PINS='torch==2.11.0 triton==3.6.0'
+PINS ?=
+BIN := $(VENV)/bin
+
+.PHONY: check test lint venv
+
+# Is every kernel right?
+check: venv
+	$(BIN)/pytest -n 4
+
+# Lint, types, the kernels, and the tests of the machinery.
+test: lint check
+	$(BIN)/pytest -n 4 tests/harness
+
+lint: venv
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy kernelgate
+
+venv: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kernelgate needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	touch $@
