@@ -38,11 +38,13 @@ Tiles: TypeAlias = TensorDescriptor | Strided
 def addresses(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor, end: tl.tensor):  # type: ignore[no-untyped-def]
     """A tile's pointers, and which of them lie inside the head dimension and before the token `end`."""
     size: tl.constexpr = tiles.base.dtype.element_ty.primitive_bitwidth // 8
-    tokens = token + tl.arange(0, tiles.tokens)[:, None]
+    tokens = tl.arange(0, tiles.tokens)[:, None]
     dims = tl.arange(0, tiles.padded_dim)[None, :]
-    start = tiles.base + (batch.to(tl.int64) * tiles.batch_bytes + head.to(tl.int64) * tiles.head_bytes) // size
-    inside = (tokens < end) & (dims < tiles.row_bytes // size)
-    return start + tokens.to(tl.int64) * (tiles.token_bytes // size) + dims, inside
+    start = batch.to(tl.int64) * tiles.batch_bytes + head.to(tl.int64) * tiles.head_bytes
+    start += tl.cast(token, tl.int64) * tiles.token_bytes
+    # The same for every tile, so a loop computes them once.
+    offsets = tokens.to(tl.int64) * (tiles.token_bytes // size) + dims
+    return tiles.base + start // size + offsets, (tokens < end - token) & (dims < tiles.row_bytes // size)
 
 
 @triton.jit

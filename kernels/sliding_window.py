@@ -4,104 +4,40 @@
 
     out_i = Σ_j softmax_j(scale q_i·k_j) v_j        Query head h uses key head ⌊h / (Hq/Hk)⌋.
 
-A narrow window is bound by memory. All the keys of a tile of queries then fit in one tile, so the kernel here needs
-neither a loop nor a running maximum. Wider windows, and the backward pass, use the banded kernels of `attention`.
+Narrow windows have a forward kernel of their own. Wider ones, and the backward pass, use those of `attention`.
 """
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels import attention_forward
-from kernelgate.kernels._helpers import aligned, choose, on_device_of, resolve_scale
+from kernelgate.kernels import attention_forward, sliding_window_narrow
+from kernelgate.kernels._helpers import aligned, on_device_of, resolve_scale
 from kernelgate.kernels.attention_backward import register_backward
-from kernelgate.kernels.attention_memory import Strided, addresses, strided
-from kernelgate.kernels.attention_tiles import (
-    Tiling,
-    blank_outputs,
-    check_qkv,
-    empty_outputs,
-    grid_over,
-    in_band,
-    positive_scale,
-    store_lse,
-)
+from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 _LONGEST = 2**31 - 1
 
 
-@triton.jit(do_not_specialize=["length", "heads", "group", "left", "right", "step"])
-def _attend_nearby(
-    q_tiles: "Strided",
-    k_tiles: "Strided",
-    v_tiles: "Strided",
-    out_tiles: "Strided",
-    lse_ptr: tl.tensor,
-    length: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    step: tl.tensor,
-    log2_scale: tl.tensor,
-) -> None:
-    """A program owns `step` queries of one head. Heads vary fastest, as they do in memory."""
-    head = tl.program_id(0) % heads
-    tiles = tl.cdiv(length, step)
-    batch = tl.program_id(0) // heads // tiles
-    query = tl.program_id(0) // heads % tiles * step
-    end = tl.minimum(query + step, length)
-    key = tl.maximum(query - left, 0)
-    keys_end = tl.minimum(end + right, length)
-    q = _stream(q_tiles, batch, query, head, end)
-    k = _stream(k_tiles, batch, key, head // group, keys_end)
-    v = _stream(v_tiles, batch, key, head // group, keys_end)
-
-    scores = tl.dot(q, k.T)
-    scores = tl.where(in_band(scores, query, key, -left, right, length), scores, float("-inf"))
-    peak = tl.max(scores, 1) * log2_scale
-    p = tl.exp2(scores * log2_scale - peak[:, None])
-    total = tl.sum(p, 1)
-    pointers, inside = addresses(out_tiles, batch, query, head, end)
-    tl.store(pointers, tl.dot(p.to(v.dtype), v) * (1 / total)[:, None], inside)
-    store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * length, query, end, peak, total)
-
-
-@triton.jit
-def _stream(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor, end: tl.tensor) -> tl.tensor:
-    pointers, inside = addresses(tiles, batch, token, head, end)
-    return tl.load(pointers, inside, 0.0)
-
-
-def _forward(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
-    _, length, heads, dim = q.shape
-    if left + right > 64 or dim > 128 or q.dtype == torch.float32:
-        return attention_forward.forward(q, k, v, left, right, scale)
-
-    rows, columns, warps, _ = choose([Tiling(32, 64, 2, 1) if left + right <= 40 else Tiling(64, 128, 4, 1)])
-    # Leaving a few rows idle costs less than a tile of keys twice as wide.
-    step = min(rows, columns - left - right)
-    q, log2_scale = positive_scale(q, scale)
-    out, lse = empty_outputs(q)
-    _attend_nearby[grid_over(q, step)](
-        *(strided(q, rows), strided(k, columns), strided(v, columns), strided(out, rows), lse),
-        *(length, heads, heads // k.shape[2], left, right, step, log2_scale),
-        num_warps=warps,
-    )
-    return out, lse
-
-
 @torch.library.custom_op("kernelgate::sliding_window", mutates_args=())
-def _sliding_window(q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float) -> tuple[Tensor, Tensor]:
+def _sliding_window(
+    q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float, keep_lse: bool
+) -> tuple[Tensor, Tensor]:
+    """(out, lse). Only a backward pass needs lse, so without `keep_lse` it is empty."""
     if not q.numel():
-        return blank_outputs(q)
+        return _kept(*blank_outputs(q), keep_lse)
     with on_device_of(q):
-        return _forward(aligned(q), aligned(k), aligned(v), left, right, scale)
+        q, k, v = aligned(q), aligned(k), aligned(v)
+        if sliding_window_narrow.fits(q, left, right):
+            return sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)
+        return _kept(*attention_forward.forward(q, k, v, left, right, scale), keep_lse)
 
 
-_sliding_window.register_fake(lambda q, *_: empty_outputs(q))
-register_backward(_sliding_window, lambda left, right, scale: (left, right, scale))
+def _kept(out: Tensor, lse: Tensor, keep_lse: bool) -> tuple[Tensor, Tensor]:
+    return out, lse if keep_lse else lse.new_empty(0)
+
+
+_sliding_window.register_fake(lambda q, k, v, left, right, scale, keep_lse: _kept(*empty_outputs(q), keep_lse))
+register_backward(_sliding_window, lambda left, right, scale, _: (left, right, scale))
 
 
 def _sides(window: int | tuple[int, int]) -> tuple[int, int]:
@@ -122,4 +58,5 @@ def sliding_window(
     check_qkv(q, k, v)
     if k.shape[1] != q.shape[1]:
         raise ValueError(f"k has {k.shape[1]} tokens, but q has {q.shape[1]}")
-    return _sliding_window(q, k, v, *_sides(window), resolve_scale(scale, q.shape[3]))[0]
+    training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return _sliding_window(q, k, v, *_sides(window), resolve_scale(scale, q.shape[3]), training)[0]

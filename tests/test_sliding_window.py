@@ -56,11 +56,11 @@ CASES = [
     # Round the edges of a tile.
     case(N=1, H=1, D=8, ordinary=False, dtypes=BF16),
     case(N=63, H=1, D=64),
-    case(N=60, H=2, D=64, ordinary=False, dtypes=BF16),
+    case(N=62, H=2, D=64, ordinary=False, dtypes=BF16),
     case(N=65, H=1, D=64),
     case(N=200, H=2, D=64, loose=True),
     case(N=67, H=6, Hk=2, D=56, window=(3, 20), scale=0.3, loose=True),
-    # The widest windows whose keys fit a small tile or a large one, and the narrowest that don't.
+    # The widest windows whose keys fit 96 or 128 columns, and the narrowest that don't.
     case(N=131, H=1, D=64, window=20, dtypes=BF16),
     case(N=131, H=1, D=64, window=(20, 21), dtypes=BF16),
     case(N=257, H=1, D=64, window=32, dtypes=HALVES),

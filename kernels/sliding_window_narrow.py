@@ -1,0 +1,117 @@
+"""The forward pass of a narrow sliding window, which is bound by memory.
+
+All the keys of a tile of queries fit on chip together, so the softmax needs no running maximum. They come in two
+tiles, a front and a back one, because tiles are powers of two and 64 + 32 keys cost a quarter less than 128. Programs
+are persistent, so that the next tiles load while this one is computed.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels.attention_memory import Strided, addresses, padded_dim, strided
+from kernelgate.kernels.attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
+
+_ROWS = 64
+
+
+@triton.jit
+def _load(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor, end: tl.tensor) -> tl.tensor:
+    pointers, inside = addresses(tiles, batch, token, head, end)
+    return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def _scores(
+    q: tl.tensor, k: tl.tensor, query: tl.tensor, key: tl.tensor, left: tl.tensor, right: tl.tensor, length: tl.tensor
+) -> tl.tensor:
+    scores = tl.dot(q, k.T)
+    return tl.where(in_band(scores, query, key, -left, right, length), scores, float("-inf"))
+
+
+@triton.jit(do_not_specialize=["items", "length", "heads", "group", "left", "right", "step", "keep_lse"])
+def _attend_nearby(
+    q_tiles: "Strided",
+    k_front_tiles: "Strided",
+    k_back_tiles: "Strided",
+    v_front_tiles: "Strided",
+    v_back_tiles: "Strided",
+    out_tiles: "Strided",
+    lse_ptr: tl.tensor,
+    items: tl.tensor,
+    length: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    step: tl.tensor,
+    keep_lse: tl.tensor,
+    log2_scale: tl.tensor,
+) -> None:
+    """An item is `step` queries of one head. Heads vary fastest, as they do in memory."""
+    tiles = tl.cdiv(length, step)
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+        head = item % heads
+        batch = item // heads // tiles
+        query = item // heads % tiles * step
+        end = tl.minimum(query + step, length)
+        key_head = head // group
+        front = tl.maximum(query - left, 0)
+        back = front + k_front_tiles.tokens
+        keys_end = tl.minimum(end + right, length)
+        q = _load(q_tiles, batch, query, head, end)
+        k_front = _load(k_front_tiles, batch, front, key_head, keys_end)
+        v_front = _load(v_front_tiles, batch, front, key_head, keys_end)
+        k_back = _load(k_back_tiles, batch, back, key_head, keys_end)
+        v_back = _load(v_back_tiles, batch, back, key_head, keys_end)
+
+        scores_front = _scores(q, k_front, query, front, left, right, length)
+        scores_back = _scores(q, k_back, query, back, left, right, length)
+        peak = tl.maximum(tl.max(scores_front, 1), tl.max(scores_back, 1)) * log2_scale
+        p_front = tl.exp2(scores_front * log2_scale - peak[:, None])
+        weighted = tl.dot(p_front.to(q.dtype), v_front)
+        p_back = tl.exp2(scores_back * log2_scale - peak[:, None])
+        weighted = tl.dot(p_back.to(q.dtype), v_back, weighted)
+        total = tl.sum(p_front, 1) + tl.sum(p_back, 1)
+
+        pointers, inside = addresses(out_tiles, batch, query, head, end)
+        tl.store(pointers, weighted * (1 / total)[:, None], inside)
+        if keep_lse:
+            store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * length, query, end, peak, total)
+
+
+def fits(q: Tensor, left: int, right: int) -> bool:
+    return left + right <= _ROWS and q.shape[3] <= 128 and q.dtype != torch.float32
+
+
+def _tiling(q: Tensor, reach: int) -> Tiling:
+    if reach > 40:
+        return choose([Tiling(_ROWS, 128, 4, 2)])
+    # Three stages of wide heads need Hopper's shared memory.
+    return choose([Tiling(_ROWS, 96, 4, 3 if padded_dim(q) <= 64 or gpu_of(q).capability == 90 else 2)])
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float, keep_lse: bool
+) -> tuple[Tensor, Tensor]:
+    """(out, lse) of aligned tensors that `fits` accepts and that aren't empty. lse is empty without `keep_lse`."""
+    batch, length, heads, _ = q.shape
+    rows, columns, warps, stages = _tiling(q, left + right)
+    # Leaving a few rows idle costs less than a wider tile of keys.
+    step = min(rows, columns - left - right)
+    (items,) = grid_over(q, step)
+    resident = gpu_of(q).multiprocessors * (2 if padded_dim(q) <= 64 else 1)
+    q, log2_scale = positive_scale(q, scale)
+    out = q.new_empty(q.shape)
+    lse = q.new_empty((batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
+    _attend_nearby[(min(items, resident),)](
+        strided(q, rows),
+        *(strided(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),
+        *(strided(out, rows), lse, items, length, heads, heads // k.shape[2], left, right, step, int(keep_lse)),
+        log2_scale,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return out, lse
