@@ -15,6 +15,8 @@ from kernelgate.errors import SetupError
 
 # A mutant hangs if it takes this many times the test's clean CPU time, and this many seconds more.
 _HANG_FACTOR, _HANG_SECONDS = 10, 3
+# Both judge a whole case, and the first watches its memory as well.
+_THOROUGHNESS = {"guarded_memory": 3, "strict": 2}
 
 Verdict = Literal["undecided", "killed", "survived", "invalid", "equivalent"]
 
@@ -116,21 +118,22 @@ class Hunt:
         return profile
 
     def _likeliest_first(self, tests: list[Test], fate: Fate) -> list[Test]:
-        """By cost for each kill to be expected. Many variants of one check tend to find the same faults."""
+        """By cost for each kill to be expected. Tests of one case tend to find the same faults, so cases take turns."""
         kills: Counter[str] = Counter()
         for other in list(self._fates.values()):
             kills[other.killer] += 10 if other.function == fate.function else 1
 
         def cost(test: Test) -> float:
-            seconds = 0.1 + self._profiles[test.id].seconds if test.id in self._profiles else 1.5 - test.probe
-            thorough = 1 + (test.check in ("strict", "guarded_memory")) * (2 + 5 * test.probe)
-            return seconds / thorough / (1 + kills[test.id] / 3)
+            seconds = self._profiles[test.id].seconds if test.id in self._profiles else 0.5
+            # A longer test has more tiles, and so finds more.
+            effort = math.sqrt(0.2 + seconds) / (1 + test.probe) / _THOROUGHNESS.get(test.check, 1)
+            return effort / (1 + math.log2(1 + kills[test.id]))
 
         alike: Counter[tuple[str, str]] = Counter()
         ranks = {}
         for test in sorted(tests, key=cost):
-            alike[test.kernel, test.check] += 1
-            ranks[test] = cost(test) * alike[test.kernel, test.check]
+            alike[test.kernel, test.case] += 1
+            ranks[test] = cost(test) * alike[test.kernel, test.case]
         return sorted(tests, key=lambda test: (test.id != fate.killer, ranks[test]))
 
     def _saved(self, mutant: Mutant, fate: Fate) -> Fate:

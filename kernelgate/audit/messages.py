@@ -18,8 +18,9 @@ class Test:
     id: str
     kernel: str
     check: str
-    dtype: str
-    probe: bool
+    case: str
+    """Its id, or for a kernel's own test the name of that."""
+    probe: bool = False
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from kernelgate.draw import stable_seed
 from kernelgate.plugin.collection import PLAN, Plan, dtype_name
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.records import Record
+from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
 _ERROR = pytest.StashKey[BaseException]()
@@ -81,9 +82,8 @@ def _checks(session: pytest.Session, context: Context) -> Iterator[tuple[Test, _
     for item in session.items:
         check, plan = getattr(item, "originalname", item.name).removeprefix("test_"), item.stash.get(PLAN, None)
         if (kernel := context.kernel_of(item.path)) and check not in LEFT_OUT and not item.get_closest_marker("gpu"):
-            dtype = dtype_name(plan.subject.dtype) if plan else ""
-            probe = bool(plan and plan.variant and plan.variant.case.probe)
-            yield Test(item.nodeid, kernel, check, dtype, probe), functools.partial(_run, item)
+            case = plan.variant.case if plan and plan.variant else Case(check)
+            yield Test(item.nodeid, kernel, check, case.id, case.probe), functools.partial(_run, item)
 
 
 def _run(item: pytest.Item) -> BaseException | None:
@@ -104,17 +104,16 @@ def _baselines(session: pytest.Session, context: Context) -> Iterator[tuple[Test
         if plans:
             _, regular = max(plans, key=lambda pair: baseline.regularity(pair[0].subject, pair[1]))
             for plan in (plan for plan, case in plans if case is regular):
-                dtype = dtype_name(plan.subject.dtype)
-                test = Test(f"{kernel} {plan.subject.impl.name}-{dtype}-{regular.id}", kernel, ALLCLOSE, dtype, False)
-                yield test, functools.partial(_run_baseline, plan, test, context)
+                test = Test(f"{kernel} {plan.id(session.config)}", kernel, ALLCLOSE, regular.id)
+                yield test, functools.partial(_run_baseline, plan, regular, context)
 
 
-def _run_baseline(plan: Plan, test: Test, context: Context) -> BaseException | None:
-    assert plan.variant is not None
-    subject, case, row = plan.subject, plan.variant.case, context.suite.rows(test.kernel)[test.dtype]
-    seed, record = stable_seed(test.kernel, case.id, plan.seed), Record(test.id, test.kernel, test.check)
+def _run_baseline(plan: Plan, case: Case, context: Context) -> BaseException | None:
+    subject, kernel = plan.subject, plan.subject.spec.name
+    row, seed = context.suite.rows(kernel)[dtype_name(subject.dtype)], stable_seed(kernel, case.id, plan.seed)
+    trial = Trial(subject.spec, subject.impl, subject.dtype, context.device, row, seed, Record("", kernel, ALLCLOSE))
     try:
-        baseline.allclose(Trial(subject.spec, subject.impl, subject.dtype, context.device, row, seed, record), case)
+        baseline.allclose(trial, case)
     except Exception as error:
         return error
     return None
