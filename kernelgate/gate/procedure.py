@@ -125,6 +125,8 @@ class Procedure:
             why = "base doesn't load" if old else "the kernel is new, so there is nothing to compare it with"
         elif not runs[HEAD].clears(kernel):
             why = "it didn't pass its checks"
+        elif not self._change.of_kernels:
+            why = "only the judge changed, so both sides have the same code"
         else:
             # Base's spec makes the inputs and base's stopwatch times both, wherever they can.
             rival = CROSSED if kernel in self._inventories[CROSSED] and runs[CROSSED].clears(kernel) else HEAD

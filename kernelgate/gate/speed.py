@@ -65,6 +65,7 @@ class Race:
         if not base.benchmarks and not head.benchmarks:
             yield Finding("not measured", self.kernel, "speed", "it has no benchmark")
         impls = [name for name in base.backends if name in head.backends]
+        differentiable = base.differentiable and head.differentiable
         for case in {**base.benchmarks, **head.benchmarks}:
             before, after = base.benchmarks.get(case), head.benchmarks.get(case)
             dtypes = [dtype for dtype in before.dtypes if dtype in after.dtypes] if before and after else []
@@ -76,7 +77,7 @@ class Race:
             else:
                 for problem in (Problem(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
                     # Back ends share the backward pass of the public function.
-                    yield from self._run(problem, problem.impl == impls[0] and base.differentiable)
+                    yield from self._run(problem, problem.impl == impls[0] and differentiable)
         on_each(self.sides, "bench:clear")
 
     def small_case_memory(self) -> Iterator[Finding]:

@@ -104,6 +104,19 @@ def test_a_harmless_change_passes_on_the_cpu_without_a_claim_about_speed(tmp_pat
     assert sorted(path.name for path in (tmp_path / "out").glob("*.log")) == ["base.log", "head.log"]
 
 
+def test_the_flag_accepts_a_new_skip_and_a_looser_row_and_shows_both(tmp_path):
+    repository = Repository.create(tmp_path / "user", "double")
+    repository.write("tests/test_double_more.py", "import pytest\n\ndef test_own(trial):\n    assert trial.dtype\n")
+    repository.commit()
+    repository.edit("tests/test_double_more.py", "assert trial.dtype", "pytest.skip('flaky')")
+    repository.edit("tolerances.toml", "rms = 0.6", "rms = 0.7")
+    done, report = gate(repository.root, tmp_path / "out", "--base=HEAD", "--device=cpu", "--accept-judge-changes")
+    assert done.returncode == 0
+    accepted = [summary for *_, summary in found(report, "double", "accepted")]
+    assert accepted == ["strict.rms was loosened from 0.6 to 0.7", "newly skipped: flaky"]
+    assert [topic for topic, *_ in found(report, "double", "passed")] == ["checks", "base's checks"]
+
+
 def test_a_change_to_documents_passes_without_a_gpu_and_ignores_earlier_reports(tmp_path):
     repository = Repository.create(tmp_path, "double")
     repository.write("README.md", "Words.\n")
