@@ -4,7 +4,7 @@
     threshold = λ q̄·μ + tau·√(λ²·max(var, 0) + 10⁻⁶)        λ = scale·log₂e
 
 μ and C are the population mean and covariance of a head's rows of kc, as rounded. var is Σ_d q̄_d² C_dd for `"diag"`,
-and q̄ᵀC q̄ for `"exact"`. The device code is in `sol_prepare_blocks` and `sol_prepare_thresholds`.
+and q̄ᵀC q̄ for `"exact"`. The device code is in `sol_prepare_blocks`, `_statistics` and `_thresholds`.
 """
 
 import torch
