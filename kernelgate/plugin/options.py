@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Generator
 from pathlib import Path
 
 import pytest
@@ -41,14 +42,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--hang-timeout", type=_count, default=300, metavar="SECONDS", help="fail a test after this (default: 300)")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_cmdline_main(config: pytest.Config) -> None:
-    """Puts the tests in a worker even without -n, since a process can't outlive its own crash."""
-    option = config.option
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    """A wrapper, so that it comes before xdist's, in whatever order the plugins were loaded."""
     # A timing in passing would mean nothing.
-    option.benchmark_skip = not option.benchmark_only
-    if is_worker(config):
-        return
+    config.option.benchmark_skip = not config.option.benchmark_only
+    if not is_worker(config):
+        _use_workers(config.option)
+    return (yield)
+
+
+def _use_workers(option: argparse.Namespace) -> None:
+    """Even without -n, since a process can't outlive its own crash."""
     in_this_process = option.benchmark_only or option.usepdb or option.trace or option.capture == "no"
     if option.numprocesses is None and not option.tx and not in_this_process:
         option.numprocesses = 1
