@@ -2,14 +2,15 @@
 
 With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ), and with ρ and t from `Rounding`:
 
-    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²      S² = ds²A + t²      (t² where visible)
+    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²      S² = c² ds²A + max(c², 1) t²
     M_o²  = o² + P² v²           E = Σ g² M_o²     M_lse² = lse² + Σ p L²
-    M_dq² = dq² + c² [S² k² + (E + δ²)(p k)²]
-    M_dk² = dk² + c² [(S² + p²E)ᵀ q² + ((p δ)ᵀ q)²]
+    M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
+    M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)²
     M_dv² = dv² + P²ᵀ g²
 
 L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
-output. Values keep the precision of the inputs; squares are float64, since they underflow in float32.
+output. The underflow t counts on visible entries only, and ds may be scaled before or after it is rounded. Values
+keep the precision of the inputs; squares are float64, since they underflow in float32.
 """
 
 import dataclasses
@@ -88,10 +89,11 @@ class _Problem:
             dv[keys] += p.mT @ g
 
             _, growth, underflow = self._losses(block)
-            p_rounded, ds_rounded = _squared(p) * growth + underflow, _squared(ds) * growth + underflow
+            p_rounded = _squared(p) * growth + underflow
+            ds_rounded = c**2 * _squared(ds) * growth + max(c**2, 1) * underflow
             inherited = (_squared(g) * (_squared(out) + p_rounded @ _squared(v))).sum(-1, keepdim=True)
-            dq_rounded[rows] = c**2 * (ds_rounded @ _squared(k) + (inherited + _squared(delta)) * _squared(p @ k))
-            dk_rounded[keys] += c**2 * ((ds_rounded + _squared(p) * inherited).mT @ _squared(q))
+            dq_rounded[rows] = ds_rounded @ _squared(k) + c**2 * (inherited + _squared(delta)) * _squared(p @ k)
+            dk_rounded[keys] += (ds_rounded + c**2 * _squared(p) * inherited).mT @ _squared(q)
             dk_shift[keys] += c * (p.mT @ (delta * q))
             dv_rounded[keys] += p_rounded.mT @ _squared(g)
         dk_rounded += _squared(dk_shift)

@@ -102,7 +102,7 @@ CASES = [
     case(B=65, Sq=8192, Sk=200, H=32, Hk=8, D=128, gpu_only=True, dtypes=BF16),
 ]
 
-# The compiled reference stores every score, which fits in memory only at the first shape.
+# The compiled reference stores every score and is tuned anew for each shape, so it is timed only at the first.
 FUSED = ("fa2", "fa3", "cudnn")
 BENCHMARKS = [
     headline(4096, lse=False),
@@ -208,3 +208,18 @@ def test_the_default_backend_is_warp_specialised_on_hopper(trial):
     hopper = torch.cuda.get_device_capability(trial.device) == (9, 0)
     args = trial.inputs(Sq=1000, H=4, D=64, lse=False)
     assert torch.equal(attention(**args), attention(**args, backend="triton_ws" if hopper else "triton"))
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.float16)
+def test_a_backward_pass_may_scale_ds_before_rounding_it(trial):
+    """That order underflows sooner, which shows in the gradient of a key that no query cares for."""
+    args = trial.inputs(Sq=257, Sk=63, H=1, D=64)
+    args["q"][..., 0] = 8
+    args["k"][:, 0, :, 0] = -10
+    grad = trial.draw.normal(*args["q"].shape)
+    q, k, v, g = (tensor[0, :, 0].double() for tensor in (args["q"], args["k"], args["v"], grad))
+    p = (q @ k.T / 8).softmax(1)
+    ds = p * (g @ v.T - (g * (p @ v)).sum(1, keepdim=True))
+    dk = ((ds / 8).half().double().T @ q).half()
+    trial.judge({"dk": dk[None, :, None]}, trial.expect(args, {}, {"out": grad}))

@@ -87,7 +87,7 @@ CASES = [
     case(B=65, N=8192, H=64, Hk=2, D=64, gpu_only=True, dtypes=BF16),
 ]
 
-# The compiled reference stores every score, which fits in memory only at the first shape.
+# The compiled reference stores every score and is tuned anew for each shape, so it is timed only at the first.
 BENCHMARKS = [
     case(N=1836, H=48, D=64),
     case(N=21_964, H=48, D=64, rivals=("fa2", "flex")),
@@ -144,3 +144,12 @@ def test_a_zero_query_gives_the_mean_of_its_window(trial, length, window):
 def test_a_wide_window_equals_dense_attention(trial, length, causal):
     args = trial.inputs(N=length, H=2, Hk=1, D=64, window=(length - 1, 0 if causal else length - 1))
     judge_against(trial, args, {"out": dense.attention(*(args[name].double() for name in "qkv"), causal=causal)})
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("window", [17, 70])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_inference_gives_the_same_bits_as_training(trial, window):
+    args = trial.inputs(B=2, N=67, H=2, D=64, window=window)
+    results = trial.run(args)
+    assert torch.equal(results["out"], trial.run(args, trial.gradients(results))["out"])
