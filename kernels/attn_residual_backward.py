@@ -156,8 +156,8 @@ def _walk_configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
     if dtype == torch.float32:
         return [Config(warps=4, width=16)]
     if tiling.size > 8:
-        return [Config(warps=4, width=1024 // tiling.size)]
-    return [Config(warps=1, width=64) if tiling.dim < 1024 else Config(warps=4, width=128)]
+        return [Config(warps=4, width=1024 // tiling.size, stages=3)]
+    return [Config(warps=1, width=64) if tiling.dim < 1024 else Config(warps=2, width=128)]
 
 
 def _product_configs(dtype: torch.dtype) -> list[ProductConfig]:

@@ -85,9 +85,13 @@ def _configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
     if tiling.size > 8:
         return [Config(warps=4, width=64, stages=3)]
     if tiling.dim > 2048:
-        return [Config(warps=4, width=128)]
-    warps = max(2, triton.next_power_of_2(triton.cdiv(tiling.dim, 256)))
-    return [Config(warps, width=128, stages=3, residents=12 // warps)]
+        return [Config(warps=4, width=128, stages=3)]
+    # A resident program's warps cover D with 256 channels each.
+    if tiling.dim > 1024:
+        return [Config(warps=8, width=128, residents=2, registers=128)]
+    if tiling.dim > 512:
+        return [Config(warps=4, width=128, stages=3, residents=3)]
+    return [Config(warps=2, width=128, stages=3, residents=6)]
 
 
 def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, eps: float) -> None:
