@@ -42,7 +42,7 @@ REQUIRED = [
 AWKWARD = [
     case(N=5, B=2, T=3, D=408, S=4, eps=COARSE_EPS, probe=True),
     # The audit scores `allclose` on this one.
-    case("regular-", N=8, B=2, T=2, D=256, S=8, dtypes=BF16),
+    case("regular-", N=8, B=2, T=2, D=256, S=8, dtypes=(*BF16, torch.float16)),
     case(N=1, T=1, D=1, S=1, dtypes=BF16),
     # Rows that are no whole number of vectors.
     case(N=3, T=9, D=63, S=7, dtypes=BF16),
