@@ -68,8 +68,10 @@ def _terms(
     a = _dot(g, u - o)
     delta = alpha * beta * a
     g2, a2 = g.double().square(), a.double().square()
-    # δ's own float32 error, which ∂lse shows in full. Autograd's slope is α(1 − α), with the same error as above.
-    noise2 = (slope2 * logit2 + alpha2 * alpha2) * a2 + slope2 * _dot(g2, u2 + o2)
+    # δ's own float32 error, which ∂lse shows in full. Autograd takes a sigmoid's slope as y(1 − y), which cancels when
+    # y is near 1. y may be α or β, and the slope may multiply g·u and g·o apart.
+    sides2 = _dot(g, u).double().square() + _dot(g, o).double().square()
+    noise2 = (slope2 * logit2 + alpha2.square() + beta2.square()) * sides2 + slope2 * _dot(g2, u2 + o2)
     delta2 = slope2 * a2 + rho2 * noise2 + floor2
     du = alpha * g + delta * r * (w - z * r * u / len(w))
     yield Term("dpartial", du, of_u2 * g2 + delta2 * r2 * (w2 + z2 * r2 * u2 / len(w) ** 2))
