@@ -6,10 +6,12 @@ arguments and loop variables as Python numbers. This is the only module that tou
 """
 
 import ast
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import triton
@@ -42,6 +44,24 @@ def install() -> None:
             f"the interpreter of Triton {triton.__version__} fails kernelgate's self-test, so CPU results would "
             f"mean nothing: {'; '.join(problems)}. Use a GPU, or a Triton that the README lists"
         )
+
+
+@contextlib.contextmanager
+def last_programs(count: int) -> Iterator[None]:
+    """Each launch runs only so many programs along its first axis, from the end. They see the whole grid."""
+    builder, run = stock.interpreter_builder, stock.InterpretedFunction.run
+    set_size, set_place = builder.set_grid_dim, builder.set_grid_idx
+
+    def run_last(function: Any, *args: Any, grid: tuple[int, ...], **kwargs: Any) -> Any:
+        skipped = max(0, grid[0] - count)
+        with (
+            mock.patch.object(builder, "set_grid_dim", lambda x, y, z: set_size(skipped + x, y, z)),
+            mock.patch.object(builder, "set_grid_idx", lambda x, y, z: set_place(skipped + x, y, z)),
+        ):
+            return run(function, *args, grid=(grid[0] - skipped, *grid[1:]), **kwargs)
+
+    with mock.patch.object(stock.InterpretedFunction, "run", run_last):
+        yield
 
 
 def _replace(owner: Any, *names: str) -> Callable[[Original], None]:

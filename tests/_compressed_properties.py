@@ -10,6 +10,7 @@ import torch
 from kernelgate.memory import watched
 
 from ._compressed import packed
+from ._far_end import assert_last_copy_is_right
 
 INT32_MAX = 2**31 - 1
 TWO_SEQUENCES = packed([30, 45], 4, 2, keys=[14, 21])
@@ -107,3 +108,16 @@ class PackedSequences:
         args = trial.inputs(**TWO_SEQUENCES)
         cu_q, cu_k = torch.stack([args["cu_seqlens_q"], args["cu_seqlens_k"]], dim=1).unbind(dim=1)
         assert_equal(trial.run(args | {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k}), trial.run(args))
+
+    @pytest.mark.own_code
+    @pytest.mark.dtypes(torch.bfloat16)
+    def test_keys_that_end_before_they_start_are_never_seen(self, trial):
+        # In 32 bits, end − start would wrap round to a large count.
+        args = trial.inputs(**TWO_SEQUENCES, cu_seqlens_k=trial.draw.int32([0, 14, -INT32_MAX - 1]))
+        assert (trial.run(args)[self.output][:, 30:] == self.hidden).all()
+
+    @pytest.mark.own_code
+    @pytest.mark.dtypes(torch.bfloat16)
+    def test_rows_beyond_int32_are_reached(self, trial):
+        args = trial.inputs(**packed([33], 8, 8, heads=(1, 1), dim=8))
+        assert_last_copy_is_right(trial, args, copies=2**26, axes=["head", "key_head"])

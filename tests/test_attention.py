@@ -25,6 +25,7 @@ from ._banded import (
     judge_against,
     mean_of_visible,
 )
+from ._far_end import assert_last_copy_is_right
 from .peers.attention import PEERS
 
 
@@ -223,3 +224,9 @@ def test_a_backward_pass_may_scale_ds_before_rounding_it(trial):
     ds = p * (g @ v.T - (g * (p @ v)).sum(1, keepdim=True))
     dk = ((ds / 8).half().double().T @ q).half()
     trial.judge({"dk": dk[None, :, None]}, trial.expect(args, {}, {"out": grad}))
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_rows_beyond_int32_are_reached(trial):
+    assert_last_copy_is_right(trial, trial.inputs(Sq=33, Sk=35, H=1, D=8), copies=2**26, axes=["batch"])

@@ -163,3 +163,10 @@ def test_gradients_survive_coefficients_beyond_float16(trial):
     # δ·r is about 10⁵ here, and small queries and values bring the gradients back into range.
     args = trial.inputs(N=3, T=4, D=64, S=2, std=2**-10, gain=2**-6)
     trial.assess(trial.attempt(args, lambda results: {"lse": 300 * trial.gradients(results)["lse"]}))
+
+
+@pytest.mark.dtypes(torch.float16)
+def test_gradients_survive_coefficients_far_below_float16(trial):
+    # δ is about 10⁻¹⁰ here, and r and large queries bring the gradients back into range.
+    args = trial.inputs(N=3, T=4, D=64, S=2, std=2**-22, gain=16, eps=0.0)
+    trial.assess(trial.attempt(args, lambda results: {"out": 2**-14 * trial.gradients(results)["out"]}))

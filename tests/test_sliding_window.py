@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from kernelgate import launches
+from kernelgate.kernels._helpers import Gpu
 from kernelgate.kernels.sliding_window import sliding_window
 from kernelgate.references import attention as dense
 from kernelgate.references import sliding_window as references
@@ -22,6 +24,7 @@ from ._banded import (
     judge_against,
     mean_of_visible,
 )
+from ._far_end import assert_last_copy_is_right
 from .peers.sliding_window import PEERS
 
 
@@ -153,3 +156,11 @@ def test_inference_gives_the_same_bits_as_training(trial, window):
     args = trial.inputs(B=2, N=67, H=2, D=64, window=window)
     results = trial.run(args)
     assert torch.equal(results["out"], trial.run(args, trial.gradients(results))["out"])
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_rows_beyond_int32_are_reached(trial):
+    # So many multiprocessors that the persistent loop takes one turn.
+    with launches.forcing(0, Gpu(capability=90, multiprocessors=2**25)):
+        assert_last_copy_is_right(trial, trial.inputs(N=33, H=1, D=32), copies=2**26, axes=["batch"])

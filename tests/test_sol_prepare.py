@@ -9,9 +9,12 @@ import torch
 from kernelgate import compare
 from kernelgate.expected import Rounding
 from kernelgate.kernels.sol_prepare import sol_prepare
+from kernelgate.kernels.sol_prepare_statistics import statistics_of
 from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 from kernelgate.references import sol_prepare as references
 from kernelgate.spec import Case, Input, Invalid, Output, Spec
+
+from ._far_end import assert_last_copy_is_right, at_far_end
 
 BF16 = (torch.bfloat16,)
 MODES = ("diag", "exact")
@@ -141,12 +144,30 @@ def test_a_threshold_is_judged_by_the_kc_that_came_with_it(trial, thresh_type):
 
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
-@pytest.mark.parametrize("thresh_type", MODES)
-def test_thresholds_of_more_blocks_than_any_tile_holds(trial, thresh_type):
+@pytest.mark.parametrize(("thresh_type", "blocks"), [("diag", 577), ("exact", 577), ("exact", 513)])
+def test_thresholds_of_more_blocks_than_any_tile_holds(trial, thresh_type, blocks):
     # Starts from the summaries: the interpreter would take too long over the tokens behind them.
-    q_mean, kc = trial.draw.normal(2, 577, 2, 24).float(), trial.draw.normal(2, 577, 2, 24, mean=1.0)
-    threshold = q_mean.new_full((2, 577, 2), math.nan)
+    q_mean, kc = trial.draw.normal(2, blocks, 2, 24).float(), trial.draw.normal(2, blocks, 2, 24, mean=1.0)
+    threshold = q_mean.new_full((2, blocks, 2), math.nan)
     write_thresholds(q_mean, kc, threshold, tau=1.0, log2_scale=1.0, exact=thresh_type == "exact")
     q = q_mean.double().repeat_interleave(64, dim=1)
     expected = references.threshold(q, kc, scale=math.log(2), thresh_type=thresh_type)
     trial.judge({"threshold": threshold}, {"threshold": expected}, ordinary=True)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_summaries_beyond_int32_are_reached(trial):
+    args = trial.inputs(**sized(1, 130, 3, 8, thresh_type="exact"))
+    assert_last_copy_is_right(trial, args, copies=2**28, axes=["batch"], programs=3)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_blocks_of_one_head_may_span_more_than_int32(trial):
+    alone = trial.draw.normal(1, 3, 1, 8)
+    with at_far_end(trial):
+        kc = alone.new_empty((1, 3, 2**27, 8))
+        kc[:, :, -1:].copy_(alone)
+        found, expected = (statistics_of(summaries, correlations=True) for summaries in (kc, alone))
+    torch.testing.assert_close([part[-1:] for part in found], list(expected), rtol=0, atol=0)
