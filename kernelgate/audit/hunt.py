@@ -17,6 +17,8 @@ from kernelgate.errors import SetupError
 _HANG_FACTOR, _HANG_SECONDS = 10, 3
 # Both judge a whole case, and the first watches its memory as well.
 _THOROUGHNESS = {"guarded_memory": 3, "strict": 2}
+# Faults that only few tests can see, and words in the ids of those.
+_SPECIALISTS = {"precision": ("float32",), "upcast": ("huge_offsets", "int32")}
 
 Verdict = Literal["undecided", "killed", "survived", "invalid", "equivalent"]
 
@@ -34,6 +36,8 @@ class Fate:
     """Whether `allclose` kills it, once that is known."""
     passed: list[str] = field(default_factory=list)
     """The tests that it has passed, while it isn't killed."""
+    passed_earlier: list[str] = field(default_factory=list)
+    """The same from before the sources changed, which makes them unlikely killers."""
 
 
 @dataclass
@@ -59,13 +63,16 @@ class Hunt:
         """What is known of it, for the sources as they are now."""
         fingerprint = "".join(self._fingerprints[kernel] for kernel in self._users[mutant.file])
         known = self._fates.get(mutant.name.id, Fate(mutant.name.function))
-        return known if known.fingerprint == fingerprint else Fate(known.function, fingerprint, killer=known.killer)
+        if known.fingerprint == fingerprint:
+            return known
+        earlier = sorted({*known.passed, *known.passed_earlier})
+        return Fate(known.function, fingerprint, killer=known.killer, passed_earlier=earlier)
 
     def pursue(self, worker: Worker, mutant: Mutant, patience: float = math.inf) -> Fate:
         """Leaves it undecided after `patience` CPU-seconds of tests."""
         fate, spent = self.fate(mutant), 0.0
         tests = [test for test in worker.tests if test.kernel in self._users[mutant.file]]
-        for test in self._likeliest_first([test for test in tests if test.check != ALLCLOSE], fate):
+        for test in self._likeliest_first([test for test in tests if test.check != ALLCLOSE], mutant.kind, fate):
             profile = self._profile(worker, test)
             if profile.complaint:
                 raise SetupError(f"the suite must pass before it is audited, but {test.id} fails:\n{profile.complaint}")
@@ -117,8 +124,8 @@ class Hunt:
         self._journal.write("profiles", test.id, dataclasses.asdict(profile))
         return profile
 
-    def _likeliest_first(self, tests: list[Test], fate: Fate) -> list[Test]:
-        """By cost for each kill to be expected. Tests of one case tend to find the same faults, so cases take turns."""
+    def _likeliest_first(self, tests: list[Test], kind: str, fate: Fate) -> list[Test]:
+        """By cost for each kill to be expected. Tests of one case, or of one check, tend to find the same faults."""
         kills: Counter[str] = Counter()
         for other in list(self._fates.values()):
             kills[other.killer] += 10 if other.function == fate.function else 1
@@ -129,12 +136,16 @@ class Hunt:
             effort = math.sqrt(0.2 + seconds) / (1 + test.probe) / _THOROUGHNESS.get(test.check, 1)
             return effort / (1 + math.log2(1 + kills[test.id]))
 
-        alike: Counter[tuple[str, str]] = Counter()
+        cases: Counter[tuple[str, str]] = Counter()
+        checks: Counter[tuple[str, str]] = Counter()
         ranks = {}
         for test in sorted(tests, key=cost):
-            alike[test.kernel, test.case] += 1
-            ranks[test] = cost(test) * alike[test.kernel, test.case]
-        return sorted(tests, key=lambda test: (test.id != fate.killer, ranks[test]))
+            cases[test.kernel, test.case] += 1
+            checks[test.kernel, test.check] += 1
+            specialist = any(word in test.id for word in _SPECIALISTS.get(kind, ()))
+            rank = cost(test) * math.sqrt(cases[test.kernel, test.case] * checks[test.kernel, test.check])
+            ranks[test] = (test.id != fate.killer, test.id in fate.passed_earlier, not specialist, rank)
+        return sorted(tests, key=ranks.__getitem__)
 
     def _saved(self, mutant: Mutant, fate: Fate) -> Fate:
         self._fates[mutant.name.id] = fate
