@@ -165,8 +165,13 @@ def test_gradients_survive_coefficients_beyond_float16(trial):
     trial.assess(trial.attempt(args, lambda results: {"lse": 300 * trial.gradients(results)["lse"]}))
 
 
+@pytest.mark.own_code
 @pytest.mark.dtypes(torch.float16)
-def test_gradients_survive_coefficients_far_below_float16(trial):
-    # δ is about 10⁻¹⁰ here, and r and large queries bring the gradients back into range.
-    args = trial.inputs(N=3, T=4, D=64, S=2, std=2**-22, gain=16, eps=0.0)
-    trial.assess(trial.attempt(args, lambda results: {"out": 2**-14 * trial.gradients(results)["out"]}))
+def test_coefficients_far_below_float16_lose_no_bit(trial):
+    # δ is about 10⁻⁹ in the second call, and r brings ∂values back into range.
+    args = trial.inputs(N=3, T=4, D=64, S=2, std=2**-20, eps=0.0)
+    grad = trial.gradients(trial.run(args))["lse"]
+    large, small = (trial.run(args, {"lse": grad * scale})["dvalues"].float() for scale in (2**-10, 2**-30))
+    normal = small.abs() > torch.finfo(torch.float16).smallest_normal
+    assert normal.any()
+    assert torch.equal(small[normal], large[normal] * 2**-20)
