@@ -59,6 +59,10 @@ def activate(kind: str, worker: int = 0) -> torch.device:
         interpreter.install()
         return torch.device("cpu")
     os.environ.pop("TRITON_INTERPRET", None)
+    import triton
+
+    # Otherwise Inductor points this elsewhere when it first runs, and every kernel is compiled a second time.
+    os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     device = torch.device("cuda", worker % torch.cuda.device_count())
     try:
         torch.cuda.set_device(device)

@@ -1,5 +1,6 @@
 """What a user gets for a wrong option or an unfit machine."""
 
+import os
 import re
 
 import pytest
@@ -60,12 +61,13 @@ def test_a_broken_gpu_never_falls_back_on_the_cpu(monkeypatch, option, variable,
             devices.choose(option)
 
 
-def test_workers_spread_over_the_visible_gpus(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_workers_spread_over_the_visible_gpus_and_keep_to_one_cache(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"TRITON_INTERPRET": "1"})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
     assert [devices.activate("cuda", worker).index for worker in range(5)] == [0, 1, 2, 0, 1]
+    assert list(os.environ) == ["TRITON_CACHE_DIR"]
 
 
 @pytest.mark.parametrize(
