@@ -5,12 +5,13 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
     L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²      S² = c² ds²A + max(c², 1) t²
     M_o²  = o² + P² v²           E = Σ g² M_o²     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
-    M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)²
-    M_dv² = dv² + P²ᵀ g²
+    M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
+    M_dv² = dv² + P²ᵀ g² + Σ_h dv_h²
 
 L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
-output. The underflow t counts on visible entries only, and ds may be scaled before or after it is rounded. Values
-keep the precision of the inputs; squares are float64, since they underflow in float32.
+output. The underflow t counts on visible entries only, and ds may be scaled before or after it is rounded. Where
+query heads share a key head, each one's part dk_h or dv_h may be rounded before they are added, as FlashAttention-2 and
+cuDNN do. Values keep the precision of the inputs; squares are float64, since they underflow in float32.
 """
 
 import dataclasses
@@ -76,8 +77,10 @@ class _Problem:
 
     def gradients(self, grad_out: Tensor) -> dict[str, Expected]:
         c, folded_g = self._scale, fold(grad_out, self._like_k.shape[2])
-        dq, dk, dv, dk_shift = (torch.zeros_like(tensor) for tensor in (self._q, self._k, self._v, self._k))
-        dq_rounded, dk_rounded, dv_rounded = (torch.zeros_like(tensor, dtype=torch.float64) for tensor in (dq, dk, dv))
+        dq, dk_shift = torch.zeros_like(self._q), torch.zeros_like(self._k)
+        dq_rounded, dk_rounded, dv_rounded = (torch.zeros_like(x, dtype=torch.float64) for x in (dq, self._k, self._v))
+        group = self._like_q.shape[2] // self._like_k.shape[2]
+        dk_parts, dv_parts = self._k.new_zeros(2, group, *self._k.shape)
         for block in blocks(self._q, self._k, self._positions, self._band, c):
             rows, keys, p = block.rows, block.keys, block.p
             q, g, k, v = self._q[rows], folded_g[rows], self._k[keys], self._v[keys]
@@ -85,8 +88,10 @@ class _Problem:
             delta = (g * out).sum(-1, keepdim=True)
             ds = p * (g @ v.mT - delta)
             dq[rows] = c * (ds @ k)
-            dk[keys] += c * (ds.mT @ q)
-            dv[keys] += p.mT @ g
+            for head in range(group):
+                own = slice((head - rows[1].start) % group, None, group)
+                dk_parts[head][keys] += c * (ds[:, own].mT @ q[:, own])
+                dv_parts[head][keys] += p[:, own].mT @ g[:, own]
 
             _, growth, underflow = self._losses(block)
             p_rounded = _squared(p) * growth + underflow
@@ -97,9 +102,13 @@ class _Problem:
             dk_shift[keys] += c * (p.mT @ (delta * q))
             dv_rounded[keys] += p_rounded.mT @ _squared(g)
         dk_rounded += _squared(dk_shift)
+        dk, dv = dk_parts.sum(0), dv_parts.sum(0)
+        if group > 1:
+            dk_rounded += _squared(dk_parts).sum(0)
+            dv_rounded += _squared(dv_parts).sum(0)
 
         like_q, like_k = self._like_q, self._like_k
-        readers = min(like_q.shape[1], self._band.width) * like_q.shape[2] // like_k.shape[2]
+        readers = min(like_q.shape[1], self._band.width) * group
         return {
             "dq": _with_magnitude(unfold(dq, like_q), unfold(dq_rounded, like_q), self._rounding.terms),
             "dk": _with_magnitude(unfold(dk, like_k), unfold(dk_rounded, like_k), readers),

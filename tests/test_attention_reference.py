@@ -44,6 +44,15 @@ def test_two_equally_weighted_values_that_cancel_keep_their_magnitude():
     assert_close(out.magnitude, torch.full_like(q, (1.5**2 + 1.5**2) ** 0.5))
 
 
+def test_two_heads_whose_gradients_cancel_may_each_be_rounded():
+    q, k = torch.zeros(1, 4, 2, 8), torch.zeros(1, 1, 1, 8)
+    grad = torch.tensor([1.0, -1.0]).view(1, 1, 2, 1).repeat(1, 4, 1, 8)
+    dv = ask(references, {"q": q, "k": k, "v": k}, grad)["dv"]
+    assert (dv.value == 0).all()
+    # Eight weights of 1, and two parts of 4.
+    assert_close(dv.magnitude, torch.full_like(k, (8 + 2 * 4**2) ** 0.5))
+
+
 def test_the_size_of_a_block_changes_no_value_or_magnitude(monkeypatch):
     tensors, grad = draw_problem(41, 29)
     whole = ask(references, tensors | {"causal": True}, grad)
