@@ -51,7 +51,7 @@ def at_far_end(trial, programs=1):
         yield
 
 
-def assert_last_copy_is_right(trial, args, copies, axes, programs=1):
+def assert_last_copy_is_right(trial, args, copies, axes, programs=1, backward=True):
     """`axes` name the axis of size 1 that is repeated. `programs` is the most that a launch spends on one copy."""
 
     def repeated(tensors, declared):
@@ -59,7 +59,7 @@ def assert_last_copy_is_right(trial, args, copies, axes, programs=1):
         return {name: value.expand(sizes[name]) if name in sizes else value for name, value in tensors.items()}
 
     with at_far_end(trial, programs):
-        alone = trial.attempt(args, trial.gradients)
+        alone = trial.attempt(args, trial.gradients if backward else None)
         many, grads = repeated(args, trial.spec.inputs), repeated(alone.grads, trial.spec.outputs)
         results = calling.call_with_gradients(trial.spec, trial.impl.function, many, grads)
     trial.assess(alone)

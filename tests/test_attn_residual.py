@@ -9,6 +9,7 @@ from kernelgate.kernels.attn_residual import attn_residual
 from kernelgate.references import attn_residual as references
 from kernelgate.spec import Input, Invalid, Output, Spec, Work
 
+from ._far_end import assert_last_copy_is_right
 from ._residual import BF16, COARSE_EPS, INVALID_EPS, case, draw_queries, judge_against, widen, with_eps
 from .peers.attn_residual import PEERS
 
@@ -175,3 +176,10 @@ def test_coefficients_far_below_float16_lose_no_bit(trial):
     normal = small.abs() > torch.finfo(torch.float16).smallest_normal
     assert normal.any()
     assert torch.equal(small[normal], large[normal] * 2**-20)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_rows_beyond_int32_are_reached(trial):
+    # Forward only, since the backward pass sums over all the copies.
+    assert_last_copy_is_right(trial, trial.inputs(N=3, T=1, D=8, S=10), copies=2**28, axes=["batch"], backward=False)

@@ -10,6 +10,7 @@ from kernelgate.references import attn_residual as phase_1
 from kernelgate.references import attn_residual_merge as references
 from kernelgate.spec import Input, Invalid, Output, Spec
 
+from ._far_end import assert_last_copy_is_right
 from ._residual import BF16, COARSE_EPS, INVALID_EPS, case, draw_queries, judge_against, widen, with_eps
 
 ROWS = ("batch", "token", "channel")
@@ -112,3 +113,10 @@ def test_after_no_blocks_the_gradient_passes_straight_through(trial):
     call = trial.verify(args | {"out": torch.zeros_like(args["out"]), "lse": torch.full_like(args["lse"], -math.inf)})
     assert torch.equal(call.results["merged"], args["partial"])
     assert torch.equal(call.results["dpartial"], call.grads["merged"])
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_rows_beyond_int32_are_reached(trial):
+    # Forward only, since the backward pass sums over all the copies.
+    assert_last_copy_is_right(trial, trial.inputs(T=1, D=520), copies=2**22, axes=["batch"], backward=False)

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", type=int, metavar="N", help="only N mutants, drawn at random")
     add("--seed", type=int, default=0, metavar="N", help="another sample (default: 0)")
     add("--mutant", action="append", default=[], metavar="ID", help="only this one, even if equivalent; repeatable")
-    add("-n", "--jobs", type=int, default=1, metavar="N", help="mutants at a time, a core and 1.5 GB each (default: 1)")
+    add("-n", "--jobs", type=int, default=1, metavar="N", help="mutants at a time (default: 1)")
     add("--min-score", type=float, default=100, metavar="PERCENT", help="the least that passes (default: 100)")
     add("--journal", type=Path, metavar="FILE", help=f"where results are kept for resuming (default: {journal.PATH})")
 
