@@ -92,7 +92,7 @@ class Hunt:
                 return fate
         else:
             fate.verdict = "survived"
-        baselines = [test for kernel in self._users[mutant.file] if (test := self._baseline(worker, kernel))]
+        baselines = filter(None, (self._baseline(worker, kernel) for kernel in self._users[mutant.file]))
         fate.allclose = any(
             _reaches(profile := self._profiles[test.id], mutant) and _attempt(worker, test, mutant, profile).failure
             for test in baselines

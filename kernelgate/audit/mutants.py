@@ -66,7 +66,8 @@ def other_device_functions(text: str) -> list[str]:
 
 def _decorated(module: ast.Module) -> Iterator[tuple[ast.FunctionDef, str]]:
     """Each decorator by its full name, however it was imported."""
-    nodes, imported = list(ast.walk(module)), {}
+    nodes = list(ast.walk(module))
+    imported: dict[str, str] = {}
     for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
