@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+# On a CPU the cases are tiny, and probing for vector instructions and compiling for them would take most of the time.
+_OPTIONS: dict[str, Any] = {"cpp.vec_isa_ok": False}
+
 
 @contextlib.contextmanager
 def true_float32() -> Iterator[None]:
@@ -30,7 +33,7 @@ class Compiled:
         from torch.fx.experimental import _config as shapes
 
         if self._compiled is None:
-            self._compiled = torch.compile(self._function, fullgraph=True, dynamic=True)
+            self._compiled = torch.compile(self._function, fullgraph=True, dynamic=True, options=_OPTIONS)
         # Duck shaping ties together sizes that happen to be equal, and compiles again when they part.
         with torch._dynamo.config.patch(recompile_limit=256), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return self._compiled(*args, **kwargs)
