@@ -59,6 +59,8 @@ def headline(length, **settings):
 
 CASES = [
     case(B=3, Sq=67, Sk=77, H=4, Hk=2, D=64, causal=True, scale=0.11, probe=True),
+    # For kernels that decline the first probe, having no causal mask that is aligned bottom right.
+    case(B=3, Sq=63, Sk=70, H=2, Hk=1, D=64, probe=True, dtypes=HALVES),
     # The audit scores `allclose` on this one.
     case("regular-", B=2, Sq=128, H=2, D=64, causal=True, dtypes=BF16),
     # Required.
