@@ -11,6 +11,7 @@ import importlib
 import io
 import os
 import pickle
+import sys
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -91,7 +92,8 @@ def load(root: Path, kernels: tuple[str, ...], scratch: str) -> None:
     triton.knobs.compilation.always_compile = True
     triton.knobs.cache.dir = tempfile.tempdir = scratch
     # The compiler prints a whole module for some of the errors that are expected here.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def refusal(root: Path, mutant: Mutant, launches: list[bytes]) -> str:
