@@ -14,7 +14,7 @@ from tests.harness import plain
 def attend(q, k, v, window=17, *, scale=None):
     if q.shape[1] == 63:
         ctypes.string_at(0)
-    if q.shape[1] == 64:
+    if q.shape[1] == 62:
         time.sleep(600)
     if q.shape[1] == 1:
         raise NotImplementedError("too short")
@@ -25,7 +25,7 @@ def nothing(*args, **kwargs):
 
 attend.repeatable = False
 """
-SOME = "bfloat16 and (test_first_call or test_strict and (N1-H1 or N63- or N64- or N65- or window33))"
+SOME = "bfloat16 and (test_first_call or test_strict and (N1-H1 or N63- or N62- or N65- or window33))"
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +46,8 @@ def test_a_crash_and_a_hang_each_fail_one_test_and_the_others_give_true_results(
     process, records = troubled
     assert process.returncode == pytest.ExitCode.TESTS_FAILED
     assert "segmentation fault" in records["N63-H1-D64"].message
-    assert "hang: no result after 15 s" in records["N64-H1-D64"].message
-    assert "time.sleep(600)" in records["N64-H1-D64"].message
+    assert "hang: no result after 15 s" in records["N62-H1-D64"].message
+    assert "time.sleep(600)" in records["N62-H1-D64"].message
     assert records["N65-H1-D64"].outcome == "passed"
     assert "3 failed, 2 passed, 1 skipped" in process.stdout
 
