@@ -46,8 +46,8 @@ def test_a_crash_and_a_hang_each_fail_one_test_and_the_others_give_true_results(
     process, records = troubled
     assert process.returncode == pytest.ExitCode.TESTS_FAILED
     assert "segmentation fault" in records["N63-H1-D64"].message
-    assert "hang: no result after 15 s" in records["N62-H1-D64"].message
-    assert "time.sleep(600)" in records["N62-H1-D64"].message
+    assert "hang: no result after 15 s" in records["N62-H2-D64"].message
+    assert "time.sleep(600)" in records["N62-H2-D64"].message
     assert records["N65-H1-D64"].outcome == "passed"
     assert "3 failed, 2 passed, 1 skipped" in process.stdout
 
