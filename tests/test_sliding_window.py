@@ -74,6 +74,8 @@ CASES = [
     # Wide enough for tiles that need no mask.
     case(N=449, H=1, D=64, window=200, dtypes=BF16),
     case(N=131, H=1, D=64, window=(70, 41), scale=-0.1),
+    # A tile in which a single corner is hidden.
+    case(N=131, H=1, D=64, window=(62, 70), dtypes=BF16),
     case(N=67, H=1, D=64, window=10**20, dtypes=BF16),
     case(N=67, H=1, D=256, dtypes=BF16),
     case(N=67, H=1, D=64, window=0, ordinary=False),
