@@ -54,6 +54,8 @@ def activate(kind: str, worker: int = 0) -> torch.device:
                 "Triton was imported before kernelgate could turn on its interpreter: set TRITON_INTERPRET=1"
             )
         os.environ["TRITON_INTERPRET"] = "1"
+        # For the workers that this process starts: a tile's dot is too small to share, and idle threads spin.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         from kernelgate import interpreter
 
         interpreter.install()

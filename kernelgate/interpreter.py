@@ -20,7 +20,7 @@ from torch import Tensor
 from triton.runtime import interpreter as stock
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelgate import bfloat16, memcheck
+from kernelgate import bfloat16, interpreter_types, memcheck
 from kernelgate.errors import Fault, SetupError
 
 Original = Callable[..., Any]
@@ -36,6 +36,7 @@ def install() -> None:
         _mend_scalars()
         _watch_memory()
         _take_over_launches()
+        _save_time()
         problems = interpreter_selftest.problems()
     except Exception as error:
         problems = [f"{type(error).__name__}: {error}"]
@@ -261,9 +262,6 @@ def _take_over_launches() -> None:
     # The tensors are on the host already, and a copy would touch every page of one with huge strides.
     executor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
     executor._restore_args_dev = lambda *_: None
-    # Overflow checks are computed and then dropped, unless Triton is debugging.
-    options = stock.interpreter_builder.options
-    stock.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
     scopes: dict[int, Any] = {}
 
     @_replace(stock, "_patch_lang")
@@ -296,3 +294,17 @@ def _take_over_launches() -> None:
         finally:
             while scopes:
                 scopes.popitem()[1].restore()
+
+
+def _save_time() -> None:
+    interpreter_types.share()
+    # Overflow checks are computed and then dropped, unless Triton is debugging.
+    options = stock.interpreter_builder.options
+    stock.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)
+    numpy_types: dict[str, Any] = {}
+
+    @_replace(stock, "_get_np_dtype")
+    def numpy_type(original: Original, dtype: Any) -> Any:
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = original(dtype)
+        return numpy_types[dtype.name]

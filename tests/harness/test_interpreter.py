@@ -1,5 +1,7 @@
 """The mended interpreter computes as a GPU does, and its memory checks let correct patterns pass."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -29,6 +31,25 @@ def test_the_self_test_passes_and_notices_a_truncating_cast(monkeypatch):
     rounding = bfloat16.from_float
     monkeypatch.setattr(bfloat16, "from_float", lambda values, truncate=False: rounding(values, True))
     assert "wrong cast" in interpreter_selftest.problems()
+
+
+@given(
+    st.sampled_from([tl.int32, tl.float32, tl.bfloat16]), st.lists(st.sampled_from([1, 2, 16]), min_size=1, max_size=3)
+)
+def test_shared_types_keep_their_elements_and_shapes_apart(scalar, shape):
+    for element in scalar, tl.pointer_type(scalar), tl.pointer_type(scalar, const=True):
+        first, second = (tl.tensor(handle, tl.block_type(element, shape)) for handle in ("first", "second"))
+        assert (first.handle, second.handle) == ("first", "second")
+        assert (second.dtype, list(second.type.shape), second.numel.value) == (element, shape, math.prod(shape))
+        assert [size.value for size in second.shape] == shape
+
+
+@pytest.mark.parametrize(("size", "complaint"), [(16.0, "must have type"), (24, "power of 2")])
+def test_a_bad_size_is_refused_every_time(size, complaint):
+    tl.block_type(tl.float32, [16])
+    for _ in range(2):
+        with pytest.raises((TypeError, ValueError), match=complaint):
+            tl.block_type(tl.float32, [size])
 
 
 @triton.jit
