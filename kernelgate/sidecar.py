@@ -22,9 +22,9 @@ class Died(Fault):
 
 
 class Sidecar:
-    def __init__(self, timeout: float, tree: Tree | None = None) -> None:
-        """It imports what this process does, unless it is to run in another `tree`."""
-        self._timeout, self._tree = timeout, tree
+    def __init__(self, timeout: float, tree: Tree | None = None, option: str = "") -> None:
+        """It imports what this process does, unless it is to run in another `tree`. An `option` sets the timeout."""
+        self._timeout, self._tree, self._advice = timeout, tree, option and f" (see {option})"
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
@@ -34,7 +34,7 @@ class Sidecar:
             self._pipe.send((function, args))
             if not self._pipe.poll(self._timeout or None):
                 self.close()
-                raise Died(f"hang: no result after {self._timeout:g} s (see --hang-timeout)")
+                raise Died(f"hang: no result after {self._timeout:g} s{self._advice}")
             error, result = self._pipe.recv()
         except (EOFError, ConnectionError):
             status = process.wait()

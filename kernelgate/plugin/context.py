@@ -45,7 +45,7 @@ class Context:
         device = devices.activate(kind, int(worker or 0))
         root = suite.find_root([*(here / str(arg).split("::")[0] for arg in config.args), config.rootpath])
         loaded = suite.load(root.resolve(), option.tolerances and here / option.tolerances, option.kernel)
-        context = cls(loaded, device, Sidecar(option.hang_timeout), remote)
+        context = cls(loaded, device, Sidecar(option.hang_timeout, option="--hang-timeout"), remote)
         if not remote:
             context._find_implementations(option.impl, option.benchmark_only)
         if kind == "cpu":

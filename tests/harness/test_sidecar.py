@@ -1,0 +1,14 @@
+"""A sidecar gives up on a hang, and names an option only if the user has one."""
+
+import time
+
+import pytest
+
+from kernelgate.sidecar import Died, Sidecar
+
+
+@pytest.mark.parametrize(("option", "advice"), [("", ""), ("--hang-timeout", " (see --hang-timeout)")])
+def test_a_hang_names_the_option_that_sets_its_timeout(option, advice):
+    with pytest.raises(Died) as raised:
+        Sidecar(0.2, option=option).call(time.sleep, 60)
+    assert str(raised.value) == f"hang: no result after 0.2 s{advice}"
