@@ -1,14 +1,12 @@
 """What the contracts of `attention` and `sliding_window` share."""
 
-import dataclasses
 import math
 
 import torch
 
-from kernelgate.spec import Case, Input, Invalid, Output, Work
+from kernelgate.spec import Input, Invalid, Output, Work
 
-BF16 = (torch.bfloat16,)
-HALVES = (torch.bfloat16, torch.float16)
+from ._contracts import HALVES
 
 INPUTS = [
     Input("q", ("batch", "query", "head", "dim"), grad="dq"),
@@ -60,18 +58,6 @@ def draw_qkv(draw, *, B, Sq, Sk, Hq, Hk, D, gain=1.0, mean=0.0, uniform=False):
     }
 
 
-def _label(name, value):
-    if isinstance(value, bool):
-        return name if value else f"no_{name}"
-    return name + ("_".join(map(str, value)) if isinstance(value, tuple) else str(value))
-
-
-def case(prefix="", suffix="", **settings):
-    """A case named after its parameters. Settings that are fields of `Case` go there instead."""
-    flags = {field.name: settings.pop(field.name) for field in dataclasses.fields(Case) if field.name in settings}
-    return Case(prefix + "-".join(_label(*item) for item in settings.items()) + suffix, settings, **flags)
-
-
 def band_work(args, backward, pairs):
     """The work of a call in which each head has `pairs` visible (query, key) pairs."""
     q, k = args["q"], args["k"]
@@ -83,19 +69,6 @@ def band_work(args, backward, pairs):
 def distances(queries, keys):
     """[queries, keys]: j − i."""
     return torch.arange(keys) - torch.arange(queries)[:, None]
-
-
-def judge_against(trial, args, values):
-    """Holds the outputs in `values` to what a property says that they are, within the strict limits."""
-    results = trial.run(args)
-    expected = trial.expect(args, results)
-    trial.judge(
-        {name: results[name] for name in values},
-        {
-            name: dataclasses.replace(expected[name], value=value.to(expected[name].value))
-            for name, value in values.items()
-        },
-    )
 
 
 def mean_of_visible(v, visible):

@@ -7,7 +7,8 @@ import torch
 
 from kernelgate.spec import Case, Input, Invalid
 
-BF16 = (torch.bfloat16,)
+from ._contracts import BF16
+
 INPUTS = [Input("q", ("query", "head", "dim")), Input("k", ("key", "key_head", "dim"))]
 
 

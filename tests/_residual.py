@@ -2,10 +2,7 @@
 
 from kernelgate.spec import Invalid
 
-from . import _banded
-from ._banded import BF16, judge_against
-
-__all__ = ["BF16", "COARSE_EPS", "INVALID_EPS", "case", "draw_queries", "judge_against", "widen", "with_eps"]
+from . import _contracts
 
 COARSE_EPS = 2**-7
 
@@ -19,7 +16,7 @@ INVALID_EPS = [
 def case(prefix="", suffix="", **settings):
     """A token's channels share its rounded weights, so errors are independent only over many tokens and channels."""
     independent = min(settings.get("B", 1) * settings["T"] * settings.get("S", 1), settings["D"]) >= 63
-    return _banded.case(prefix, suffix, **{"ordinary": independent} | settings)
+    return _contracts.case(prefix, suffix, **{"ordinary": independent} | settings)
 
 
 def draw_queries(draw, *shape, gain=1, unit_queries=False):

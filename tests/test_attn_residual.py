@@ -9,8 +9,9 @@ from kernelgate.kernels.attn_residual import attn_residual
 from kernelgate.references import attn_residual as references
 from kernelgate.spec import Input, Invalid, Output, Spec, Work
 
+from ._contracts import BF16, judge_against
 from ._far_end import assert_last_copy_is_right
-from ._residual import BF16, COARSE_EPS, INVALID_EPS, case, draw_queries, judge_against, widen, with_eps
+from ._residual import COARSE_EPS, INVALID_EPS, case, draw_queries, widen, with_eps
 from .peers.attn_residual import PEERS
 
 

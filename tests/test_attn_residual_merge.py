@@ -10,8 +10,9 @@ from kernelgate.references import attn_residual as phase_1
 from kernelgate.references import attn_residual_merge as references
 from kernelgate.spec import Input, Invalid, Output, Spec
 
+from ._contracts import BF16, judge_against
 from ._far_end import assert_last_copy_is_right
-from ._residual import BF16, COARSE_EPS, INVALID_EPS, case, draw_queries, judge_against, widen, with_eps
+from ._residual import COARSE_EPS, INVALID_EPS, case, draw_queries, widen, with_eps
 
 ROWS = ("batch", "token", "channel")
 

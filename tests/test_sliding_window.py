@@ -10,20 +10,8 @@ from kernelgate.references import attention as dense
 from kernelgate.references import sliding_window as references
 from kernelgate.spec import Invalid, Spec
 
-from ._banded import (
-    BF16,
-    HALVES,
-    INPUTS,
-    INVALID,
-    OUT,
-    assert_sees_exactly,
-    band_work,
-    case,
-    distances,
-    draw_qkv,
-    judge_against,
-    mean_of_visible,
-)
+from ._banded import INPUTS, INVALID, OUT, assert_sees_exactly, band_work, distances, draw_qkv, mean_of_visible
+from ._contracts import BF16, HALVES, case, judge_against
 from ._far_end import assert_last_copy_is_right
 from .peers.sliding_window import PEERS
 

@@ -14,9 +14,9 @@ from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 from kernelgate.references import sol_prepare as references
 from kernelgate.spec import Case, Input, Invalid, Output, Spec
 
+from ._contracts import BF16
 from ._far_end import assert_last_copy_is_right, at_far_end
 
-BF16 = (torch.bfloat16,)
 MODES = ("diag", "exact")
 
 

@@ -1,0 +1,35 @@
+"""What any kernel's test module may use to state its cases and properties."""
+
+import dataclasses
+
+import torch
+
+from kernelgate.spec import Case
+
+BF16 = (torch.bfloat16,)
+HALVES = (torch.bfloat16, torch.float16)
+
+
+def _label(name, value):
+    if isinstance(value, bool):
+        return name if value else f"no_{name}"
+    return name + ("_".join(map(str, value)) if isinstance(value, tuple) else str(value))
+
+
+def case(prefix="", suffix="", **settings):
+    """A case named after its parameters. Settings that are fields of `Case` go there instead."""
+    flags = {field.name: settings.pop(field.name) for field in dataclasses.fields(Case) if field.name in settings}
+    return Case(prefix + "-".join(_label(*item) for item in settings.items()) + suffix, settings, **flags)
+
+
+def judge_against(trial, args, values):
+    """Holds the outputs in `values` to what a property says that they are, within the strict limits."""
+    results = trial.run(args)
+    expected = trial.expect(args, results)
+    trial.judge(
+        {name: results[name] for name in values},
+        {
+            name: dataclasses.replace(expected[name], value=value.to(expected[name].value))
+            for name, value in values.items()
+        },
+    )
