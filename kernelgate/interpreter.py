@@ -1,14 +1,15 @@
 """Makes Triton's interpreter compute as a GPU does, and shows `memcheck` every launch and access.
 
-As shipped, the interpreter does arithmetic on bfloat16 bit patterns, truncates casts, ignores TF32, and keeps float
-arguments and loop variables as Python numbers. This is the only module that touches its private names, and
-`interpreter_selftest` refuses a Triton on which the result is wrong.
+As shipped, the interpreter does arithmetic on bfloat16 bit patterns, truncates casts, ignores TF32 and the declared
+types of arguments, and keeps float arguments and loop variables as Python numbers. This is the only module that touches
+its private names, and `interpreter_selftest` refuses a Triton on which the result is wrong.
 """
 
 import ast
 import contextlib
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -170,7 +171,32 @@ def _loop(*bounds: Any, **hints: Any) -> Iterator[Any]:
     return (_scalar(step, dtype) for step in steps)
 
 
+def _as_declared(parameter: inspect.Parameter, value: Any) -> Any:
+    """A number for `stride: tl.int64` has 64 bits on a GPU, however small it is."""
+    name = triton.runtime.jit.KernelParam(0, parameter, False, False).annotation_type
+    if not name or name.startswith("*") or not isinstance(value, int | float):
+        return value
+    dtype = tl.str_to_ty(name, None)
+    if dtype.is_floating():
+        return _cast(_scalar(value, tl.float64), dtype)
+    if isinstance(value, float):
+        raise TypeError(f"{parameter.name} is declared as {dtype}, but is {value}")
+    return _scalar(value, dtype)
+
+
 def _mend_scalars() -> None:
+    @_replace(stock.InterpretedFunction, "run")
+    def run(original: Original, self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        # Hooks run on the host, and expect plain numbers.
+        for hook in self.pre_run_hooks:
+            hook(*args, **kwargs)
+        signature = inspect.signature(self.fn)
+        bound = signature.bind(*args, **{name: kwargs[name] for name in kwargs.keys() & signature.parameters.keys()})
+        bound.apply_defaults()
+        typed = [_as_declared(signature.parameters[name], value) for name, value in bound.arguments.items()]
+        with mock.patch.object(self, "pre_run_hooks", []):
+            return original(self, *typed, grid=grid, warmup=warmup)
+
     @_replace(stock, "_implicit_cvt")
     def argument(original: Original, value: Any) -> Any:
         if isinstance(value, bool | float):

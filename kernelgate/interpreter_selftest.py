@@ -7,14 +7,25 @@ import triton.language as tl
 from kernelgate.errors import Fault
 
 _SIDE = tl.constexpr(16)
-_CHECKS = ("bfloat16 arithmetic", "bfloat16 comparison", "cast", "bfloat16 dot", "TF32", "reduction", "loop")
+_CHECKS = (
+    "bfloat16 arithmetic",
+    "bfloat16 comparison",
+    "cast",
+    "bfloat16 dot",
+    "TF32",
+    "reduction",
+    "loop",
+    "declared type",
+)
 
 
 @triton.jit
-def _exercise(narrow_ptr: tl.tensor, wide_ptr: tl.tensor, out_ptr: tl.tensor, steps: tl.tensor) -> None:
+def _exercise(
+    narrow_ptr: tl.tensor, wide_ptr: tl.tensor, out_ptr: tl.tensor, steps: tl.tensor, stride: tl.int64
+) -> None:
     offsets = tl.arange(0, _SIDE)[:, None] * _SIDE + tl.arange(0, _SIDE)[None, :]
     narrow, wide = tl.load(narrow_ptr + offsets), tl.load(wide_ptr + offsets)
-    out_ptr += offsets * 7
+    out_ptr += offsets * 8
     tl.store(out_ptr, narrow * narrow + narrow)
     tl.store(out_ptr + 1, narrow < narrow.T)
     tl.store(out_ptr + 2, wide.to(tl.bfloat16))
@@ -23,6 +34,7 @@ def _exercise(narrow_ptr: tl.tensor, wide_ptr: tl.tensor, out_ptr: tl.tensor, st
     tl.store(out_ptr + 5, tl.max(narrow, 1)[:, None] + tl.sum(narrow * 0 + 1, 1)[:, None].to(tl.float32))
     for step in range(steps):
         tl.store(out_ptr + 6, step * 2**30)
+    tl.store(out_ptr + 7, stride * 2**30)
 
 
 def problems() -> list[str]:
@@ -30,7 +42,7 @@ def problems() -> list[str]:
     wide = torch.randn(side, side, generator=torch.Generator().manual_seed(0))
     narrow = wide.bfloat16()
     out = torch.zeros(side, side, len(_CHECKS))
-    _exercise[(1,)](narrow, wide, out, 3)
+    _exercise[(1,)](narrow, wide, out, 3, 4)
     expected = (
         narrow * narrow + narrow,
         narrow < narrow.T,
@@ -39,6 +51,7 @@ def problems() -> list[str]:
         (wide.view(torch.int32) & -(2**13)).view(torch.float32),
         narrow.amax(1, keepdim=True).float() + side,
         torch.tensor(-(2**31)),
+        torch.tensor(2**32),
     )
     found = [
         f"wrong {name}"
@@ -47,7 +60,7 @@ def problems() -> list[str]:
     ]
     try:
         # The slice is a storage of its own inside `narrow`, so nothing is harmed if the access goes unseen.
-        _exercise[(1,)](narrow.new_empty(0).set_(narrow.untyped_storage()[: 2 * side]), wide, out, 0)
+        _exercise[(1,)](narrow.new_empty(0).set_(narrow.untyped_storage()[: 2 * side]), wide, out, 0, 4)
     except Fault:
         return found
     return [*found, "a load out of bounds went unseen"]

@@ -64,6 +64,33 @@ def test_a_bfloat16_sum_rounds_its_partial_sums():
 
 
 @triton.jit
+def declared(
+    out_ptr, plain, wide: tl.int64, quoted: "tl.int64", fine: tl.float64, coarse: tl.bfloat16, n: tl.int32 = 4
+):
+    tl.store(out_ptr, plain * 2**30)
+    tl.store(out_ptr + 1, wide * 2**30)
+    tl.store(out_ptr + 2, quoted * 2**30)
+    tl.store(out_ptr + 3, fine)
+    tl.store(out_ptr + 4, coarse.to(tl.float32))
+    tl.store(out_ptr + 5, n * 2**30)
+
+
+def test_an_argument_has_the_type_that_it_declares():
+    out = torch.ones(6, dtype=torch.float64)
+    declared[(1,)](out, 4, 4, quoted=4, fine=0.1, coarse=257.0, num_warps=1)
+    assert out.tolist() == [0, 2**32, 2**32, 0.1, 256, 0]
+    with pytest.raises(TypeError, match="wide is declared as int64"):
+        declared[(1,)](out, 4, 4.5, 4, 0.1, 1.0)
+
+
+def test_a_hook_sees_plain_numbers_once(monkeypatch):
+    seen = []
+    monkeypatch.setattr(declared, "pre_run_hooks", [lambda out, *numbers: seen.append(numbers)])
+    declared[(2,)](torch.ones(6), 1, 2, 3, 4.0, 5.0)
+    assert seen == [(1, 2, 3, 4.0, 5.0)]
+
+
+@triton.jit
 def add_up(x_ptr, out_ptr, ATOMIC: tl.constexpr):
     value = tl.load(x_ptr + tl.program_id(0))
     if ATOMIC:
