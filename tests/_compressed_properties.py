@@ -10,7 +10,7 @@ import torch
 from kernelgate.memory import watched
 
 from ._compressed import packed
-from ._far_end import assert_last_copy_is_right
+from ._far_end import assert_last_copy_is_right, at_far_end
 
 INT32_MAX = 2**31 - 1
 TWO_SEQUENCES = packed([30, 45], 4, 2, keys=[14, 21])
@@ -121,3 +121,14 @@ class PackedSequences:
     def test_rows_beyond_int32_are_reached(self, trial):
         args = trial.inputs(**packed([33], 8, 8, heads=(1, 1), dim=8))
         assert_last_copy_is_right(trial, args, copies=2**26, axes=["head", "key_head"])
+
+    @pytest.mark.own_code
+    @pytest.mark.dtypes(torch.bfloat16)
+    def test_the_ranges_of_over_a_billion_queries_are_reached(self, trial):
+        args, before = trial.inputs(**packed([33], 8, 8, heads=(1, 1), dim=8)), 2**30
+        sums = {"cu_seqlens_q": trial.draw.int32([0, before, before + 33]), "cu_seqlens_k": trial.draw.int32([0, 0, 4])}
+        with at_far_end(trial):
+            q = args["q"].new_empty((before + 33, 1, 8))
+            q[before:].copy_(args["q"])
+            found = trial.impl.function(**args | sums | {"q": q, "max_seqlen_q": before})
+        assert_equal(found[:, before:], trial.verify(args).results[self.output])

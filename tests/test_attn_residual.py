@@ -180,6 +180,29 @@ def test_coefficients_far_below_float16_lose_no_bit(trial):
 
 
 @pytest.mark.own_code
+@pytest.mark.dtypes(torch.float16)
+def test_a_block_loses_no_bit_to_the_far_larger_coefficients_of_another(trial):
+    args = trial.inputs(N=2, T=4, D=64, S=2, std=2**-10, eps=0.0)
+    grads = {"lse": trial.gradients(trial.run(args))["lse"] * 16}
+
+    def of_second_block(scale):
+        values = torch.stack([args["values"][0], (args["values"][1].float() * scale).half()])
+        return trial.run(args | {"values": values}, grads)["dvalues"][1].float()
+
+    large, small = of_second_block(2**10), of_second_block(2**20)
+    normal = small.abs() > torch.finfo(torch.float16).smallest_normal
+    assert normal.any()
+    assert torch.equal(small[normal], large[normal] * 2**-10)
+
+
+def test_zero_gradients_stay_zero(trial):
+    args = trial.inputs(N=3, T=2, D=64, S=2)
+    results = trial.run(args, {name: torch.zeros_like(output) for name, output in trial.run(args).items()})
+    assert not results["dvalues"].any()
+    assert not results["dqueries"].any()
+
+
+@pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
 def test_rows_beyond_int32_are_reached(trial):
     # Forward only, since the backward pass sums over all the copies.

@@ -1,5 +1,7 @@
 """`attn_residual_backward` on its own: fed the reference's lse, it returns float32 gradients as exact as they look."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from kernelgate.kernels.attn_residual import attn_residual_backward
 from kernelgate.references import attn_residual as references
 from kernelgate.spec import Query
 
+from ._far_end import at_far_end
 from .test_attn_residual import AWKWARD, RANGES, REQUIRED
 
 pytestmark = pytest.mark.own_code
@@ -64,3 +67,16 @@ def test_a_second_derivative_raises(trial):
     dvalues, _ = attn_residual_backward(**args | {"values": args["values"].requires_grad_()})
     with pytest.raises(RuntimeError, match="no backward pass"):
         dvalues.sum().backward()
+
+
+@pytest.mark.dtypes(torch.bfloat16)
+def test_statistics_beyond_int32_are_reached(trial):
+    copies, args = 2**28, arguments(trial, N=3, T=1, D=8, S=10)
+    # ∂queries would sum over all the copies.
+    with at_far_end(trial), mock.patch("kernelgate.kernels.attn_residual_backward._query_gradients"):
+        many = {name: args[name].expand(-1, copies, -1, -1) for name in ("values", "grad_out")}
+        for name in "lse", "grad_lse":
+            many[name] = args[name].new_empty((10, copies, 1))
+            many[name][:, -1:].copy_(args[name])
+        found, expected = attn_residual_backward(**args | many)[0], attn_residual_backward(**args)[0]
+    assert torch.equal(found[:, -1:], expected)

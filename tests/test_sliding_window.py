@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelgate import launches
+from kernelgate import launches, layouts
 from kernelgate.kernels._helpers import Gpu
 from kernelgate.kernels.sliding_window import sliding_window
 from kernelgate.references import attention as dense
@@ -12,7 +12,7 @@ from kernelgate.spec import Invalid, Spec
 
 from ._banded import INPUTS, INVALID, OUT, assert_sees_exactly, band_work, distances, draw_qkv, mean_of_visible
 from ._contracts import BF16, HALVES, case, judge_against
-from ._far_end import assert_last_copy_is_right
+from ._far_end import assert_last_copy_is_right, at_far_end
 from .peers.sliding_window import PEERS
 
 
@@ -154,3 +154,12 @@ def test_rows_beyond_int32_are_reached(trial):
     # So many multiprocessors that the persistent loop takes one turn.
     with launches.forcing(0, Gpu(capability=90, multiprocessors=2**25)):
         assert_last_copy_is_right(trial, trial.inputs(N=33, H=1, D=32), copies=2**26, axes=["batch"])
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_tokens_of_one_tile_may_span_more_than_int32(trial):
+    args = trial.inputs(N=33, H=1, D=32)
+    with at_far_end(trial):
+        found = sliding_window(**args | {"k": layouts.spread_out(args["k"], 1)})
+    assert torch.equal(found, trial.verify(args).results["out"])

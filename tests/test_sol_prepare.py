@@ -125,6 +125,23 @@ def test_with_one_live_channel_the_two_modes_agree(trial):
     trial.judge(results, expected | {"threshold": dataclasses.replace(expected["threshold"], value=diagonal)})
 
 
+@pytest.mark.dtypes(torch.bfloat16)
+@pytest.mark.parametrize(("name", "value"), [("q", 0), ("k", 3)])
+def test_channels_that_add_no_variance_leave_that_of_the_others(trial, name, value):
+    args = trial.inputs(**sized(1, 256, 2, 128, thresh_type="exact"))
+    args[name][..., :64] = value
+    trial.verify(args)
+
+
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_variance_that_cancels_to_zero_has_a_root(trial):
+    # Two channels of k are the same, and q̄ takes their difference. Rounding leaves some variances below zero.
+    args = trial.inputs(**sized(1, 256, 8, 8, q_std=0.0, k_std=64.0, thresh_type="exact"))
+    args["k"][..., 1] = args["k"][..., 0]
+    args["q"][..., 0], args["q"][..., 1] = 8, -8
+    assert trial.run(args)["threshold"].isfinite().all()
+
+
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16, torch.float16)
 @pytest.mark.parametrize("thresh_type", MODES)
