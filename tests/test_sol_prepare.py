@@ -135,10 +135,11 @@ def test_channels_that_add_no_variance_leave_that_of_the_others(trial, name, val
 
 @pytest.mark.dtypes(torch.bfloat16)
 def test_a_variance_that_cancels_to_zero_has_a_root(trial):
-    # Two channels of k are the same, and q̄ takes their difference. Rounding leaves some variances below zero.
-    args = trial.inputs(**sized(1, 256, 8, 8, q_std=0.0, k_std=64.0, thresh_type="exact"))
-    args["k"][..., 1] = args["k"][..., 0]
-    args["q"][..., 0], args["q"][..., 1] = 8, -8
+    # In every block k₂ = k₀ + k₁ exactly, and q̄ takes the difference. Rounding leaves some variances below zero.
+    args = trial.inputs(**sized(1, 256, 16, 8, q_std=0.0, thresh_type="exact"))
+    k = trial.draw.uniform(1, 4, 16, 8, bound=64).round().repeat_interleave(64, dim=1)
+    k[..., 2] = k[..., 0] + k[..., 1]
+    args["k"], args["q"][..., :2], args["q"][..., 2] = k, 8, -8
     assert trial.run(args)["threshold"].isfinite().all()
 
 
