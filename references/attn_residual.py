@@ -78,10 +78,14 @@ def _terms(v: Tensor, w: Tensor, eps: float, grads: dict[str, Tensor], rounding:
     delta = p * (gamma[:, None] + a - mean_a)
     g2, a2, mean_a2, delta2 = (x.double().square() for x in (g, a, mean_a, delta))
     cancelled2 = logit2 * mean_a2 + a2 + einsum("sbtd,nbtd->snbt", g2, v2)
+    # Each probability's error moves the mean of a, even where γ cancels it.
+    cancelled2 = cancelled2 + (p2 * logit2 * (a - mean_a).double().square()).sum(dim=1, keepdim=True)
     delta2 = delta2 * amplified + floor2 + rho2 * p2 * cancelled2
     dim = v.shape[3]
     dv = _value_gradient(p, g, delta * r, w, -delta * z * r * r / dim, v)
-    dv2 = _value_gradient(weight2, g2, delta2 * r2, w2, delta2 * z2 * r2 * r2 / dim**2, v2)
+    # z is a factor here, and keeps the float32 error of its sum even where that sum cancels.
+    factor2 = z2 + rho2 * r2 * _over_channels(w2, v2)
+    dv2 = _value_gradient(weight2, g2, delta2 * r2, w2, delta2 * factor2 * r2 * r2 / dim**2, v2)
     yield Term("dvalues", dv, dv2)
     yield Term("dqueries", einsum("snbt,nbtd->sd", delta * r, v), einsum("snbt,nbtd->sd", delta2 * r2, v2))
 

@@ -74,7 +74,9 @@ def _terms(
     noise2 = (slope2 * logit2 + alpha2.square() + beta2.square()) * sides2 + slope2 * _dot(g2, u2 + o2)
     delta2 = slope2 * a2 + rho2 * noise2 + floor2
     du = alpha * g + delta * r * (w - z * r * u / len(w))
-    yield Term("dpartial", du, of_u2 * g2 + delta2 * r2 * (w2 + z2 * r2 * u2 / len(w) ** 2))
+    # z is a factor here, and keeps the float32 error of its sum even where that sum cancels.
+    factor2 = z2 + rho2 * r2 * _dot(w2, u2)
+    yield Term("dpartial", du, of_u2 * g2 + delta2 * r2 * (w2 + factor2 * r2 * u2 / len(w) ** 2))
     yield Term("dquery", (delta * r * u).sum(dim=(0, 1)), (delta2 * r2 * u2).sum(dim=(0, 1)))
     yield Term("dout", beta * g, of_o2 * g2)
     yield Term("dlse", -delta[..., 0], noise2[..., 0])

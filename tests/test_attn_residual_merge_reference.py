@@ -28,3 +28,12 @@ def test_values_and_gradients_match_pytorch(eps):
     torch.testing.assert_close({name: result.value for name, result in expected.items()}, truth)
     torch.testing.assert_close(references.attn_residual_merge(**tensors, eps=eps), merged)
     torch.testing.assert_close(references.low_precision(**tensors, eps=eps), merged)
+
+
+def test_a_logit_that_cancels_passes_its_rounding_on_to_dpartial():
+    # z is 0, and in the last channel so are w and g. All that is left of ∂u there is the error of z, times δ r² u / D.
+    partial, query, grad = torch.ones(1, 1, 3), torch.tensor([8.0, -8.0, 0.0]), torch.tensor([[[1.0, 1.0, 0.0]]])
+    args = {"partial": partial, "query": query, "out": 0 * partial, "lse": torch.zeros(1, 1), "eps": 0.0}
+    dpartial = references.expected(Query(args, {"merged": grad}, torch.float32, {}, seed=0))["dpartial"]
+    assert dpartial.value[0, 0, 2] == 0
+    assert dpartial.magnitude[0, 0, 2] >= 0.5 / 3 * query.norm()

@@ -57,3 +57,21 @@ def test_the_low_precision_version_is_the_same_formula():
     query, truth = problem()
     narrow = query.args | {name: query.args[name].float() for name in ("values", "queries")}
     torch.testing.assert_close(references.low_precision(**narrow), (truth["out"].float(), truth["lse"].float()))
+
+
+def test_a_logit_that_cancels_passes_its_rounding_on_to_dvalues():
+    # z is 0, and in the last channel so is w. All that is left of ∂v there is the error of z, times δ r² v / D.
+    args = {"values": torch.ones(1, 1, 1, 3), "queries": torch.tensor([[8.0, -8.0, 0.0]]), "eps": 0.0}
+    dvalues = references.expected(Query(args, {"lse": torch.ones(1, 1, 1)}, torch.float32, {}, seed=0))["dvalues"]
+    assert dvalues.value[0, 0, 0, 2] == 0
+    assert dvalues.magnitude[0, 0, 0, 2] >= args["queries"].norm() / 3
+
+
+def test_the_probabilities_pass_their_rounding_on_where_the_gradient_of_lse_cancels():
+    # p = ½ and a = ±2, so γ = −2 makes the first δ zero. Each z sums ±8, and its error moves that δ by p·p·a.
+    args = {"values": torch.tensor([1.0, -1.0]).view(2, 1, 1, 1).expand(2, 1, 1, 2), "eps": 0.0}
+    args["queries"] = torch.tensor([[8.0, -8.0]])
+    grads = {"out": torch.ones(1, 1, 1, 2), "lse": torch.full((1, 1, 1), -2.0)}
+    dvalues = references.expected(Query(args, grads, torch.float32, {}, seed=0))["dvalues"]
+    assert dvalues.value[0].unique().tolist() == [0.5]
+    assert dvalues.magnitude[0].min() >= 8 * 0.5 * 2**0.5 * args["queries"].norm()
