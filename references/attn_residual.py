@@ -62,8 +62,9 @@ def _terms(v: Tensor, w: Tensor, eps: float, grads: dict[str, Tensor], rounding:
     """Each result with its squared magnitude. A name that ends in 2 is a square, in float64 lest it underflow."""
     r, z, p, out, lse = _attend(v, w, eps)
     v2, w2, r2, z2, p2 = (x.double().square() for x in (v, w, r, z, p))
+    products2 = _over_channels(w2, v2)
     rho2, floor2 = rounding.ratio**2, rounding.floor**2
-    logit2 = 1 + z2 + r2 * _over_channels(w2, v2)
+    logit2 = 1 + z2 + r2 * products2
     # A logit's float32 error becomes a relative error of its probability.
     amplified = 1 + rho2 * logit2
     weight2 = p2 * amplified + floor2
@@ -84,7 +85,7 @@ def _terms(v: Tensor, w: Tensor, eps: float, grads: dict[str, Tensor], rounding:
     dim = v.shape[3]
     dv = _value_gradient(p, g, delta * r, w, -delta * z * r * r / dim, v)
     # z is a factor here, and keeps the float32 error of its sum even where that sum cancels.
-    factor2 = z2 + rho2 * r2 * _over_channels(w2, v2)
+    factor2 = z2 + rho2 * r2 * products2
     dv2 = _value_gradient(weight2, g2, delta2 * r2, w2, delta2 * factor2 * r2 * r2 / dim**2, v2)
     yield Term("dvalues", dv, dv2)
     yield Term("dqueries", einsum("snbt,nbtd->sd", delta * r, v), einsum("snbt,nbtd->sd", delta2 * r2, v2))

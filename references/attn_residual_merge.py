@@ -55,9 +55,10 @@ def _terms(
     """Each result with its squared magnitude. A name that ends in 2 is a square, in float64 lest it underflow."""
     r, z, alpha, beta = _gate(u, w, lse, eps)
     u2, w2, o2, r2, z2, alpha2, beta2 = (x.double().square() for x in (u, w, o, r, z, alpha, beta))
+    products2 = _dot(w2, u2)
     rho2, floor2 = rounding.ratio**2, rounding.floor**2
     # The float32 error of z − L, times the sigmoid's slope αβ, is the error of α and of β. It vanishes at L = −∞.
-    logit2 = 1 + z2 + r2 * _dot(w2, u2) + lse.double().square().nan_to_num(posinf=0)
+    logit2 = 1 + z2 + r2 * products2 + lse.double().square().nan_to_num(posinf=0)
     slope2 = alpha2 * beta2
     # The contract's o + α(u − o) leaves a float32 error in proportion to o, however small β is.
     of_u2, of_o2 = alpha2 + rho2 * slope2 * logit2 + floor2, beta2 + rho2 * (slope2 * logit2 + alpha2) + floor2
@@ -75,7 +76,7 @@ def _terms(
     delta2 = slope2 * a2 + rho2 * noise2 + floor2
     du = alpha * g + delta * r * (w - z * r * u / len(w))
     # z is a factor here, and keeps the float32 error of its sum even where that sum cancels.
-    factor2 = z2 + rho2 * r2 * _dot(w2, u2)
+    factor2 = z2 + rho2 * r2 * products2
     yield Term("dpartial", du, of_u2 * g2 + delta2 * r2 * (w2 + factor2 * r2 * u2 / len(w) ** 2))
     yield Term("dquery", (delta * r * u).sum(dim=(0, 1)), (delta2 * r2 * u2).sum(dim=(0, 1)))
     yield Term("dout", beta * g, of_o2 * g2)
