@@ -39,6 +39,12 @@ def fused(tensor: Tensor) -> Tensor:
     return _placed(tensor, strides, inner)
 
 
+def padded(tensor: Tensor) -> Tensor:
+    """A gap after each row alone, so that a kernel can flatten the outer axes without a copy."""
+    *outer, inner = tensor.shape
+    return _placed(tensor, _dense([*outer, inner + _ALIGNMENT]))
+
+
 def permuted(tensor: Tensor) -> Tensor:
     """Dense rows, with the two axes before them swapped: [B,H,S,D] in memory for [B,S,H,D]."""
     order = list(range(tensor.dim()))
@@ -70,7 +76,7 @@ Layout = Callable[[Tensor], Tensor]
 
 def distinct_layouts(tensor: Tensor) -> list[Layout]:
     """Those that differ from each other at this rank. An integer tensor keeps its values."""
-    least_rank = {fused: 1, permuted: 3, transposed: 2, odd_offset: 1, broadcast: 1}
+    least_rank = {fused: 1, padded: 2, permuted: 3, transposed: 2, odd_offset: 1, broadcast: 1}
     if not tensor.is_floating_point():
         del least_rank[broadcast]
     return [layout for layout, rank in least_rank.items() if tensor.dim() >= rank]

@@ -121,17 +121,3 @@ def test_after_no_blocks_the_gradient_passes_straight_through(trial):
 def test_rows_beyond_int32_are_reached(trial):
     # Forward only, since the backward pass sums over all the copies.
     assert_last_copy_is_right(trial, trial.inputs(T=1, D=520), copies=2**22, axes=["batch"], backward=False)
-
-
-@pytest.mark.dtypes(torch.bfloat16)
-def test_each_tensor_has_a_token_stride_of_its_own(trial):
-    # The probe's layouts leave gaps between its batches too, and so reach the kernel as dense copies.
-    if trial.device.type != "cpu":
-        pytest.skip("the interpreter follows the same addresses, and checks each one")
-
-    def spaced(tensor, gap):
-        return torch.nn.functional.pad(tensor, (0, gap), value=math.nan)[..., :-gap]
-
-    args = trial.inputs(T=5, D=64)
-    args |= {"partial": spaced(args["partial"], 8), "out": spaced(args["out"], 16)}
-    trial.assess(trial.attempt(args, lambda results: {"merged": spaced(trial.gradients(results)["merged"], 24)}))
