@@ -1,9 +1,9 @@
-"""What the launchers share: argument checks, facts about the device, and the choice of a launch configuration."""
+"""What the launchers share: argument checks, the device and its streams, and the choice of a launch configuration."""
 
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -62,6 +62,31 @@ def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     if overrides.gpu is None and not triton.knobs.runtime.interpret:
         raise ValueError(f"the inputs must be on a CUDA device, not {tensor.device}, unless Triton is interpreting")
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def overtaking(tensor: Tensor) -> Iterator[torch.cuda.Stream | None]:
+    """Makes a stream of higher priority current, and yields the caller's, whose launches then fill the other's gaps.
+
+    Both start after the caller's earlier work and end before its later work, so no tensor needs `record_stream`.
+    """
+    if not tensor.is_cuda:
+        yield None
+        return
+    callers = torch.cuda.current_stream(tensor.device)
+    urgent = _urgent_beside(callers)
+    urgent.wait_stream(callers)
+    try:
+        with torch.cuda.stream(urgent):
+            yield callers
+    finally:
+        callers.wait_stream(urgent)
+
+
+@functools.cache
+def _urgent_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
+    """Always the same one, because the allocator keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(stream.device, priority=-1)
 
 
 def check_tensors(**tensors: tuple[Tensor, int]) -> None:

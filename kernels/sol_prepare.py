@@ -17,6 +17,7 @@ from kernelgate.kernels._helpers import (
     check_tensors,
     forbid_backward,
     on_device_of,
+    overtaking,
     resolve_scale,
 )
 from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarise_blocks
@@ -33,8 +34,9 @@ def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _prepare(q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
     kc, vc, threshold = _allocate(q)
     if q.numel():
-        with on_device_of(q):
-            q_mean = summarise_blocks(q, k, v, kc, vc)
+        # No threshold depends on v, so its pass keeps the memory busy while the thresholds' small kernels run.
+        with on_device_of(q), overtaking(q) as overtaken:
+            q_mean = summarise_blocks(q, k, v, kc, vc, v_stream=overtaken)
             write_thresholds(q_mean, kc, threshold, tau, scale * LOG2_E, exact)
     return kc, vc, threshold
 
