@@ -86,9 +86,9 @@ def _configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
         return [Config(warps=4, width=64, stages=3)]
     if tiling.dim > 2048:
         return [Config(warps=4, width=128, stages=3)]
-    # A resident program's warps cover D with 256 channels each.
+    # A resident program's warps cover D with twice their width each.
     if tiling.dim > 1024:
-        return [Config(warps=8, width=128, residents=2, registers=128)]
+        return [Config(warps=4, width=256, stages=3, residents=2)]
     if tiling.dim > 512:
         return [Config(warps=4, width=128, stages=3, residents=3)]
     return [Config(warps=2, width=128, stages=3, residents=6)]
