@@ -2,7 +2,8 @@
 
 All the keys of a tile of queries fit on chip together, so the softmax needs no running maximum. They come in two
 tiles, a front and a back one, because tiles are powers of two and 64 + 32 keys cost a quarter less than 128. Programs
-are persistent, so that the next tiles load while this one is computed.
+are persistent, so that the next tiles load while this one is computed. Results go out through pointers, since a
+descriptor can't leave out a tile's last rows.
 """
 
 import torch
@@ -11,16 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import choose, gpu_of
-from kernelgate.kernels.attention_memory import Strided, addresses, padded_dim, strided
+from kernelgate.kernels.attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
 from kernelgate.kernels.attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
 
 _ROWS = 64
-
-
-@triton.jit
-def _load(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.tensor, end: tl.tensor) -> tl.tensor:
-    pointers, inside = addresses(tiles, batch, token, head, end)
-    return tl.load(pointers, inside, 0.0)
 
 
 @triton.jit
@@ -33,11 +28,11 @@ def _scores(
 
 @triton.jit(do_not_specialize=["items", "length", "heads", "group", "left", "right", "step", "keep_lse"])
 def _attend_nearby(
-    q_tiles: "Strided",
-    k_front_tiles: "Strided",
-    k_back_tiles: "Strided",
-    v_front_tiles: "Strided",
-    v_back_tiles: "Strided",
+    q_tiles: "Tiles",
+    k_front_tiles: "Tiles",
+    k_back_tiles: "Tiles",
+    v_front_tiles: "Tiles",
+    v_back_tiles: "Tiles",
     out_tiles: "Strided",
     lse_ptr: tl.tensor,
     items: tl.tensor,
@@ -59,13 +54,12 @@ def _attend_nearby(
         end = tl.minimum(query + step, length)
         key_head = head // group
         front = tl.maximum(query - left, 0)
-        back = front + k_front_tiles.tokens
-        keys_end = tl.minimum(end + right, length)
-        q = _load(q_tiles, batch, query, head, end)
-        k_front = _load(k_front_tiles, batch, front, key_head, keys_end)
-        v_front = _load(v_front_tiles, batch, front, key_head, keys_end)
-        k_back = _load(k_back_tiles, batch, back, key_head, keys_end)
-        v_back = _load(v_back_tiles, batch, back, key_head, keys_end)
+        back = front + out_tiles.tokens
+        q = load_tile(q_tiles, batch, query, head)
+        k_front = load_tile(k_front_tiles, batch, front, key_head)
+        v_front = load_tile(v_front_tiles, batch, front, key_head)
+        k_back = load_tile(k_back_tiles, batch, back, key_head)
+        v_back = load_tile(v_back_tiles, batch, back, key_head)
 
         scores_front = _scores(q, k_front, query, front, left, right, length)
         scores_back = _scores(q, k_back, query, back, left, right, length)
@@ -107,8 +101,8 @@ def forward(
     out = q.new_empty(q.shape)
     lse = q.new_empty((batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
     _attend_nearby[(min(items, resident),)](
-        strided(q, rows),
-        *(strided(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),
+        tiles_of(q, rows),
+        *(tiles_of(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),
         *(strided(out, rows), lse, items, length, heads, heads // k.shape[2], left, right, step, int(keep_lse)),
         log2_scale,
         num_warps=warps,
