@@ -65,28 +65,24 @@ def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def overtaking(tensor: Tensor) -> Iterator[torch.cuda.Stream | None]:
-    """Makes a stream of higher priority current, and yields the caller's, whose launches then fill the other's gaps.
+def alongside(tensor: Tensor, launch: Callable[[], None]) -> Iterator[None]:
+    """Launches on a second stream, after the current one's earlier work and before whatever follows this block.
 
-    Both start after the caller's earlier work and end before its later work, so no tensor needs `record_stream`.
+    The allocator knows nothing of that stream: `launch` must not allocate, and its tensors must outlive the block.
     """
     if not tensor.is_cuda:
-        yield None
+        # As late as it may run on a GPU.
+        yield
+        launch()
         return
-    callers = torch.cuda.current_stream(tensor.device)
-    urgent = _urgent_beside(callers)
-    urgent.wait_stream(callers)
+    current, second = torch.cuda.current_stream(tensor.device), torch.cuda.Stream(tensor.device)
+    second.wait_stream(current)
+    with torch.cuda.stream(second):
+        launch()
     try:
-        with torch.cuda.stream(urgent):
-            yield callers
+        yield
     finally:
-        callers.wait_stream(urgent)
-
-
-@functools.cache
-def _urgent_beside(stream: torch.cuda.Stream) -> torch.cuda.Stream:
-    """Always the same one, because the allocator keeps freed memory apart for each stream."""
-    return torch.cuda.Stream(stream.device, priority=-1)
+        current.wait_stream(second)
 
 
 def check_tensors(**tensors: tuple[Tensor, int]) -> None:

@@ -17,10 +17,9 @@ from kernelgate.kernels._helpers import (
     check_tensors,
     forbid_backward,
     on_device_of,
-    overtaking,
     resolve_scale,
 )
-from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarise_blocks
+from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarising_blocks
 from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 
 
@@ -34,9 +33,7 @@ def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _prepare(q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
     kc, vc, threshold = _allocate(q)
     if q.numel():
-        # No threshold depends on v, so its pass keeps the memory busy while the thresholds' small kernels run.
-        with on_device_of(q), overtaking(q) as overtaken:
-            q_mean = summarise_blocks(q, k, v, kc, vc, v_stream=overtaken)
+        with on_device_of(q), summarising_blocks(q, k, v, kc, vc) as q_mean:
             write_thresholds(q_mean, kc, threshold, tau, scale * LOG2_E, exact)
     return kc, vc, threshold
 

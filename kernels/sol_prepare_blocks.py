@@ -5,70 +5,116 @@ owns 16 bytes of columns through all the rows of a block: sums across threads wo
 """
 
 import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned
+from kernelgate.kernels._helpers import aligned, alongside, choose, gpu_of
 
 BLOCK = 64
 """Tokens in a block."""
 
 _THREADS_PER_WARP = 32
+_STRIDES = [f"{tensor}_{axis}_stride" for tensor in "qkv" for axis in ("batch", "token", "head")]
+# Values go first, so that what is read next is still cached.
+_V, _Q, _K = map(tl.constexpr, range(3))
+# Below this size of one input, a second stream costs the host more time than it saves the device.
+_OVERLAP_BYTES = 2**29
+# Enough programs on a multiprocessor to keep the memory busy, and few enough to leave registers for other kernels.
+_RESIDENTS = 4
 
 
-@triton.jit(do_not_specialize=["batch_stride", "token_stride", "head_stride", "tokens", "heads", "vectors", "mean"])
+@triton.jit
+def _own(source: tl.tensor, of_v: tl.tensor, of_q: tl.tensor, of_k: tl.tensor) -> tl.tensor:
+    return tl.where(source == _V, of_v, tl.where(source == _Q, of_q, of_k))
+
+
+@triton.jit(do_not_specialize=[*_STRIDES, "first_source", "items", "tokens", "heads", "vectors"])
 def _summarise(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    batch_stride: tl.int64,
-    token_stride: tl.int64,
-    head_stride: tl.int64,
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    q_mean_ptr: tl.tensor,
+    kc_ptr: tl.tensor,
+    vc_ptr: tl.tensor,
+    q_batch_stride: tl.int64,
+    q_token_stride: tl.int64,
+    q_head_stride: tl.int64,
+    k_batch_stride: tl.int64,
+    k_token_stride: tl.int64,
+    k_head_stride: tl.int64,
+    v_batch_stride: tl.int64,
+    v_token_stride: tl.int64,
+    v_head_stride: tl.int64,
+    first_source: tl.int32,
+    items: tl.int32,
     tokens: tl.int32,
     heads: tl.int32,
     vectors: tl.int32,
-    mean: tl.int32,
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Strides and D come in vectors of 16 bytes, which proves to the compiler that rows are aligned."""
-    dim = vectors * VECTOR
+    source, dim = first_source + tl.program_id(1), vectors * VECTOR
     blocks, chunks = tl.cdiv(tokens, BLOCK), tl.cdiv(heads * dim, COLUMNS)
-    summary = tl.program_id(0) // chunks
-    batch, top = summary // blocks, summary % blocks * BLOCK
-    column = tl.program_id(0) % chunks * COLUMNS + tl.arange(0, COLUMNS)
-    length, inside = tl.minimum(tokens - top, BLOCK), column < heads * dim
+    batch_stride = _own(source, v_batch_stride, q_batch_stride, k_batch_stride)
+    token_stride = _own(source, v_token_stride, q_token_stride, k_token_stride)
+    head_stride = _own(source, v_head_stride, q_head_stride, k_head_stride)
+    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+        summary = item // chunks
+        batch, top = summary // blocks, summary % blocks * BLOCK
+        column = item % chunks * COLUMNS + tl.arange(0, COLUMNS)
+        length, inside = tl.minimum(tokens - top, BLOCK), column < heads * dim
 
-    offset = batch * batch_stride + top * token_stride + column // dim * head_stride
-    columns = x_ptr + (offset * VECTOR + column % dim)
-    row = tl.arange(0, BLOCK)[:, None]
-    tile = tl.load(columns + row * token_stride * VECTOR, mask=(row < length) & inside, other=0.0)
-    total = tl.sum(tile.to(tl.float32), axis=0)
-    if mean:
-        total = tl.div_rn(total, length.to(tl.float32))
-    tl.store(out_ptr + summary.to(tl.int64) * heads * dim + column, total, mask=inside)
+        offset = batch * batch_stride + top * token_stride + column // dim * head_stride
+        columns = _own(source, v_ptr, q_ptr, k_ptr) + (offset * VECTOR + column % dim)
+        row = tl.arange(0, BLOCK)[:, None]
+        tile = tl.load(columns + row * token_stride * VECTOR, mask=(row < length) & inside, other=0.0)
+        total = tl.sum(tile.to(tl.float32), axis=0)
+
+        out = summary.to(tl.int64) * heads * dim + column
+        mean = tl.div_rn(total, length.to(tl.float32))
+        if source == _V:
+            tl.store(vc_ptr + out, total, mask=inside)
+        elif source == _Q:
+            tl.store(q_mean_ptr + out, mean, mask=inside)
+        else:
+            tl.store(kc_ptr + out, mean, mask=inside)
 
 
-def _write_summaries(x: Tensor, out: Tensor, mean: bool) -> None:
-    batch, blocks, heads, dim = out.shape
-    x, vector = aligned(x), 16 // x.element_size()
-    strides = [stride // vector for stride in x.stride()[:3]]
+def _launch(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sequence[tl.constexpr], residents: int = 0
+) -> None:
+    """`sources` are consecutive. Without `residents`, each item has a program of its own."""
+    (batch, blocks, heads, dim), tokens = outputs[0].shape, inputs[0].shape[1]
+    vector = 16 // inputs[0].element_size()
+    strides = [stride // vector for x in inputs for stride in x.stride()[:3]]
     columns = _THREADS_PER_WARP * vector
-    _summarise[(batch * blocks * triton.cdiv(heads * dim, columns),)](
-        x, out, *strides, x.shape[1], heads, dim // vector, int(mean), vector, BLOCK, columns, num_warps=1
-    )
+    items = batch * blocks * triton.cdiv(heads * dim, columns)
+    programs = min(items, gpu_of(inputs[0]).multiprocessors * residents) if residents else items
+    sizes = (sources[0].value, items, tokens, heads, dim // vector)
+    _summarise[(programs, len(sources))](*inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, num_warps=1)
 
 
-def summarise_blocks(
-    q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor, v_stream: torch.cuda.Stream | None = None
-) -> Tensor:
+def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Tensor:
     """Fills kc and vc, which are contiguous, and returns the queries' means in float32."""
     q_mean = torch.empty_like(kc, dtype=torch.float32)
-    _write_summaries(q, q_mean, mean=True)
-    _write_summaries(k, kc, mean=True)
-    with contextlib.nullcontext() if v_stream is None else torch.cuda.stream(v_stream):
-        _write_summaries(v, vc, mean=False)
+    _launch([aligned(x) for x in (q, k, v)], (q_mean, kc, vc), (_V, _Q, _K))
     return q_mean
+
+
+@contextlib.contextmanager
+def summarising_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Iterator[Tensor]:
+    """The same, but vc is ready only afterwards: a large v is read alongside the kernels that are launched within."""
+    if choose(["in turn", "alongside"], best=v.nbytes >= _OVERLAP_BYTES) == "in turn":
+        yield summarise_blocks(q, k, v, kc, vc)
+        return
+    q_mean = torch.empty_like(kc, dtype=torch.float32)
+    inputs, outputs = [aligned(x) for x in (q, k, v)], (q_mean, kc, vc)
+    _launch(inputs, outputs, (_Q, _K))
+    with alongside(v, lambda: _launch(inputs, outputs, (_V,), _RESIDENTS)):
+        yield q_mean

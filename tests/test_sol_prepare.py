@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 
-from kernelgate import compare
+from kernelgate import compare, launches
+from kernelgate.checks.state import cuda_graph
 from kernelgate.expected import Rounding
 from kernelgate.kernels.sol_prepare import sol_prepare
 from kernelgate.kernels.sol_prepare_statistics import statistics_of
@@ -177,7 +178,18 @@ def test_thresholds_of_more_blocks_than_any_tile_holds(trial, thresh_type, block
 @pytest.mark.dtypes(torch.bfloat16)
 def test_summaries_beyond_int32_are_reached(trial):
     args = trial.inputs(**sized(1, 130, 3, 8, thresh_type="exact"))
-    assert_last_copy_is_right(trial, args, copies=2**28, axes=["batch"], programs=3)
+    # In the other configuration, a few programs would go through all the copies.
+    with launches.forcing(0):
+        assert_last_copy_is_right(trial, args, copies=2**28, axes=["batch"], programs=3)
+
+
+@pytest.mark.own_code
+@pytest.mark.gpu
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_second_stream_forks_and_joins_in_a_cuda_graph(trial):
+    with launches.forcing(1) as picks:
+        cuda_graph(trial, next(case for case in CASES if case.probe))
+    assert {taken for _, _, taken in picks} == {"alongside"}
 
 
 @pytest.mark.own_code
