@@ -23,8 +23,10 @@ _STRIDES = [f"{tensor}_{axis}_stride" for tensor in "qkv" for axis in ("batch", 
 _V, _Q, _K = map(tl.constexpr, range(3))
 # Below this size of one input, a second stream costs the host more time than it saves the device.
 _OVERLAP_BYTES = 2**29
+# Without a number, ptxas takes 63 registers and keeps few loads in flight. Twelve such programs fill a multiprocessor.
+_OPTIONS = {"num_warps": 1, "maxnreg": 168}
 # Enough programs on a multiprocessor to keep the memory busy, and few enough to leave registers for other kernels.
-_RESIDENTS = 4
+_RESIDENTS = 8
 
 
 @triton.jit
@@ -97,7 +99,7 @@ def _launch(
     items = batch * blocks * triton.cdiv(heads * dim, columns)
     programs = min(items, gpu_of(inputs[0]).multiprocessors * residents) if residents else items
     sizes = (sources[0].value, items, tokens, heads, dim // vector)
-    _summarise[(programs, len(sources))](*inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, num_warps=1)
+    _summarise[(programs, len(sources))](*inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, **_OPTIONS)
 
 
 def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Tensor:
