@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 
+from kernelgate.checks.strides import spread_out_or_skip
 from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
 from kernelgate.spec import Impl, Invalid, Output, Spec
@@ -220,3 +221,15 @@ def test_a_backward_pass_may_scale_ds_before_rounding_it(trial):
 @pytest.mark.dtypes(torch.bfloat16)
 def test_rows_beyond_int32_are_reached(trial):
     assert_last_copy_is_right(trial, trial.inputs(Sq=33, Sk=35, H=1, D=8), copies=2**26, axes=["batch"])
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "token", "head"])
+@pytest.mark.dtypes(torch.float32)
+def test_pointers_pass_int32_with_strides_that_fit_it(trial, axis):
+    """`huge_offsets` meets descriptors. float32 takes pointers, and with nine indices a stride's bytes fit 32 bits."""
+    if trial.device.type != "cpu":
+        pytest.skip("it needs 8 GiB, which only a CPU gives as mere address space")
+    sizes = {name: 9 if index == axis else 1 for index, name in enumerate(["B", "Sq", "H"])}
+    args = trial.inputs(**sizes, D=8)
+    trial.verify(args | {"q": spread_out_or_skip(args["q"], axis)})

@@ -48,7 +48,7 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
 
 
 def _structural(subject: Subject) -> list[Case]:
-    """Our kernels address every dtype with the same code. Someone else's may take one dtype only."""
+    """One probe will do for our further dtypes. Someone else's kernel may take one dtype only."""
     return subject.probes if subject.first_dtype or not subject.impl.own else subject.probes[:1]
 
 
@@ -78,10 +78,10 @@ def huge_variants(subject: Subject) -> Iterator[Variant]:
 
 @check(huge_variants)
 def huge_offsets(trial: Trial, case: Case, operand: str, dim: int) -> None:
-    _verify(trial, case, operand, functools.partial(_spread_out, dim=dim), case.ordinary)
+    _verify(trial, case, operand, functools.partial(spread_out_or_skip, dim=dim), case.ordinary)
 
 
-def _spread_out(tensor: Tensor, dim: int) -> Tensor:
+def spread_out_or_skip(tensor: Tensor, dim: int) -> Tensor:
     try:
         return layouts.spread_out(tensor, dim)
     except RuntimeError as error:
