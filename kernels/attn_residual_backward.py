@@ -3,8 +3,8 @@
     δ_sn = p_sn (γ_s + a_sn − Σ_m p_sm a_sm)     e_sn = δ_sn r_n     c_n = r_n Σ_s e_sn z_sn / D
     ∂v_n = Σ_s (p_sn g_s + e_sn w_s) − c_n v_n   ∂w_s = Σ_tokens Σ_n e_sn v_n
 
-The first kernel walks along a token's D twice, as the forward pass does, and leaves ∂v and the small e. The second is
-the matrix product e·v, split along the tokens into shares that are then summed in a fixed order.
+The first kernel walks along a token's D twice or is RESIDENT, as in the forward pass, and leaves ∂v and the small e.
+The second is the matrix product e·v, split along the tokens into shares that are then summed in a fixed order.
 Σ_m p_sm a_sm equals g·out, but the rounded output is too coarse for it, as it nearly cancels against a_sn.
 """
 
@@ -28,7 +28,7 @@ from kernelgate.kernels.attn_residual_tiles import (
     token_rows,
 )
 
-_SIZES = ["v_block_stride", "v_token_stride", "blocks", "queries", "vectors"]
+_SIZES = ["v_block_stride", "v_token_stride", "blocks", "queries", "vectors", "tokens"]
 
 
 @triton.jit
@@ -53,57 +53,64 @@ def _value_gradients(
     blocks: tl.tensor,
     queries: tl.tensor,
     vectors: tl.tensor,
+    tokens: tl.tensor,
     eps: tl.tensor,
     SIZE: tl.constexpr,
     FOLDS: tl.constexpr,
     VECTOR: tl.constexpr,
     WIDTH: tl.constexpr,
     SLICES: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ) -> None:
-    token, tokens = tl.program_id(0).to(tl.int64), tl.num_programs(0).to(tl.int64)
     dim = vectors * VECTOR
-    row = tile_rows(SIZE, FOLDS)
-    v_rows = v_ptr + (row * v_block_stride + token * v_token_stride) * VECTOR
-    g_rows = g_ptr + (row * g_query_stride + token * g_token_stride) * VECTOR
-    index = tl.arange(0, SIZE)
+    row, index = tile_rows(SIZE, FOLDS), tl.arange(0, SIZE).to(tl.int64)
     query, block = index[:, None], index[None, :]
-    lse = tl.load(lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
-    grad_lse = tl.load(grad_lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
-
-    chunks = tl.cdiv(dim, SLICES * FOLDS * WIDTH)
-    w_products = tl.zeros((SLICES, SIZE, SIZE), tl.float32)
-    g_products = tl.zeros_like(w_products)
-    gram = tl.zeros_like(w_products)
-    for chunk in range(chunks):
-        column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
-        v = load_tile(v_rows, row < blocks, column, dim)
-        w_products = add_products(w_products, load_tile(w_ptr + row * dim, row < queries, column, dim), v)
-        g_products = add_products(g_products, load_tile(g_rows, row < queries, column, dim), v)
-        gram = add_products(gram, v, v)
-
-    z, r = normalised_logits(w_products, gram, blocks, dim, eps)
-    p = tl.exp(tl.where(block < blocks, z - lse, -float("inf")))
-    a = tl.sum(g_products, axis=0)
-    e = p * (a - tl.sum(p * a, axis=1, keep_dims=True) + grad_lse) * r
-    c = tl.sum(e * z * r, axis=0, keep_dims=True) / dim
-    c = tl.reshape(tl.broadcast_to(c, (FOLDS, SIZE)), (FOLDS * SIZE, 1))
-
+    w_rows = w_ptr + row * dim
+    w_kept = load_tile(w_rows, row < queries, chunk_columns(0, SIZE, FOLDS, WIDTH, SLICES), dim) if RESIDENT else None
+    turns = tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
+    chunks = 1 if RESIDENT else tl.cdiv(dim, SLICES * FOLDS * WIDTH)
     # The products take their operands in the dtype of the gradients, so float32 ones are as exact as they look.
     dtype = dv_ptr.dtype.element_ty
-    scale = _scale_for(tl.max(tl.abs(e)))
-    w_weights = on_diagonal(tl.trans(e / scale).to(dtype), FOLDS, SLICES)
-    g_weights = on_diagonal(tl.trans(p).to(dtype), FOLDS, SLICES)
-    for chunk in range(chunks):
-        column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
-        v = load_tile(v_rows, row < blocks, column, dim).to(tl.float32)
-        w = load_tile(w_ptr + row * dim, row < queries, column, dim).to(dtype)
-        g = load_tile(g_rows, row < queries, column, dim).to(dtype)
-        dv = tl.dot(g_weights, g, tl.dot(w_weights, w, input_precision="ieee") * scale - c * v, input_precision="ieee")
-        tl.store(dv_ptr + (row * tokens + token) * dim + column, dv, mask=(row < blocks) & (column < dim))
-    tl.store(e_ptr + (query * tokens + token) * SIZE + block, e, mask=query < queries)
+
+    for turn in range(turns):
+        token = tl.program_id(0) + turn * tl.num_programs(0)
+        v_rows = v_ptr + (row * v_block_stride + token * v_token_stride) * VECTOR
+        g_rows = g_ptr + (row * g_query_stride + token * g_token_stride) * VECTOR
+        lse = tl.load(lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
+        grad_lse = tl.load(grad_lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
+        w_products = tl.zeros((SLICES, SIZE, SIZE), tl.float32)
+        g_products = tl.zeros_like(w_products)
+        gram = tl.zeros_like(w_products)
+        for chunk in range(chunks):
+            column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
+            v = load_tile(v_rows, row < blocks, column, dim)
+            w = w_kept if RESIDENT else load_tile(w_rows, row < queries, column, dim)
+            w_products = add_products(w_products, w, v)
+            g_products = add_products(g_products, load_tile(g_rows, row < queries, column, dim), v)
+            gram = add_products(gram, v, v)
+
+        z, r = normalised_logits(w_products, gram, blocks, dim, eps)
+        p = tl.exp(tl.where(block < blocks, z - lse, -float("inf")))
+        a = tl.sum(g_products, axis=0)
+        e = p * (a - tl.sum(p * a, axis=1, keep_dims=True) + grad_lse) * r
+        c = tl.sum(e * z * r, axis=0, keep_dims=True) / dim
+        c = tl.reshape(tl.broadcast_to(c, (FOLDS, SIZE)), (FOLDS * SIZE, 1))
+
+        scale = _scale_for(tl.max(tl.abs(e)))
+        w_weights = on_diagonal(tl.trans(e / scale).to(dtype), FOLDS, SLICES)
+        g_weights = on_diagonal(tl.trans(p).to(dtype), FOLDS, SLICES)
+        for chunk in range(chunks):
+            column = chunk_columns(chunk, SIZE, FOLDS, WIDTH, SLICES)
+            v = load_tile(v_rows, row < blocks, column, dim).to(tl.float32)
+            w = w_kept if RESIDENT else load_tile(w_rows, row < queries, column, dim)
+            g = load_tile(g_rows, row < queries, column, dim)
+            dv = tl.dot(w_weights, tl.cast(w, dtype), input_precision="ieee") * scale - c * v
+            dv = tl.dot(g_weights, tl.cast(g, dtype), dv, input_precision="ieee")
+            tl.store(dv_ptr + (row * tokens + token) * dim + column, dv, mask=(row < blocks) & (column < dim))
+        tl.store(e_ptr + (query * tokens + token) * SIZE + block, e, mask=query < queries)
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "tokens"])
+@triton.jit(do_not_specialize=_SIZES)
 def _query_gradients(
     v_ptr: tl.tensor,
     e_ptr: tl.tensor,
@@ -157,11 +164,20 @@ def _walk_configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
         return [Config(warps=4, width=16)]
     if tiling.size > 8:
         return [Config(warps=4, width=1024 // tiling.size, stages=3)]
+    # A resident program's warps cover D with twice their width each, which is wasted on a much smaller D.
+    if 1024 < tiling.dim <= 2048:
+        return [Config(warps=4, width=256, residents=2)]
+    if 256 < tiling.dim <= 512:
+        return [Config(warps=2, width=128, stages=3, residents=4)]
     return [Config(warps=1, width=64) if tiling.dim < 1024 else Config(warps=2, width=128)]
 
 
 def _product_configs(dtype: torch.dtype) -> list[ProductConfig]:
-    return [ProductConfig(depth=32, width=64) if dtype == torch.float32 else ProductConfig(depth=64, width=128)]
+    return [
+        ProductConfig(depth=32, width=64)
+        if dtype == torch.float32
+        else ProductConfig(depth=64, width=128, programs_per_multiprocessor=2)
+    ]
 
 
 def launch_backward(
@@ -176,14 +192,16 @@ def launch_backward(
     strips = triton.cdiv(dim, product.width)
     programs = gpu_of(v).multiprocessors * product.programs_per_multiprocessor
     share_count = min(triton.cdiv(tokens * tiling.size, product.depth), max(1, programs // strips))
+    walk = choose(_walk_configs(tiling, dtype))
 
     dv = v.new_empty(values.shape, dtype=dtype)
     e = lse.new_empty((w.shape[0], tokens, tiling.size))
     shares = lse.new_empty((share_count, *w.shape))
     with on_device_of(v):
-        _value_gradients[(tokens,)](
-            *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, eps),
-            **tiling.options(choose(_walk_configs(tiling, dtype))),
+        _value_gradients[(walk.programs(v),)](
+            *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, tokens, eps),
+            RESIDENT=bool(walk.residents),
+            **tiling.options(walk),
         )
         _query_gradients[(strips, share_count)](
             *(v, e, shares, tokens, *sizes),

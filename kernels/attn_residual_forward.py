@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_device_of
+from kernelgate.kernels._helpers import aligned, choose, on_device_of
 from kernelgate.kernels.attn_residual_tiles import (
     Config,
     Tiling,
@@ -100,7 +100,8 @@ def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, ep
     blocks, tokens, dim = v.shape
     tiling = Tiling.of(v, w)
     config = choose(_configs(tiling, v.dtype))
-    programs = min(tokens, gpu_of(v).multiprocessors * config.residents) if config.residents else tokens
     sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector, tokens)
     with on_device_of(v):
-        _attend[(programs,)](v, w, out, lse, *sizes, eps, RESIDENT=bool(config.residents), **tiling.options(config))
+        _attend[(config.programs(v),)](
+            v, w, out, lse, *sizes, eps, RESIDENT=bool(config.residents), **tiling.options(config)
+        )

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned
+from kernelgate.kernels._helpers import aligned, gpu_of
 
 
 @triton.jit
@@ -83,9 +83,14 @@ class Config:
     """The columns of a warp's slice."""
     stages: int = 2
     residents: int = 0
-    """The forward pass's resident programs on each multiprocessor. With 0, each token has a program of its own."""
+    """Resident programs on each multiprocessor. With 0, each token has a program of its own."""
     registers: int | None = None
     """A cap for each thread, where that lets one more program share a multiprocessor."""
+
+    def programs(self, rows: Tensor) -> int:
+        """The size of the grid for [N, tokens, D] values."""
+        tokens = rows.shape[1]
+        return min(tokens, gpu_of(rows).multiprocessors * self.residents) if self.residents else tokens
 
 
 @dataclass(frozen=True)
