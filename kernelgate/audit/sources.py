@@ -16,7 +16,6 @@ from kernelgate.gate.imports import Imports
 from kernelgate.trees import Tree
 
 _LIBRARIES = ("numpy", "torch", "triton")
-_HARNESS = ("*.py", "audit/*.py", "checks/*.py", "plugin/*.py", "kernels/_helpers.py", "references/_helpers.py")
 
 
 class Sources:
@@ -46,15 +45,23 @@ class Sources:
 
     def fingerprint(self, kernel: str) -> str:
         """Changes with the kernel's code, tests, references or limits, and with kernelgate or a library under it."""
-        root, harness = self._tree.root, Path(kernelgate.__file__).parent
+        root = self._tree.root
         tests = [*selection.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
-        files = [*self._reached(tests), *(path for pattern in _HARNESS for path in sorted(harness.glob(pattern)))]
+        files = [*self._reached(tests), *_harness_files()]
         facts = [table.load(root / table.FILE_NAME).get(kernel.lower()), *map(importlib.metadata.version, _LIBRARIES)]
         return hashlib.sha256(repr([*facts, *(path.read_bytes() for path in files)]).encode()).hexdigest()
 
     def _reached(self, starts: Sequence[Path]) -> list[Path]:
         top = self._tree.top
         return sorted(top / path for path in self._imports.reached_from(start.relative_to(top) for start in starts))
+
+
+def _harness_files() -> list[Path]:
+    """Every module of kernelgate, wherever it lies. Of the bundled suite, only the helpers that all suites share."""
+    package = Path(kernelgate.__file__).parent
+    bundled = [package / name for name in ("kernels", "references", "bundled/tests")]
+    modules = [path for path in package.rglob("*.py") if not any(map(path.is_relative_to, bundled))]
+    return sorted([*modules, *package.glob("*/_helpers.py")])
 
 
 def read(path: Path) -> str:

@@ -129,6 +129,19 @@ def test_results_are_dropped_only_after_an_edit_that_can_affect_them(tmp_path, f
     assert (Sources(tree).fingerprint("row_sum") != before) == matters
 
 
+@pytest.mark.parametrize("module", ["interpreter/arithmetic.py", "new/package/module.py", "kernels/_helpers.py"])
+def test_results_are_dropped_after_an_edit_anywhere_in_kernelgate(tmp_path, monkeypatch, module):
+    (tmp_path / "suite").mkdir()
+    tree = trees.Tree(*[write_suite(tmp_path.resolve() / "suite")] * 3)
+    monkeypatch.setattr("kernelgate.__file__", str(tmp_path / "kernelgate" / "__init__.py"))
+    path = tmp_path / "kernelgate" / module
+    path.parent.mkdir(parents=True)
+    path.write_text("")
+    before = Sources(tree).fingerprint("row_sum")
+    path.write_text("EDITED = True")
+    assert Sources(tree).fingerprint("row_sum") != before
+
+
 @pytest.mark.parametrize(
     ("option", "complaint"),
     [
