@@ -18,6 +18,7 @@ lint: venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy kernelgate
+	$(BIN)/lint-imports
 
 venv: $(VENV)/installed
 

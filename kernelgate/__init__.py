@@ -1,1 +1,63 @@
-"""A test suite for GPU kernels: is it right, how fast is it, and did this change make either worse?"""
+"""A test suite for GPU kernels: is it right, how fast is it, and did this change make either worse?
+
+The names in `__all__` are the public API: see docs/api.md. They load on first use, since every pytest in the
+environment imports this package, and most of them need torch.
+"""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from kernelgate import _moved
+
+if TYPE_CHECKING:
+    from kernelgate.draw import Draw
+    from kernelgate.errors import Fault, SetupError, Unsupported
+    from kernelgate.expected import Expected, Rounding, Sample
+    from kernelgate.records import Record, Run
+    from kernelgate.spec import Case, Impl, Input, Invalid, Output, Query, Spec, Work
+    from kernelgate.trial import Call, Trial
+
+__version__ = "0.2.0"
+
+__all__ = [
+    "Call",
+    "Case",
+    "Draw",
+    "Expected",
+    "Fault",
+    "Impl",
+    "Input",
+    "Invalid",
+    "Output",
+    "Query",
+    "Record",
+    "Rounding",
+    "Run",
+    "Sample",
+    "SetupError",
+    "Spec",
+    "Trial",
+    "Unsupported",
+    "Work",
+    "__version__",
+]
+
+# Lightest first: a name is taken from the first of these that has it.
+_PUBLIC_MODULES = ("errors", "records", "draw", "expected", "spec", "trial")
+
+sys.meta_path.insert(0, _moved.Finder())
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if f"{__name__}.{name}" in _moved.MOVED:
+            return importlib.import_module(f"{__name__}.{name}")
+        for short in _PUBLIC_MODULES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"{__name__}.{short}"), name):
+                return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -6,14 +6,21 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 
-from kernelgate import commands
+from kernelgate import bug_report, commands
 from kernelgate.errors import SetupError
 
 CANNOT_PROCEED = 2
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(*bug_report.lines(), sep="\n")
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kernelgate", description="Correctness and speed checks for GPU kernels.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version, and what a bug report needs")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")

@@ -10,11 +10,26 @@ from typing import Any, Literal
 from kernelgate.errors import SetupError
 
 FORMAT = "kernelgate-run"
-VERSION = 1
+VERSION = 2
+"""From version 2 on, a reader passes over fields that it doesn't know, so a new field needs no new version."""
 HUGE = 1e30
 """Stands for an infinite error, which JSON can't hold."""
 
 Outcome = Literal["passed", "failed", "skipped", "unsupported"]
+SkipCause = Literal["", "no GPU", "memory"]
+"""Why a test was skipped, where a verdict depends on that."""
+
+_VERSION_1_FIELDS = {
+    "Run": ("environment", "records", "exit_status", "not_covered"),
+    "Record": ("test", "kernel", "check", "impl", "dtype", "variant", "device", "outcome", "message", "rerun",
+               "seconds", "measures", "notes", "heat_maps", "timing"),
+    "Measure": ("output", "metric", "value", "limit", "slack"),
+    "HeatMap": ("output", "axes", "starts", "sizes", "cells"),
+    "Timing": ("case", "direction", "seconds", "host_seconds", "peak_bytes", "flops", "bytes", "copy_seconds",
+               "matmul_rate", "source"),
+}  # fmt: skip
+# Version 1 had only the message to tell.
+_VERSION_1_SKIPS: dict[str, SkipCause] = {"needs a GPU": "no GPU", "needs about ": "memory"}
 
 
 @dataclass(frozen=True)
@@ -106,6 +121,9 @@ class Record:
     """What was waived or left unchecked."""
     heat_maps: list[HeatMap] = field(default_factory=list)
     timing: Timing | None = None
+    skip_cause: SkipCause = ""
+    draws: int = 0
+    """How many of the search's draws the implementation took."""
 
     @property
     def worst(self) -> Measure | None:
@@ -122,10 +140,13 @@ class Record:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Record":
-        record = cls(**data)
-        record.measures = [Measure(**measure) for measure in data["measures"]]
-        record.heat_maps = [HeatMap(**heat_map) for heat_map in data["heat_maps"]]
-        record.timing = Timing(**data["timing"]) if data["timing"] else None
+        record = cls(**_known(cls, data))
+        record.measures = [Measure(**_known(Measure, measure)) for measure in data["measures"]]
+        record.heat_maps = [HeatMap(**_known(HeatMap, heat_map)) for heat_map in data["heat_maps"]]
+        record.timing = Timing(**_known(Timing, data["timing"])) if data["timing"] else None
+        if "skip_cause" not in data and record.outcome == "skipped":
+            causes = (cause for start, cause in _VERSION_1_SKIPS.items() if record.message.startswith(start))
+            record.skip_cause = next(causes, "")
         return record
 
 
@@ -138,8 +159,10 @@ class Run:
     not_covered: list[str] = field(default_factory=list)
     """Sentences on what this run couldn't check, absent implementations included."""
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}) + "\n")
+    def save(self, path: Path, version: int = VERSION) -> None:
+        """Version 1 is for the first release's gate, which refuses any other, and any field that it doesn't know."""
+        data = _as_version_1(self) if version == 1 else dataclasses.asdict(self)
+        write_atomically(path, json.dumps({"format": FORMAT, "version": version, **data}) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Run":
@@ -147,13 +170,24 @@ class Run:
             data = json.loads(path.read_bytes())
             if data.pop("format") != FORMAT:
                 raise ValueError
-            if (version := data.pop("version")) != VERSION:
-                raise SetupError(f"{path} has format version {version}, but this release reads version {VERSION}")
-            return cls(**{**data, "records": [Record.from_dict(record) for record in data["records"]]})
+            if (version := data.pop("version")) not in range(1, VERSION + 1):
+                raise SetupError(f"{path} has format version {version}, but this release reads up to {VERSION}")
+            data["records"] = [Record.from_dict(record) for record in data["records"]]
+            return cls(**_known(cls, data))
         except OSError as error:
             raise SetupError(f"can't read {path}: {error.strerror}") from None
         except (ValueError, TypeError, KeyError, AttributeError):
             raise SetupError(f"{path} is not a whole run saved by `pytest --save-run`") from None
+
+
+def _known(kind: Any, data: dict[str, Any]) -> dict[str, Any]:
+    return {known.name: data[known.name] for known in dataclasses.fields(kind) if known.name in data}
+
+
+def _as_version_1(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {name: _as_version_1(getattr(value, name)) for name in _VERSION_1_FIELDS[type(value).__name__]}
+    return [_as_version_1(item) for item in value] if isinstance(value, list) else value
 
 
 def write_atomically(path: Path, text: str, encoding: str = "utf-8") -> None:

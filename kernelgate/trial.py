@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgate import calling, compare, locate
-from kernelgate.calling import Results
 from kernelgate.draw import Draw, stable_seed
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
-from kernelgate.implementations import Implementation
-from kernelgate.perturbation import expected_by_perturbation
+from kernelgate.numerics import calling, compare, locate
+from kernelgate.numerics.calling import Results
+from kernelgate.numerics.perturbation import expected_by_perturbation
+from kernelgate.numerics.precision import true_float32
 from kernelgate.records import Record
-from kernelgate.references._helpers import true_float32
 from kernelgate.spec import Arguments, Case, Query, Spec
-from kernelgate.table import Limits, Row
+from kernelgate.suite import Suite
+from kernelgate.suite.implementations import Implementation
+from kernelgate.suite.tolerances import Limits, Row, dtype_name
 
 Grads = Mapping[str, Tensor]
 """Incoming gradients by output name."""
@@ -49,9 +50,27 @@ class Trial:
     seed: int
     record: Record
     observers: list[Callable[[Arguments], contextlib.AbstractContextManager[Any]]] = field(default_factory=list)
-    """Entered round each call of the implementation, with its arguments."""
+    """Entered around each call of the implementation, with its arguments."""
     spoiled_process: bool = False
     """Set while a failure would leave this process unfit for further tests."""
+
+    @classmethod
+    def of(
+        cls,
+        suite: Suite,
+        kernel: str,
+        impl: Implementation,
+        dtype: torch.dtype,
+        device: torch.device,
+        inputs: str,
+        seed: int = 0,
+        record: Record | None = None,
+    ) -> "Trial":
+        """The values depend on the kernel, on `inputs`, such as a case's id, and on `seed` alone."""
+        name = dtype_name(str(dtype))
+        record = record or Record("", kernel, "", impl.name, name)
+        row = suite.rows(kernel)[name]
+        return cls(suite.specs[kernel], impl, dtype, device, row, stable_seed(kernel, inputs, seed), record)
 
     @functools.cached_property
     def draw(self) -> Draw:

@@ -45,7 +45,7 @@ def choose(candidates: Sequence[Config], best: int = 0) -> Config:
 def gpu_of(tensor: Tensor) -> Gpu:
     if tensor.is_cuda:
         return _cuda_gpu(tensor.device.index)
-    # Few multiprocessors, so that persistent loops go round on small cases.
+    # Few multiprocessors, so that persistent loops take several steps on small cases.
     return overrides.gpu or Gpu(capability=90, multiprocessors=3)
 
 
@@ -53,6 +53,11 @@ def gpu_of(tensor: Tensor) -> Gpu:
 def _cuda_gpu(index: int) -> Gpu:
     properties = torch.cuda.get_device_properties(index)
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def persistent_programs(tensor: Tensor, items: int, residents: int = 1) -> int:
+    """The size of a grid with so many programs on each multiprocessor. With 0, each item has a program of its own."""
+    return min(items, gpu_of(tensor).multiprocessors * residents) if residents else items
 
 
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -25,7 +25,7 @@ _SIZES = ["queries", "keys", "heads", "group", "interleaved", "low", "high"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _query_gradient(
+def attention_bwd_dq_kernel(
     q_tiles: "Tiles",
     k_tiles: "Tiles",
     v_tiles: "Tiles",
@@ -68,7 +68,7 @@ def _query_gradient(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _key_gradients(
+def attention_bwd_dkv_kernel(
     q_tiles: "Tiles",
     k_tiles: "Tiles",
     v_tiles: "Tiles",
@@ -152,7 +152,7 @@ def attention_backward(
     for_queries, for_keys = _tilings(q)
     with on_device_of(q):
         rows, columns, warps, stages = for_queries
-        _query_gradient[grid_over(q, rows)](
+        attention_bwd_dq_kernel[grid_over(q, rows)](
             *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),
             *(tiles_of(out, rows), tiles_of(dq, rows), lse, pairs),
             *(*sizes, heads_in_cache(k, low, high), low, high, scale),
@@ -162,7 +162,7 @@ def attention_backward(
             num_stages=stages,
         )
         rows, columns, warps, stages = for_keys
-        _key_gradients[grid_over(k, rows)](
+        attention_bwd_dkv_kernel[grid_over(k, rows)](
             *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
             *(tiles_of(dk, rows), tiles_of(dv, rows), pairs),
             *(*sizes, heads_in_cache(q, low, high), low, high, scale),

@@ -27,7 +27,7 @@ _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "heads", "group", "interleaved", "low", "high"])
-def _attend(
+def attention_fwd_kernel(
     q_tiles: "Tiles",
     k_tiles: "Tiles",
     v_tiles: "Tiles",
@@ -88,7 +88,7 @@ def forward(
     q, log2_scale = positive_scale(q, scale)
     out, lse = empty_outputs(q)
     rows, columns, warps, stages = _tiling(q)
-    _attend[grid_over(q, rows)](
+    attention_fwd_kernel[grid_over(q, rows)](
         *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(out, rows), lse),
         *(queries, keys, heads, heads // key_heads, heads_in_cache(k, low, high), low, high, log2_scale),
         ROWS=rows,

@@ -110,7 +110,7 @@ def positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
 
 
 def band(queries: int, keys: int, left: int | None, right: int | None) -> tuple[int, int]:
-    """(low, high) for a window round the diagonal that ends at the last query and key. None is no limit."""
+    """(low, high) for a window around the diagonal that ends at the last query and key. None is no limit."""
     low = -queries if left is None else max(keys - queries - left, -queries)
     high = keys if right is None else min(keys - queries + right, keys)
     return low, high

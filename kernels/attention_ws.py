@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kernelgate.kernels._helpers import LOG2_E, gpu_of
+from kernelgate.kernels._helpers import LOG2_E, gpu_of, persistent_programs
 from kernelgate.kernels.attention_tiles import empty_outputs
 from kernelgate.kernels.attention_ws_consumer import consume
 from kernelgate.kernels.attention_ws_ring import TILE, Problem, allocate_ring, produce
@@ -28,7 +28,7 @@ _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, ra
 
 
 @gluon.jit(do_not_specialize=Problem._fields)
-def _attend_specialised(
+def attention_ws_fwd_kernel(
     q_tiles: tma.tensor_descriptor,
     k_tiles: tma.tensor_descriptor,
     v_tiles: tma.tensor_descriptor,
@@ -100,7 +100,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     out, lse = empty_outputs(q)
     # A counter of its own for each call keeps streams and graph replays apart.
     drawn = torch.zeros(1, dtype=torch.int32, device=q.device)
-    _attend_specialised[(min(jobs, gpu_of(q).multiprocessors),)](
+    attention_ws_fwd_kernel[(persistent_programs(q, jobs),)](
         *(_tiles_of(tensor, TILE.value) for tensor in (q, k, v)),
         *(_tiles_of(out, ROWS.value), lse, drawn, scale * LOG2_E, *problem),
         num_warps=4,

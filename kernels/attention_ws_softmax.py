@@ -54,7 +54,7 @@ def mask(scores: gl.tensor, query: gl.tensor, key: gl.tensor, problem: Problem) 
 
 @gluon.jit
 def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Rounds pairs into 32-bit words. Carried round a loop as 16-bit values, they would be split and joined again."""
+    """Rounds pairs into 32-bit words. Carried around a loop as 16-bit values, they would be split and joined again."""
     low, high = gl.split(weights.reshape([ROWS, TILE // 2, 2]))
     convert: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(convert, "=r,f,f", [low, high], gl.uint32, is_pure=False, pack=1)

@@ -38,7 +38,7 @@ def _scale_for(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "g_query_stride", "g_token_stride", "lse_ptr", "grad_lse_ptr"])
-def _value_gradients(
+def attn_residual_bwd_dv_kernel(
     v_ptr: tl.tensor,
     w_ptr: tl.tensor,
     g_ptr: tl.tensor,
@@ -67,13 +67,13 @@ def _value_gradients(
     query, block = index[:, None], index[None, :]
     w_rows = w_ptr + row * dim
     w_kept = load_tile(w_rows, row < queries, chunk_columns(0, SIZE, FOLDS, WIDTH, SLICES), dim) if RESIDENT else None
-    turns = tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
+    steps = tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
     chunks = 1 if RESIDENT else tl.cdiv(dim, SLICES * FOLDS * WIDTH)
     # The products take their operands in the dtype of the gradients, so float32 ones are as exact as they look.
     dtype = dv_ptr.dtype.element_ty
 
-    for turn in range(turns):
-        token = tl.program_id(0) + turn * tl.num_programs(0)
+    for step in range(steps):
+        token = tl.program_id(0) + step * tl.num_programs(0)
         v_rows = v_ptr + (row * v_block_stride + token * v_token_stride) * VECTOR
         g_rows = g_ptr + (row * g_query_stride + token * g_token_stride) * VECTOR
         lse = tl.load(lse_ptr + query * tokens + token, mask=query < queries, other=0.0)
@@ -111,7 +111,7 @@ def _value_gradients(
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _query_gradients(
+def attn_residual_bwd_dq_kernel(
     v_ptr: tl.tensor,
     e_ptr: tl.tensor,
     shares_ptr: tl.tensor,
@@ -147,6 +147,10 @@ def _query_gradients(
     tl.store(shares_ptr + (share * queries + query) * dim + column, dw, mask=(query < queries) & (column < dim))
 
 
+# Tests patch the kernel under this name, which was released.
+_query_gradients = attn_residual_bwd_dq_kernel
+
+
 @dataclass(frozen=True)
 class ProductConfig:
     depth: int
@@ -173,11 +177,9 @@ def _walk_configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
 
 
 def _product_configs(dtype: torch.dtype) -> list[ProductConfig]:
-    return [
-        ProductConfig(depth=32, width=64)
-        if dtype == torch.float32
-        else ProductConfig(depth=64, width=128, programs_per_multiprocessor=2)
-    ]
+    if dtype == torch.float32:
+        return [ProductConfig(depth=32, width=64)]
+    return [ProductConfig(depth=64, width=128, programs_per_multiprocessor=2)]
 
 
 def launch_backward(
@@ -198,9 +200,8 @@ def launch_backward(
     e = lse.new_empty((w.shape[0], tokens, tiling.size))
     shares = lse.new_empty((share_count, *w.shape))
     with on_device_of(v):
-        _value_gradients[(walk.programs(v),)](
+        attn_residual_bwd_dv_kernel[(walk.programs(v),)](
             *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, tokens, eps),
-            RESIDENT=bool(walk.residents),
             **tiling.options(walk),
         )
         _query_gradients[(strips, share_count)](

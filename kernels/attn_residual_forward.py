@@ -27,7 +27,7 @@ from kernelgate.kernels.attn_residual_tiles import (
 
 
 @triton.jit(do_not_specialize=["v_block_stride", "v_token_stride", "blocks", "queries", "vectors", "tokens"])
-def _attend(
+def attn_residual_fwd_kernel(
     v_ptr: tl.tensor,
     w_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -50,12 +50,12 @@ def _attend(
     row, index = tile_rows(SIZE, FOLDS), tl.arange(0, SIZE)
     w_rows = w_ptr + row * dim
     w_kept = load_tile(w_rows, row < queries, chunk_columns(0, SIZE, FOLDS, WIDTH, SLICES), dim) if RESIDENT else None
-    # A loop of one turn is compiled away, and with it the registers that it would hold.
-    turns = tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
+    # A loop of one step is compiled away, and with it the registers that it would hold.
+    steps = tl.cdiv(tokens - tl.program_id(0), tl.num_programs(0)) if RESIDENT else 1
     chunks = 1 if RESIDENT else tl.cdiv(dim, SLICES * FOLDS * WIDTH)
 
-    for turn in range(turns):
-        token = (tl.program_id(0) + turn * tl.num_programs(0)).to(tl.int64)
+    for step in range(steps):
+        token = (tl.program_id(0) + step * tl.num_programs(0)).to(tl.int64)
         v_rows = v_ptr + (row * v_block_stride + token * v_token_stride) * VECTOR
         products = tl.zeros((SLICES, SIZE, SIZE), tl.float32)
         gram = tl.zeros_like(products)
@@ -102,6 +102,4 @@ def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, ep
     config = choose(_configs(tiling, v.dtype))
     sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector, tokens)
     with on_device_of(v):
-        _attend[(config.programs(v),)](
-            v, w, out, lse, *sizes, eps, RESIDENT=bool(config.residents), **tiling.options(config)
-        )
+        attn_residual_fwd_kernel[(config.programs(v),)](v, w, out, lse, *sizes, eps, **tiling.options(config))

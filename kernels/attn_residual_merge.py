@@ -39,7 +39,7 @@ def _gate(u: tl.tensor, w: tl.tensor, lse: tl.tensor, dim: tl.tensor, eps: tl.te
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def _merge(
+def attn_residual_merge_fwd_kernel(
     u_ptr: tl.tensor,
     w_ptr: tl.tensor,
     o_ptr: tl.tensor,
@@ -60,7 +60,7 @@ def _merge(
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "g_stride", "tokens"])
-def _merge_gradients(
+def attn_residual_merge_bwd_kernel(
     u_ptr: tl.tensor,
     w_ptr: tl.tensor,
     o_ptr: tl.tensor,
@@ -140,7 +140,9 @@ def _forward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: floa
     merged = _empty_output(partial)
     if tokens := lse.numel():
         with on_device_of(partial):
-            _merge[(tokens,)](*_shared_arguments(partial, query, out, lse, eps), merged, **_options(partial))
+            attn_residual_merge_fwd_kernel[(tokens,)](
+                *_shared_arguments(partial, query, out, lse, eps), merged, **_options(partial)
+            )
     return merged
 
 
@@ -153,7 +155,7 @@ def _backward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: flo
     shares = lse.new_empty((min(tokens, programs), *query.shape))
     if tokens:
         with on_device_of(partial):
-            _merge_gradients[(len(shares),)](
+            attn_residual_merge_bwd_kernel[(len(shares),)](
                 *_shared_arguments(partial, query, out, lse, eps),
                 *(g, du, shares, do, dlse, g.stride(0) // options["VECTOR"], tokens),
                 **options,

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, gpu_of
+from kernelgate.kernels._helpers import aligned, persistent_programs
 
 
 @triton.jit
@@ -89,8 +89,7 @@ class Config:
 
     def programs(self, rows: Tensor) -> int:
         """The size of the grid for [N, tokens, D] values."""
-        tokens = rows.shape[1]
-        return min(tokens, gpu_of(rows).multiprocessors * self.residents) if self.residents else tokens
+        return persistent_programs(rows, rows.shape[1], self.residents)
 
 
 @dataclass(frozen=True)
@@ -119,6 +118,7 @@ class Tiling:
             "VECTOR": self.vector,
             "WIDTH": config.width,
             "SLICES": config.warps,
+            "RESIDENT": bool(config.residents),
             "num_warps": config.warps,
             "num_stages": config.stages,
             "maxnreg": config.registers,

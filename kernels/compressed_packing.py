@@ -18,7 +18,7 @@ _QUERIES_PER_PROGRAM = 128
     do_not_specialize=["sequences", "steps", "total_q", "total_k", "size", "stride", "max_keys"],
     do_not_specialize_on_alignment=["cu_q_ptr", "cu_k_ptr"],
 )
-def _find_ranges(
+def compressed_ranges_kernel(
     cu_q_ptr: tl.tensor,
     cu_k_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
@@ -57,7 +57,7 @@ def key_ranges(
     """[total_q, 2] int32: where each query's sequence starts in k, and how many keys it sees from there."""
     total_q, sequences = q.shape[0], cu_seqlens_q.shape[0] - 1
     ranges = q.new_empty((total_q, 2), dtype=torch.int32)
-    _find_ranges[(triton.cdiv(total_q, _QUERIES_PER_PROGRAM),)](
+    compressed_ranges_kernel[(triton.cdiv(total_q, _QUERIES_PER_PROGRAM),)](
         cu_seqlens_q.contiguous(),
         cu_seqlens_k.contiguous(),
         ranges,

@@ -11,7 +11,10 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_device_of
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
-from kernelgate.kernels.compressed_probs_passes import normalise, sum_heads
+from kernelgate.kernels.compressed_probs_passes import (
+    compressed_probs_normalise_kernel,
+    compressed_probs_sum_heads_kernel,
+)
 from kernelgate.kernels.compressed_tiles import Tiling, common_arguments, float32_tiling
 
 
@@ -39,12 +42,12 @@ def _probs(
     first, second = _tilings(q)
     with on_device_of(q):
         shared = (aligned(q), aligned(k), key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k), scale * LOG2_E)
-        normalise[(triton.cdiv(total_q, first.queries) * heads,)](
+        compressed_probs_normalise_kernel[(triton.cdiv(total_q, first.queries) * heads,)](
             peak_ptr=peak, weight_ptr=weight, **common_arguments(*shared, first)
         )
-        sum_heads[(triton.cdiv(total_q, second.queries) * k.shape[1] * triton.cdiv(max_seqlen_k, second.keys),)](
-            peak_ptr=peak, weight_ptr=weight, out_ptr=out, width=max_seqlen_k, **common_arguments(*shared, second)
-        )
+        compressed_probs_sum_heads_kernel[
+            (triton.cdiv(total_q, second.queries) * k.shape[1] * triton.cdiv(max_seqlen_k, second.keys),)
+        ](peak_ptr=peak, weight_ptr=weight, out_ptr=out, width=max_seqlen_k, **common_arguments(*shared, second))
     return out
 
 

@@ -20,7 +20,7 @@ from kernelgate.kernels.compressed_tiles import (
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def normalise(
+def compressed_probs_normalise_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     ranges_ptr: tl.tensor,
@@ -61,7 +61,7 @@ def normalise(
 
 
 @triton.jit(do_not_specialize=[*UNSPECIALISED, "width"])
-def sum_heads(
+def compressed_probs_sum_heads_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     ranges_ptr: tl.tensor,
@@ -106,3 +106,7 @@ def sum_heads(
     key = start + tl.arange(0, KEYS)[None, :]
     out = out_ptr + (key_head.to(tl.int64) * total_q + query[:, None]) * width + key
     tl.store(out, tl.where(key < count[:, None], probs, 0.0), mask=(query[:, None] < total_q) & (key < width))
+
+
+# Released under these names.
+normalise, sum_heads = compressed_probs_normalise_kernel, compressed_probs_sum_heads_kernel

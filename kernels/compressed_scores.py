@@ -32,7 +32,7 @@ _ROW_MULTIPLE = 16
 
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
-def _score(
+def compressed_scores_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     ranges_ptr: tl.tensor,
@@ -87,7 +87,7 @@ def _padded_scores(
     tiling = _tiling(q)
     with on_device_of(q):
         ranges = key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k)
-        _score[(heads * triton.cdiv(total_q, tiling.queries),)](
+        compressed_scores_kernel[(heads * triton.cdiv(total_q, tiling.queries),)](
             out_ptr=out, width=width, **common_arguments(aligned(q), aligned(k), ranges, scale * LOG2_E, tiling)
         )
     return out

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels._helpers import choose, gpu_of, persistent_programs
 from kernelgate.kernels.attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
 from kernelgate.kernels.attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
 
@@ -27,7 +27,7 @@ def _scores(
 
 
 @triton.jit(do_not_specialize=["items", "length", "heads", "group", "left", "right", "step", "keep_lse"])
-def _attend_nearby(
+def sliding_window_narrow_fwd_kernel(
     q_tiles: "Tiles",
     k_front_tiles: "Tiles",
     k_back_tiles: "Tiles",
@@ -96,11 +96,11 @@ def forward(
     # Leaving a few rows idle costs less than a wider tile of keys.
     step = min(rows, columns - left - right)
     (items,) = grid_over(q, step)
-    resident = gpu_of(q).multiprocessors * (2 if padded_dim(q) <= 64 else 1)
+    programs = persistent_programs(q, items, residents=2 if padded_dim(q) <= 64 else 1)
     q, log2_scale = positive_scale(q, scale)
     out = q.new_empty(q.shape)
     lse = q.new_empty((batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
-    _attend_nearby[(min(items, resident),)](
+    sliding_window_narrow_fwd_kernel[(programs,)](
         tiles_of(q, rows),
         *(tiles_of(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),
         *(strided(out, rows), lse, items, length, heads, heads // k.shape[2], left, right, step, int(keep_lse)),

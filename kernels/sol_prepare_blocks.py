@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, alongside, choose, gpu_of
+from kernelgate.kernels._helpers import aligned, alongside, choose, persistent_programs
 
 BLOCK = 64
 """Tokens in a block."""
@@ -35,7 +35,7 @@ def _own(source: tl.tensor, of_v: tl.tensor, of_q: tl.tensor, of_k: tl.tensor) -
 
 
 @triton.jit(do_not_specialize=[*_STRIDES, "first_source", "items", "tokens", "heads", "vectors"])
-def _summarise(
+def sol_prepare_summaries_kernel(
     q_ptr: tl.tensor,
     k_ptr: tl.tensor,
     v_ptr: tl.tensor,
@@ -97,16 +97,23 @@ def _launch(
     strides = [stride // vector for x in inputs for stride in x.stride()[:3]]
     columns = _THREADS_PER_WARP * vector
     items = batch * blocks * triton.cdiv(heads * dim, columns)
-    programs = min(items, gpu_of(inputs[0]).multiprocessors * residents) if residents else items
+    programs = persistent_programs(inputs[0], items, residents)
     sizes = (sources[0].value, items, tokens, heads, dim // vector)
-    _summarise[(programs, len(sources))](*inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, **_OPTIONS)
+    sol_prepare_summaries_kernel[(programs, len(sources))](
+        *inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, **_OPTIONS
+    )
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs, and the outputs with a new tensor for the queries' means first."""
+    return [aligned(x) for x in (q, k, v)], [torch.empty_like(kc, dtype=torch.float32), kc, vc]
 
 
 def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Tensor:
     """Fills kc and vc, which are contiguous, and returns the queries' means in float32."""
-    q_mean = torch.empty_like(kc, dtype=torch.float32)
-    _launch([aligned(x) for x in (q, k, v)], (q_mean, kc, vc), (_V, _Q, _K))
-    return q_mean
+    inputs, outputs = _operands(q, k, v, kc, vc)
+    _launch(inputs, outputs, (_V, _Q, _K))
+    return outputs[0]
 
 
 @contextlib.contextmanager
@@ -115,8 +122,7 @@ def summarising_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) 
     if choose(["in turn", "alongside"], best=v.nbytes >= _OVERLAP_BYTES) == "in turn":
         yield summarise_blocks(q, k, v, kc, vc)
         return
-    q_mean = torch.empty_like(kc, dtype=torch.float32)
-    inputs, outputs = [aligned(x) for x in (q, k, v)], (q_mean, kc, vc)
+    inputs, outputs = _operands(q, k, v, kc, vc)
     _launch(inputs, outputs, (_Q, _K))
     with alongside(v, lambda: _launch(inputs, outputs, (_V,), _RESIDENTS)):
-        yield q_mean
+        yield outputs[0]

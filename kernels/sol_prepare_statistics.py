@@ -29,7 +29,7 @@ class Statistics(NamedTuple):
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _moments(
+def sol_prepare_moments_kernel(
     kc_ptr: tl.tensor,
     mean_ptr: tl.tensor,
     spread_ptr: tl.tensor,
@@ -73,7 +73,7 @@ def _moments(
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _correlations(
+def sol_prepare_correlations_kernel(
     z_high_ptr: tl.tensor,
     z_twice_low_ptr: tl.tensor,
     r_high_ptr: tl.tensor,
@@ -106,10 +106,10 @@ def statistics_of(kc: Tensor, correlations: bool) -> Statistics:
     pairs, dim, sizes = kc.shape[0] * kc.shape[2], kc.shape[3], sizes_of(kc)
     moments = [kc.new_empty((pairs, dim), dtype=torch.float32) for _ in range(2)]
     z = [torch.empty_like(kc, dtype=torch.float16) if correlations else None for _ in range(2)]
-    _moments[(pairs, triton.cdiv(dim, _MOMENTS["CHANNELS"]))](kc, *moments, *z, *sizes, **_MOMENTS)
+    sol_prepare_moments_kernel[(pairs, triton.cdiv(dim, _MOMENTS["CHANNELS"]))](kc, *moments, *z, *sizes, **_MOMENTS)
     if not correlations:
         return Statistics(*moments)
     r = [kc.new_empty((pairs, dim, dim), dtype=torch.float16) for _ in range(2)]
     tiles = triton.cdiv(dim, _CORRELATIONS["CHANNELS"])
-    _correlations[(pairs, tiles, tiles)](*z, *r, *sizes, **_CORRELATIONS)
+    sol_prepare_correlations_kernel[(pairs, tiles, tiles)](*z, *r, *sizes, **_CORRELATIONS)
     return Statistics(*moments, *r)

@@ -25,7 +25,7 @@ def _load_row(ptr: tl.tensor, channel: tl.tensor, dim: tl.tensor) -> tl.tensor:
 
 
 @triton.jit(do_not_specialize=SIZES)
-def _thresholds(
+def sol_prepare_thresholds_kernel(
     q_mean_ptr: tl.tensor,
     mean_ptr: tl.tensor,
     spread_ptr: tl.tensor,
@@ -72,6 +72,6 @@ def _thresholds(
 def write_thresholds(q_mean: Tensor, kc: Tensor, out: Tensor, tau: float, log2_scale: float, exact: bool) -> None:
     batch, blocks, heads, _ = kc.shape
     config = _EXACT if exact else _DIAG
-    _thresholds[(batch * heads * triton.cdiv(blocks, config["ROWS"]),)](
+    sol_prepare_thresholds_kernel[(batch * heads * triton.cdiv(blocks, config["ROWS"]),)](
         q_mean, *statistics_of(kc, correlations=exact), out, *sizes_of(kc), tau, log2_scale, **config
     )

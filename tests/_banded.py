@@ -47,7 +47,7 @@ INVALID = [
 
 
 def draw_qkv(draw, *, B, Sq, Sk, Hq, Hk, D, gain=1.0, mean=0.0, uniform=False):
-    """Normal, with q times `gain` and with k and v round `mean`; or uniform, q and k in ±2 and v in ±1."""
+    """Normal, with q times `gain` and with k and v around `mean`; or uniform, q and k in ±2 and v in ±1."""
     queries, keys = (B, Sq, Hq, D), (B, Sk, Hk, D)
     if uniform:
         return {"q": draw.uniform(*queries, bound=2), "k": draw.uniform(*keys, bound=2), "v": draw.uniform(*keys)}

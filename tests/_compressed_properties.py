@@ -7,7 +7,7 @@ import math
 import pytest
 import torch
 
-from kernelgate.memory import watched
+from kernelgate.runtime.memory import watched
 
 from ._compressed import packed
 from ._far_end import assert_last_copy_is_right, at_far_end
@@ -112,7 +112,7 @@ class PackedSequences:
     @pytest.mark.own_code
     @pytest.mark.dtypes(torch.bfloat16)
     def test_keys_that_end_before_they_start_are_never_seen(self, trial):
-        # In 32 bits, end − start would wrap round to a large count.
+        # In 32 bits, end − start would wrap around to a large count.
         args = trial.inputs(**TWO_SEQUENCES, cu_seqlens_k=trial.draw.int32([0, 14, -INT32_MAX - 1]))
         assert (trial.run(args)[self.output][:, 30:] == self.hidden).all()
 

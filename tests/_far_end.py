@@ -10,12 +10,13 @@ import mmap
 import pytest
 import torch
 
-from kernelgate import calling, interpreter
-from kernelgate.memory import OperatorMode
+from kernelgate import interpreter
+from kernelgate.numerics import calling
+from kernelgate.runtime.memory import OperatorMode
 
 # Linux's MAP_NORESERVE, which Python names only from 3.13 on.
 NO_RESERVE = 0x4000
-# An offset that wraps round lands in this gap, and not in another tensor.
+# An offset that wraps around lands in this gap, and not in another tensor.
 GAP_BYTES = 2**36
 LARGE = 2**24
 

@@ -54,7 +54,7 @@ CASES = [
     case("regular-", B=2, Sq=128, H=2, D=64, causal=True, dtypes=BF16),
     # Required.
     *(headline(length, loose=True, gpu_only=True, dtypes=BF16) for length in (4096, 8192, 16384)),
-    # Round the edges of a tile, queries and keys in turn.
+    # Around the edges of a tile, queries and keys in turn.
     case(Sq=1, H=1, D=8, ordinary=False, dtypes=BF16),
     case(Sq=67, Sk=70, H=1, D=24, dtypes=BF16),
     case(Sq=1, Sk=257, H=2, D=128, causal=True, ordinary=False),

@@ -49,7 +49,7 @@ AWKWARD = [
     # Rows that are no whole number of vectors.
     case(N=3, T=9, D=63, S=7, dtypes=BF16),
     case(N=7, T=2, D=257, S=3, dtypes=BF16),
-    # Round the tiles of 8, 16 and 32 rows.
+    # Around the tiles of 8, 16 and 32 rows.
     case(N=8, T=8, D=256, S=8),
     case(N=3, T=5, D=72, S=9),
     case(N=16, B=2, T=2, D=136, S=16),

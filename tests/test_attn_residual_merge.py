@@ -31,7 +31,7 @@ CASES = [
     case(T=1, D=1, dtypes=BF16),
     case(B=3, T=23, D=64, loose=True),
     case(B=2, T=5, D=136, loose=True),
-    # Rows that are no whole number of vectors, round one warp's 512 channels.
+    # Rows that are no whole number of vectors, around one warp's 512 channels.
     case(T=3, D=511, dtypes=BF16),
     case(T=3, D=512),
     case(T=3, D=513, dtypes=BF16),

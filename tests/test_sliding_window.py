@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from kernelgate import launches, layouts
 from kernelgate.kernels._helpers import Gpu
 from kernelgate.kernels.sliding_window import sliding_window
 from kernelgate.references import attention as dense
 from kernelgate.references import sliding_window as references
+from kernelgate.runtime import launches, layouts
 from kernelgate.spec import Invalid, Spec
 
 from ._banded import INPUTS, INVALID, OUT, assert_sees_exactly, band_work, distances, draw_qkv, mean_of_visible
@@ -44,7 +44,7 @@ CASES = [
     case(N=200, H=48, D=64, loose=True, gpu_only=True),
     case(N=1836, H=48, D=64, loose=True, gpu_only=True),
     case(N=5000, H=48, D=64, loose=True, gpu_only=True),
-    # Round the edges of a tile.
+    # Around the edges of a tile.
     case(N=1, H=1, D=8, ordinary=False, dtypes=BF16),
     case(N=63, H=1, D=64),
     case(N=62, H=2, D=64, ordinary=False, dtypes=BF16),
@@ -151,7 +151,7 @@ def test_inference_gives_the_same_bits_as_training(trial, window):
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
 def test_rows_beyond_int32_are_reached(trial):
-    # So many multiprocessors that the persistent loop takes one turn.
+    # So many multiprocessors that the persistent loop takes one step.
     with launches.forcing(0, Gpu(capability=90, multiprocessors=2**25)):
         assert_last_copy_is_right(trial, trial.inputs(N=33, H=1, D=32), copies=2**26, axes=["batch"])
 
@@ -160,6 +160,7 @@ def test_rows_beyond_int32_are_reached(trial):
 @pytest.mark.dtypes(torch.bfloat16)
 def test_the_tokens_of_one_tile_may_span_more_than_int32(trial):
     args = trial.inputs(N=33, H=1, D=32)
-    with at_far_end(trial):
+    # Before Hopper, tiles are reached through pointers.
+    with at_far_end(trial), launches.forcing(0, Gpu(capability=80, multiprocessors=3)):
         found = sliding_window(**args | {"k": layouts.spread_out(args["k"], 1)})
     assert torch.equal(found, trial.verify(args).results["out"])

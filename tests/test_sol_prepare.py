@@ -6,13 +6,14 @@ import math
 import pytest
 import torch
 
-from kernelgate import compare, launches
 from kernelgate.checks.state import cuda_graph
 from kernelgate.expected import Rounding
 from kernelgate.kernels.sol_prepare import sol_prepare
 from kernelgate.kernels.sol_prepare_statistics import statistics_of
 from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
+from kernelgate.numerics import compare
 from kernelgate.references import sol_prepare as references
+from kernelgate.runtime import launches
 from kernelgate.spec import Case, Input, Invalid, Output, Spec
 
 from ._contracts import BF16

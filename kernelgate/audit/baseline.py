@@ -2,9 +2,9 @@
 
 import torch
 
-from kernelgate import calling
 from kernelgate.checks import Subject
 from kernelgate.errors import Fault
+from kernelgate.numerics import calling
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
 

@@ -24,10 +24,13 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, KernelInterface
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelgate import compiling, suite, table, trees
+from kernelgate import suite
 from kernelgate.audit import planting
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import SetupError
+from kernelgate.isolation import trees
+from kernelgate.runtime import compiling
+from kernelgate.suite import tolerances
 
 _CAPABILITY = 90
 
@@ -86,7 +89,7 @@ def _jit_function(module: str, name: str) -> Any:
 @functools.cache
 def load(root: Path, kernels: tuple[str, ...], scratch: str) -> None:
     """Readies a process that doesn't interpret."""
-    specs = suite.load(root, root / table.FILE_NAME, kernels).specs
+    specs = suite.load(root, root / tolerances.FILE_NAME, kernels).specs
     trees.prove_imports(spec.kernel for spec in specs.values())
     # A caller's place in the cache doesn't follow a function that is planted under it.
     triton.knobs.compilation.always_compile = True

@@ -16,10 +16,8 @@ import pytest
 from kernelgate.audit import baseline
 from kernelgate.audit.child import Child
 from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, Job, Test
-from kernelgate.draw import stable_seed
-from kernelgate.plugin.collection import PLAN, Plan, dtype_name
+from kernelgate.plugin.collection import PLAN, Plan
 from kernelgate.plugin.context import CONTEXT, Context
-from kernelgate.records import Record
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
@@ -109,9 +107,8 @@ def _baselines(session: pytest.Session, context: Context) -> Iterator[tuple[Test
 
 
 def _run_baseline(plan: Plan, case: Case, context: Context) -> BaseException | None:
-    subject, kernel = plan.subject, plan.subject.spec.name
-    row, seed = context.suite.rows(kernel)[dtype_name(subject.dtype)], stable_seed(kernel, case.id, plan.seed)
-    trial = Trial(subject.spec, subject.impl, subject.dtype, context.device, row, seed, Record("", kernel, ALLCLOSE))
+    subject = plan.subject
+    trial = Trial.of(context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, case.id, plan.seed)
     try:
         baseline.allclose(trial, case)
     except Exception as error:

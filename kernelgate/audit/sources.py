@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import kernelgate
-from kernelgate import table
 from kernelgate.audit import mutants
 from kernelgate.errors import SetupError
-from kernelgate.gate import selection
-from kernelgate.gate.imports import Imports
-from kernelgate.trees import Tree
+from kernelgate.isolation import trees
+from kernelgate.isolation.imports import Imports
+from kernelgate.isolation.trees import Tree
+from kernelgate.suite import tolerances
 
 _LIBRARIES = ("numpy", "torch", "triton")
 
@@ -25,7 +25,7 @@ class Sources:
         self._tree, self._imports = tree, Imports(tree.top)
         self.users: dict[str, list[str]] = {}
         """For each kernel's module and each sibling that one imports, the kernels that use it."""
-        for kernel in selection.kernels_of(tree):
+        for kernel in trees.kernels_of(tree):
             for path in self._reached([tree.root / "kernels" / f"{kernel}.py"]):
                 if path.parent == tree.root / "kernels":
                     self.users.setdefault(f"kernels/{path.name}", []).append(kernel)
@@ -46,9 +46,12 @@ class Sources:
     def fingerprint(self, kernel: str) -> str:
         """Changes with the kernel's code, tests, references or limits, and with kernelgate or a library under it."""
         root = self._tree.root
-        tests = [*selection.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
+        tests = [*trees.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
         files = [*self._reached(tests), *_harness_files()]
-        facts = [table.load(root / table.FILE_NAME).get(kernel.lower()), *map(importlib.metadata.version, _LIBRARIES)]
+        facts = [
+            tolerances.load(root / tolerances.FILE_NAME).get(kernel.lower()),
+            *map(importlib.metadata.version, _LIBRARIES),
+        ]
         return hashlib.sha256(repr([*facts, *(path.read_bytes() for path in files)]).encode()).hexdigest()
 
     def _reached(self, starts: Sequence[Path]) -> list[Path]:

@@ -13,8 +13,8 @@ from typing import Any
 from kernelgate.audit.messages import Job, Outcome, Test
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import Fault, SetupError
-from kernelgate.sidecar import Died, Sidecar
-from kernelgate.trees import Tree
+from kernelgate.isolation.sidecar import Died, Sidecar
+from kernelgate.isolation.trees import Tree
 
 _COMPILER_SECONDS = 300
 _LOG_LINES = 20

@@ -1,8 +1,5 @@
 """Our own suite, as the wheel ships it. In a checkout, tests/ and tolerances.toml here are links."""
 
-from pathlib import Path
+from kernelgate.suite.bundled import ROOT, SETTINGS
 
-from kernelgate import table
-
-SETTINGS = Path(__file__).with_name("pytest.ini")
-ROOT = Path(__file__).with_name(table.FILE_NAME).resolve().parent
+__all__ = ["ROOT", "SETTINGS"]

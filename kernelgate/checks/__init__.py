@@ -8,14 +8,23 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from kernelgate import calling
 from kernelgate.draw import Draw
-from kernelgate.implementations import Implementation
+from kernelgate.isolation.sidecar import Sidecar
+from kernelgate.numerics import calling
 from kernelgate.spec import Arguments, Case, Spec
+from kernelgate.suite import Suite
+from kernelgate.suite.implementations import Implementation
+
+
+class RunContext(Protocol):
+    """What a check may ask of the run."""
+
+    suite: Suite
+    sidecar: Sidecar
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Subject:
 class Variant:
     """One test of a check, which is called as `function(trial, case, **options)`.
 
-    A function with a parameter `context` also gets the run's `Context`.
+    A function with a parameter `context` also gets the run's `RunContext`.
     """
 
     case: Case

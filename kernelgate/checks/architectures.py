@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import pytest
 
-from kernelgate import compiling
-from kernelgate.checks import Subject, Variant, check
+from kernelgate.checks import RunContext, Subject, Variant, check
 from kernelgate.errors import Fault
-from kernelgate.plugin.context import Context
+from kernelgate.runtime import compiling
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
@@ -21,7 +20,7 @@ def variants(subject: Subject) -> Iterator[Variant]:
 
 
 @check(variants, needs="cpu")
-def compiles(trial: Trial, case: Case, capability: int, context: Context) -> None:
+def compiles(trial: Trial, case: Case, capability: int, context: RunContext) -> None:
     job = (context.suite.location, trial.spec.name, trial.impl.name, trial.dtype, case.id, capability)
     kernels = context.sidecar.call(compiling.compile_case, *job)
     if not kernels:

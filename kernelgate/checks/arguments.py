@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from kernelgate import calling
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.errors import Fault, Unsupported
+from kernelgate.numerics import calling
 from kernelgate.spec import Case, Invalid
 from kernelgate.trial import Trial
 

@@ -6,11 +6,11 @@ import pytest
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
 
-from kernelgate import launches, memory
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.errors import Unsupported
-from kernelgate.kernels._helpers import Gpu
+from kernelgate.runtime import launches, memory
 from kernelgate.spec import Case
+from kernelgate.suite.overrides import Gpu
 from kernelgate.trial import Trial, explaining
 
 _EMULATED = (Gpu(capability=90, multiprocessors=3), Gpu(capability=80, multiprocessors=3))
@@ -31,26 +31,32 @@ def configurations(trial: Trial, _: Case, cases: list[Case]) -> None:
     emulate = trial.impl.own and trial.device.type == "cpu"
     for gpu in _EMULATED if emulate else [None]:
         for case in cases:
-            turn, turns = 0, 1
-            while turn < turns:
-                picks = _try(trial, case, turn, gpu, covered)
+            config_index, configs = 0, 1
+            while config_index < configs:
+                picks = _try(trial, case, config_index, gpu, covered)
                 covered.update(picks)
-                turn, turns = turn + 1, max([turns, *(count for _, count, _ in picks)])
+                config_index, configs = config_index + 1, max([configs, *(count for _, count, _ in picks)])
     if not covered:
         pytest.skip("it has no launch configurations: it calls neither `choose` nor `triton.autotune`")
 
 
-def _try(trial: Trial, case: Case, turn: int, gpu: Gpu | None, covered: set[launches.Pick]) -> list[launches.Pick]:
-    """Checks the case with candidate number `turn`, unless that reaches nothing new."""
+def _try(
+    trial: Trial, case: Case, config_index: int, gpu: Gpu | None, covered: set[launches.Pick]
+) -> list[launches.Pick]:
+    """Checks the case with candidate number `config_index`, unless that reaches nothing new."""
     args = trial.inputs(**case.params)
     if trial.impl.own:
-        with launches.forcing(turn, gpu) as picks, launches.not_running(trial.device), contextlib.suppress(Unsupported):
+        with (
+            launches.forcing(config_index, gpu) as picks,
+            launches.not_running(trial.device),
+            contextlib.suppress(Unsupported),
+        ):
             trial.attempt(args, trial.gradients)
         if covered.issuperset(picks):
             return picks
     # The tuner passes over a configuration that doesn't fit the GPU. Our tables have no tuner behind them.
     unfit = () if trial.impl.own else (OutOfResources, CompileTimeAssertionFailure)
-    with launches.forcing(turn, gpu) as picks, contextlib.suppress(*unfit), memory.watched(trial):
+    with launches.forcing(config_index, gpu) as picks, contextlib.suppress(*unfit), memory.watched(trial):
         where = f"on {case.id}" + (f" for sm_{gpu.capability}" if gpu else "")
         with explaining(lambda: f"{where}, with the configuration {' and '.join(dict.fromkeys(p[2] for p in picks))}"):
             trial.verify(args, case.ordinary, case.float64)

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from kernelgate import calling
 from kernelgate.checks import Subject, Variant, check, each_probe_of_public_function
 from kernelgate.errors import Fault
+from kernelgate.numerics import calling
 from kernelgate.spec import Case
 from kernelgate.trial import Call, Trial, explaining
 
@@ -30,10 +30,12 @@ def single_gradient(trial: Trial, case: Case, output: str) -> None:
 
 @check(each_probe_of_public_function, interface=True)
 def gradient_contract(trial: Trial, case: Case) -> None:
-    """Outputs that the spec doesn't call differentiable never pass a gradient on."""
+    """Exactly the outputs that the spec calls differentiable pass a gradient on."""
     leaves = calling.map_floats(trial.inputs(**case.params), lambda tensor: tensor.requires_grad_())
     for name, tensor in trial.forward(leaves).items():
-        if trial.spec.results[name].differentiable or not tensor.is_floating_point():
+        if trial.spec.results[name].differentiable:
+            if not tensor.requires_grad:
+                raise Fault(f"{name} must carry a gradient, since the spec calls it differentiable")
             continue
         if trial.spec.differentiable and tensor.requires_grad:
             raise Fault(f"{name} must carry no gradient")

@@ -1,7 +1,7 @@
 """More tiny items than the second and third axes of a CUDA grid can hold."""
 
-from kernelgate import memcheck
 from kernelgate.checks import Subject, Variant, check
+from kernelgate.interpreter import memcheck
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
 

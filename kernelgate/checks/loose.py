@@ -4,10 +4,10 @@ import functools
 
 import torch
 
-from kernelgate import calling, compare
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.expected import Expected
-from kernelgate.references._helpers import Compiled, true_float32
+from kernelgate.numerics import calling, compare
+from kernelgate.numerics.precision import Compiled, true_float32
 from kernelgate.spec import Case, Function, Spec
 from kernelgate.trial import Trial
 

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelgate.checks import Subject, Variant, check, each_probe_of_public_function
-from kernelgate.memory import OperatorMode
+from kernelgate.runtime.memory import OperatorMode
 from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Trial
 

@@ -1,10 +1,11 @@
-"""NaN round every input and in every fresh buffer, and guard bands round everything."""
+"""NaN around every input and in every fresh buffer, and guard bands around everything."""
 
 from torch import Tensor
 
-from kernelgate import calling, layouts, memory
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.errors import Fault
+from kernelgate.numerics import calling
+from kernelgate.runtime import layouts, memory
 from kernelgate.spec import Case
 from kernelgate.trial import Trial, explaining
 
@@ -26,7 +27,7 @@ def guarded_memory(trial: Trial, case: Case) -> None:
     for name, tensor in calling.tensors({**args, **{f"the gradient of {k}": g for k, g in call.grads.items()}}).items():
         if not _surroundings_intact(tensor):
             raise Fault(f"the call wrote next to {name}")
-    with explaining("with NaN round every input and in every fresh buffer"):
+    with explaining("with NaN around every input and in every fresh buffer"):
         memory.check_written(trial, call.results)
         trial.assess(call, case.ordinary, case.float64)
 

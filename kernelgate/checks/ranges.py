@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from kernelgate import calling
 from kernelgate.checks import Subject, Variant, check
+from kernelgate.numerics import calling
 from kernelgate.spec import Arguments, Case, Spec
 from kernelgate.trial import Trial
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from kernelgate import calling, compare, launches, locate
 from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Fault
+from kernelgate.numerics import calling, compare, locate
+from kernelgate.runtime import launches
 from kernelgate.spec import Case
 from kernelgate.trial import Call, Trial, explaining
 

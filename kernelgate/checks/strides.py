@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import pytest
 from torch import Tensor
 
-from kernelgate import calling, layouts
 from kernelgate.checks import Subject, Variant, check
-from kernelgate.memory import span
+from kernelgate.numerics import calling
+from kernelgate.runtime import layouts
+from kernelgate.runtime.memory import span
 from kernelgate.spec import Case
 from kernelgate.trial import Trial, explaining
 

@@ -12,14 +12,16 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate import suite, table, trees
+from kernelgate import suite
 from kernelgate.audit import campaign, equivalents, journal, mutants, scores
-from kernelgate.audit.hunt import Fate, Hunt
 from kernelgate.audit.messages import LEFT_OUT
+from kernelgate.audit.mutant_runs import MutantResult, MutantRunner
 from kernelgate.audit.mutants import Mutant, Name
 from kernelgate.audit.sources import Sources
 from kernelgate.audit.worker import Worker
 from kernelgate.errors import SetupError, suggest
+from kernelgate.isolation import trees
+from kernelgate.suite import tolerances
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +45,7 @@ def main(options: argparse.Namespace) -> int:
         if (value := getattr(options, name)) is not None and not least <= value <= most:
             raise SetupError(f"--{name.replace('_', '-')} must be {valid}, not {value}")
     root = suite.find_root([Path.cwd()])
-    table.load(root / table.FILE_NAME)
+    tolerances.load(root / tolerances.FILE_NAME)
     known = list(suite.kernel_files(root))
     for name in set(options.kernel) - set(known):
         raise SetupError(f"--kernel {name}: unknown kernel; {suggest(name, known)}")
@@ -62,19 +64,21 @@ def main(options: argparse.Namespace) -> int:
         involved = [name for name in known if any(name in sources.users[mutant.file] for mutant in chosen)]
         start = functools.partial(Worker, tree, involved, list(sources.device_code(involved)), scratch)
         with contextlib.closing(journal.Journal(options.journal or root / journal.PATH)) as notes:
-            hunt = Hunt(notes, sources.users, {name: sources.fingerprint(name) for name in involved})
-            fates = campaign.decide(hunt, [mutant for mutant in chosen if mutant not in labelled], options.jobs, start)
-            baselines = hunt.baselines()
+            runner = MutantRunner(notes, sources.users, {name: sources.fingerprint(name) for name in involved})
+            results = campaign.decide(
+                runner, [mutant for mutant in chosen if mutant not in labelled], options.jobs, start
+            )
+            baselines = runner.baselines()
         unaudited = [f"Not audited: {what}" for what in sources.not_audited(kernels)]
 
-    fates |= {mutant: Fate(mutant.name.function, verdict="equivalent") for mutant in labelled}
-    print(*scores.survivors(fates), *scores.tables(fates, sources.users, kernels), sep="\n")
+    results |= {mutant: MutantResult(mutant.name.function, verdict="equivalent") for mutant in labelled}
+    print(*scores.survivors(results), *scores.tables(results, sources.users, kernels), sep="\n")
     print(f"These are {len(chosen):,} of {len(every):,} mutants. Checks left out: {', '.join(LEFT_OUT)}, and a GPU's.")
     for kernel, test in baselines.items():
         print(f"allclose ran on {test}" if test else f"allclose kills nothing for {kernel}, which itself fails it")
     for line in [*unaudited, *_stale(reasons, every, options.kernel)]:
         print(line)
-    if (score := scores.score(fates.values())) is None:
+    if (score := scores.score(results.values())) is None:
         raise SetupError("there is no score, since each of these mutants is equivalent or doesn't compile")
     return int(score < options.min_score)
 

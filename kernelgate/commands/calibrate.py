@@ -9,9 +9,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kernelgate import calibration, calibration_edit, calibration_text, suite, table
+from kernelgate import calibration, suite
+from kernelgate.calibration import editing, printing
 from kernelgate.errors import SetupError, suggest
 from kernelgate.records import Record, Run
+from kernelgate.suite import tolerances
 
 _SEEDS = 20
 # These cost much, and measure no strict error that other checks don't.
@@ -35,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    path = options.tolerances or suite.find_root([Path.cwd()]) / table.FILE_NAME
-    rows = table.load(path)
+    path = options.tolerances or suite.find_root([Path.cwd()]) / tolerances.FILE_NAME
+    rows = tolerances.load(path)
     for name in options.kernel:
         if name.lower() not in rows:
             raise SetupError(f"--kernel {name}: {path} has no such row; {suggest(name, rows)}")
@@ -51,13 +53,13 @@ def main(options: argparse.Namespace) -> int:
     evidence = calibration.gather(records, options.trust)
     found = calibration.findings(evidence, rows)
     proposal = calibration.propose(found, rows)
-    print(*calibration_text.report(evidence, found, proposal, rows), sep="\n")
+    print(*printing.report(evidence, found, proposal, rows), sep="\n")
     if evidence.distrusted:
         print("Nothing was written, and nothing can be while an implementation is left out.")
         return 1
     if not options.write:
         print("Nothing was written: --write does that.")
-    elif calibration_edit.rewrite(path, proposal):
+    elif editing.rewrite(path, proposal):
         print(f"Wrote {path}.")
     else:
         print(f"{path} holds these values already.")

@@ -11,13 +11,14 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
-from kernelgate import git, suite
+from kernelgate import suite
 from kernelgate.errors import SetupError
 from kernelgate.gate import reports, selection, selftest
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import NO_VERDICT, PASS, Finding, Verdict
 from kernelgate.gate.procedure import Procedure
 from kernelgate.gate.settings import Settings
+from kernelgate.isolation import git
 from kernelgate.records import write_atomically
 
 _RUN_FILES = [f"{side}.{kind}" for side in ("base", "head", "crossed") for kind in ("log", "json")]

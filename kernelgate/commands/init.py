@@ -14,8 +14,9 @@ import re
 import string
 from pathlib import Path
 
-from kernelgate import suite, table
+from kernelgate import suite
 from kernelgate.errors import SetupError
+from kernelgate.suite import tolerances
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _PIECES = {"kernels/{}.py": "kernel.py", "references/{}.py": "reference.py", "tests/test_{}.py": "test.py"}
@@ -23,7 +24,7 @@ _PLUGIN = "kernelgate.plugin"
 _LOAD_PLUGIN = f'pytest_plugins = ["{_PLUGIN}"]'
 _PYTEST_SETTINGS = ("pytest.toml", ".pytest.toml", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
 _SUITE = {
-    table.FILE_NAME: f"# Limits for each kernel and dtype.\nversion = {table.VERSION}\n",
+    tolerances.FILE_NAME: f"# Limits for each kernel and dtype.\nversion = {tolerances.VERSION}\n",
     "conftest.py": f"{_LOAD_PLUGIN}\n",
     "pytest.ini": "[pytest]\ntestpaths = tests\n",
     "tests/__init__.py": '"""Each kernel has a module here, with its spec, cases and properties."""\n',
@@ -44,13 +45,13 @@ def main(options: argparse.Namespace) -> int:
     except SetupError:
         root, files = here, files | _missing_suite_files(here)
     else:
-        if name in table.load(root / table.FILE_NAME):
-            raise SetupError(f"{root / table.FILE_NAME} already has rows for '{name}'; nothing was written")
+        if name in tolerances.load(root / tolerances.FILE_NAME):
+            raise SetupError(f"{root / tolerances.FILE_NAME} already has rows for '{name}'; nothing was written")
     _write(root, files, _render("rows.toml", name))
 
     for path in sorted(files):
         print(f"wrote {os.path.relpath(root / path)}")
-    print(f"added [{name}.*] to {os.path.relpath(root / table.FILE_NAME)}")
+    print(f"added [{name}.*] to {os.path.relpath(root / tolerances.FILE_NAME)}")
     if "conftest.py" not in files and not _loads_plugin(root / "conftest.py"):
         print(f"conftest.py must load the plugin. Add this to it: {_LOAD_PLUGIN}")
     print(f"Check it{'' if root == here else f' from {root}'} with: pytest --kernel {name}")
@@ -68,7 +69,7 @@ def _check_name(name: str) -> None:
     in_example = {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
     for taken, by in [
         (keyword.iskeyword(name), "it is a Python keyword"),
-        (name == "version", f"{table.FILE_NAME} keeps its format under that key"),
+        (name == "version", f"{tolerances.FILE_NAME} keeps its format under that key"),
         (name.startswith("test"), "pytest would take the function for a test"),
         (name in in_example, "the example uses that name for something else"),
     ]:
@@ -104,7 +105,7 @@ def _write(root: Path, files: dict[str, str], rows: str) -> None:
                 with target.open("x", encoding="utf-8") as file:
                     undo.callback(target.unlink)
                     file.write(text)
-            _append(root / table.FILE_NAME, rows)
+            _append(root / tolerances.FILE_NAME, rows)
             undo.pop_all()
     except OSError as error:
         raise SetupError(f"can't write {error.filename or root}: {error.strerror}; nothing was written") from None

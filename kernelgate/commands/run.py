@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from kernelgate import bundled
+from kernelgate.suite import bundled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,10 +5,11 @@ import functools
 
 import torch
 
-from kernelgate import calling, timing
+from kernelgate.bench import timing
 from kernelgate.errors import SetupError
 from kernelgate.gate import worker
 from kernelgate.gate.messages import Glance, Pace, Problem
+from kernelgate.numerics import calling
 from kernelgate.spec import Arguments
 from kernelgate.trial import Grads
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate import trees
 from kernelgate.errors import SetupError
 from kernelgate.gate import judges, selection
-from kernelgate.trees import Tree
+from kernelgate.isolation import trees
+from kernelgate.isolation.trees import Tree
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate.gate import selection
 from kernelgate.gate.findings import Finding, Status, Topic
+from kernelgate.isolation import trees
+from kernelgate.isolation.trees import Tree
 from kernelgate.records import Measure, Record, Run
-from kernelgate.tables import grouped
-from kernelgate.trees import Tree
+from kernelgate.report.terminal import grouped
 
 _TAIL_LINES = 40
 _GROWTH, _NOTABLE_SHARE = 1.1, 0.02
@@ -42,7 +42,7 @@ def run_all(
     processes = {}
     with contextlib.ExitStack() as stack:
         for name, (tree, kernels) in jobs.items():
-            modules = [path.relative_to(tree.root) for each in kernels for path in selection.modules_of(tree, each)]
+            modules = [path.relative_to(tree.root) for each in kernels for path in trees.modules_of(tree, each)]
             options = [f"--device={device}", f"--save-run={folder / name}.json", "--color=no"]
             options += [f"--numprocesses={max(1, workers // len(jobs))}", *(f"--kernel={each}" for each in kernels)]
             command = tree.pytest(*map(str, modules), *options)

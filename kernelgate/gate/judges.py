@@ -4,10 +4,11 @@ import filecmp
 import shutil
 from pathlib import Path
 
-from kernelgate import table, trees
-from kernelgate.trees import Tree
+from kernelgate.isolation import trees
+from kernelgate.isolation.trees import Tree
+from kernelgate.suite import tolerances
 
-_IN_THE_SUITE = (table.FILE_NAME, "tests", "references")
+_IN_THE_SUITE = (tolerances.FILE_NAME, "tests", "references")
 _PYTEST_READS = ("conftest.py", "pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", "setup.cfg", "tox.ini")
 
 

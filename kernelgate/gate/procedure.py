@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate import table
-from kernelgate.gate import checking, judges, selection, speed, weakening
+from kernelgate.gate import checking, judges, speed, weakening
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import Finding, Verdict
 from kernelgate.gate.messages import Inventory
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, gist, on_all, on_each
+from kernelgate.isolation import trees
+from kernelgate.suite import tolerances
 
 BASE, HEAD, CROSSED = "base", "head", "crossed"
 _MOST_WORKERS, _BYTES_A_WORKER = 16, 2**32
@@ -29,7 +30,7 @@ class Procedure:
 
     def run(self) -> None:
         change, verdict = self._change, self._verdict
-        old = set(verdict.kernels).intersection(selection.kernels_of(change.base))
+        old = set(verdict.kernels).intersection(trees.kernels_of(change.base))
         if old and change.of_judge:
             files = "\n".join(map(str, change.of_judge))
             verdict.add(Finding("note", "", "setup", "the change edits files of its own judge", detail=files))
@@ -53,7 +54,7 @@ class Procedure:
                         self._say(f"{kernel} {finding.subject}: {finding.summary}")
 
     def _take_stock(self, kernel: str) -> Iterator[Finding]:
-        names = [name for name, side in self._sides.items() if kernel in selection.kernels_of(side.tree)]
+        names = [name for name, side in self._sides.items() if kernel in trees.kernels_of(side.tree)]
         if HEAD not in names:
             yield Finding("failed", kernel, "coverage", "the kernel was removed, with its rows, cases and benchmarks")
             return
@@ -72,7 +73,7 @@ class Procedure:
                 yield Finding("not judged", kernel, "setup", summary)
         yield from self._load_errors(kernel, errors)
         if BASE in names and not errors.keys() & {BASE, HEAD}:
-            tables = (table.load(self._sides[name].tree.root / table.FILE_NAME) for name in (BASE, HEAD))
+            tables = (tolerances.load(self._sides[name].tree.root / tolerances.FILE_NAME) for name in (BASE, HEAD))
             yield from weakening.in_rows(kernel, *(rows[kernel.lower()] for rows in tables))
             yield from weakening.in_spec(kernel, self._inventories[BASE][kernel], self._inventories[HEAD][kernel])
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from xml.etree import ElementTree
 
 from kernelgate.gate.findings import NO_VERDICT, PASS, REGRESSION, Finding, Status, Verdict
-from kernelgate.markdown import escaped
+from kernelgate.report.markdown import escaped
 
 FORMAT, VERSION = "kernelgate-gate", 1
 _WORDS = {PASS: "pass", REGRESSION: "regression", NO_VERDICT: "could not judge"}

@@ -3,25 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgate import suite, table
 from kernelgate.errors import SetupError
 from kernelgate.gate import judges
-from kernelgate.gate.imports import Imports
-from kernelgate.trees import Tree
+from kernelgate.isolation.imports import Imports
+from kernelgate.isolation.trees import Tree, kernels_of, modules_of
+from kernelgate.suite import tolerances
 
 _PROSE = (".md", ".rst")
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf", ".html", ".css", ".txt")
 _PAPERWORK = ("LICENSE", "LICENCE", "NOTICE", "AUTHORS", "CODEOWNERS", "README", "CHANGELOG", ".gitignore")
-
-
-def kernels_of(tree: Tree) -> list[str]:
-    return list(suite.kernel_files(tree.root)) if (tree.root / table.FILE_NAME).is_file() else []
-
-
-def modules_of(tree: Tree, kernel: str) -> list[Path]:
-    """A kernel's test modules."""
-    known = kernels_of(tree)
-    return [path for path in sorted(tree.root.glob("tests/test_*.py")) if suite.kernel_of(path, known) == kernel]
 
 
 def is_inert(path: Path) -> bool:
@@ -38,8 +28,8 @@ def affected(base: Tree, head: Tree, changed: Sequence[Path]) -> dict[str, str]:
     reasons: dict[str, str] = {}
     for path in changed:
         users = {kernel for side in sides for kernel, files in side.of_kernel.items() if path in files}
-        if head.top / path == head.root / table.FILE_NAME:
-            kernels, reason = _with_other_rows(base, head, everyone), f"its rows in {table.FILE_NAME} changed"
+        if head.top / path == head.root / tolerances.FILE_NAME:
+            kernels, reason = _with_other_rows(base, head, everyone), f"its rows in {tolerances.FILE_NAME} changed"
         elif any(side.is_machinery(path) for side in sides):
             kernels, reason = everyone, f"{path} changed, and every check depends on it"
         elif users or any(path in side.of_other_tests for side in sides):
@@ -72,7 +62,7 @@ class _Reach:
 
 def _with_other_rows(base: Tree, head: Tree, everyone: list[str]) -> list[str]:
     try:
-        before, after = (table.load(tree.root / table.FILE_NAME) for tree in (base, head))
+        before, after = (tolerances.load(tree.root / tolerances.FILE_NAME) for tree in (base, head))
     except SetupError:
         return everyone
     # A row without a kernel stops every run.

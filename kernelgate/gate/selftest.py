@@ -11,12 +11,12 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelgate import trees
 from kernelgate.errors import Fault, SetupError, Unsupported
 from kernelgate.gate import interval, speed
 from kernelgate.gate.messages import Pace, Problem
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
+from kernelgate.isolation import trees
 from kernelgate.records import write_atomically
 
 FORMAT, VERSION = "kernelgate-gate-self-test", 1

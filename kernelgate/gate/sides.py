@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.sidecar import Sidecar
-from kernelgate.trees import Tree
+from kernelgate.isolation.sidecar import Sidecar
+from kernelgate.isolation.trees import Tree
 
 ERRORS = (Fault, SetupError, Unsupported)
 """All that a call can raise."""

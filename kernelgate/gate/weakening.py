@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from kernelgate.gate.findings import Finding, Status
 from kernelgate.gate.messages import Inventory, Item
 from kernelgate.records import Record
-from kernelgate.table import KEYS, Row
-from kernelgate.tables import grouped
+from kernelgate.report.terminal import grouped
+from kernelgate.suite.tolerances import KEYS, Row
 
-# How the plugin's own reasons for a skip begin.
 NEEDS_A_GPU = "needs a GPU"
-_LACKS_MEMORY = "needs about "
+"""Released, and no longer read: verdicts depend on `Record.skip_cause`."""
 
 
 def in_rows(kernel: str, base: Mapping[str, Row], head: Mapping[str, Row]) -> Iterator[Finding]:
@@ -70,15 +69,15 @@ def in_runs(kernel: str, base: Sequence[Record], head: Sequence[Record]) -> Iter
 
 def _lapse(before: Record, after: Record | None) -> tuple[Status, str]:
     # What only waits for a GPU is a test all the same, and can be taken away on a CPU.
-    counted = before.outcome in ("passed", "failed") or before.message == NEEDS_A_GPU
+    counted = before.outcome in ("passed", "failed") or before.skip_cause == "no GPU"
     if not counted or (after and after.outcome == "failed"):
         return "passed", ""
     if after is None:
         return "failed", "removed"
     if after.outcome != "passed":
-        if (after.outcome, after.message) == (before.outcome, before.message):
+        if before.skip_cause == after.skip_cause == "no GPU":
             return "passed", ""
-        status: Status = "not judged" if after.message.startswith(_LACKS_MEMORY) else "failed"
+        status: Status = "not judged" if after.skip_cause == "memory" else "failed"
         return status, f"newly skipped: {after.message.partition(chr(10))[0]}"
     if before.outcome == "passed" and (waived := [note for note in after.notes if note not in before.notes]):
         return "failed", f"newly waived: {'; '.join(waived)}"

@@ -10,12 +10,16 @@ from pathlib import Path
 import torch
 import torch._functorch.config
 
-from kernelgate import calling, devices, implementations, suite, table, trees
+from kernelgate import suite
 from kernelgate.draw import Draw, stable_seed
 from kernelgate.errors import SetupError
 from kernelgate.gate.messages import SMALL, STRICT, Inventory, Item, Machine, Problem
+from kernelgate.isolation import trees
+from kernelgate.numerics import calling
 from kernelgate.records import Record
+from kernelgate.runtime import devices
 from kernelgate.spec import Case, Impl, Spec
+from kernelgate.suite import implementations, tolerances
 from kernelgate.trial import Trial
 
 _device = functools.cache(devices.activate)
@@ -34,7 +38,7 @@ def start(request: str | None) -> Machine:
 
 
 @functools.cache
-def _load(device: str, kernel: str) -> tuple[Spec, dict[str, table.Row]]:
+def _load(device: str, kernel: str) -> tuple[Spec, dict[str, tolerances.Row]]:
     _device(device)
     # A compiled backward pass may otherwise free its saved tensors, and can then run only once.
     torch._functorch.config.donated_buffer = False
@@ -68,7 +72,7 @@ def item_of(spec: Spec, case: Case, table_dtypes: Sequence[str], default_dtypes:
         "a test of huge grids (many_programs)": case.many_programs,
         "judged in float64": case.float64,
     }
-    wanted = [table.dtype_name(str(dtype)) for dtype in case.dtypes] if case.dtypes else default_dtypes
+    wanted = [tolerances.dtype_name(str(dtype)) for dtype in case.dtypes] if case.dtypes else default_dtypes
     sketch = spec.make_inputs(Draw(getattr(torch, table_dtypes[0]), "meta", 0), **case.params)
     return Item(
         frozenset(demand for demand, made in demands.items() if made),

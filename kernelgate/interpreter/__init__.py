@@ -1,23 +1,27 @@
 """Makes Triton's interpreter compute as a GPU does, and shows `memcheck` every launch and access.
 
-This is the only package that touches its private names, and `interpreter_selftest` refuses a Triton on which the result
-is wrong.
+This is the only package that touches its private names, and `selftest` refuses a Triton on which the result is
+wrong. Importing it doesn't import Triton, which has to wait for the choice of a device.
 """
 
+import contextlib
 import functools
 
-import triton
-
 from kernelgate.errors import SetupError
-from kernelgate.interpreter import accesses, arithmetic, launching, scalars, shortcuts
-from kernelgate.interpreter.launching import last_programs
 
-__all__ = ["install", "last_programs"]
+
+def last_programs(count: int) -> contextlib.AbstractContextManager[None]:
+    """Each launch runs only so many programs along its first axis, from the end."""
+    from kernelgate.interpreter import launching
+
+    return launching.last_programs(count)
 
 
 @functools.cache
 def install() -> None:
-    from kernelgate import interpreter_selftest
+    import triton
+
+    from kernelgate.interpreter import accesses, arithmetic, launching, scalars, selftest, shortcuts
 
     try:
         arithmetic.mend()
@@ -25,7 +29,7 @@ def install() -> None:
         accesses.watch()
         launching.take_over()
         shortcuts.take()
-        problems = interpreter_selftest.problems()
+        problems = selftest.problems()
     except Exception as error:
         problems = [f"{type(error).__name__}: {error}"]
     if problems:

@@ -6,7 +6,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kernelgate import bfloat16, memcheck
+from kernelgate.interpreter import bfloat16, memcheck
 from kernelgate.interpreter.patching import Handle, Original, is_bfloat16, replace
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from triton.runtime import interpreter as stock
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kernelgate import memcheck
 from kernelgate.errors import Fault
+from kernelgate.interpreter import memcheck
 from kernelgate.interpreter.patching import Original, replace
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kernelgate import bfloat16
+from kernelgate.interpreter import bfloat16
 
 Original = Callable[..., Any]
 Handle = Any

@@ -5,12 +5,12 @@ from typing import Any
 
 from triton.runtime import interpreter as stock
 
-from kernelgate import interpreter_types
+from kernelgate.interpreter import type_cache
 from kernelgate.interpreter.patching import Original, replace
 
 
 def take() -> None:
-    interpreter_types.share()
+    type_cache.share()
     # Overflow checks are computed and then dropped, unless Triton is debugging.
     options = stock.interpreter_builder.options
     stock.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)

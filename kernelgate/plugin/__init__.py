@@ -2,10 +2,11 @@
 
 pytest_plugins = [
     "kernelgate.plugin.options",
+    "kernelgate.plugin.provenance",
     "kernelgate.plugin.collection",
     "kernelgate.plugin.recording",
-    "kernelgate.plugin.survival",
-    "kernelgate.plugin.turns",
+    "kernelgate.plugin.crash_recovery",
+    "kernelgate.plugin.gpu_lock",
     "kernelgate.plugin.benchmarks",
     "kernelgate.plugin.baselines",
     "kernelgate.plugin.summary",

@@ -4,8 +4,8 @@ from typing import Any
 
 import pytest
 
-from kernelgate import devices
 from kernelgate.plugin.context import CONTEXT
+from kernelgate.runtime import devices
 
 VERSION = 1
 """Of what we add to pytest-benchmark's JSON: `machine_info.kernelgate`, and each benchmark's `extra_info`."""

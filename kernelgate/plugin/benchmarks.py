@@ -7,20 +7,21 @@ from typing import Any
 
 import pytest
 
-from kernelgate import benchmarking, implementations
-from kernelgate.benchmarking import Contest
+from kernelgate.bench import runner
+from kernelgate.bench.runner import Contest
 from kernelgate.checks import Subject, Variant
 from kernelgate.errors import Fault, Unsupported
-from kernelgate.implementations import Implementation
+from kernelgate.isolation.sidecar import Died
 from kernelgate.plugin.collection import PLAN, RECORD, Plan, add_test, dtype_name, spec_under_test
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.records import Record
-from kernelgate.sidecar import Died
 from kernelgate.spec import Case, Spec
+from kernelgate.suite import implementations
+from kernelgate.suite.implementations import Implementation
 
 
 class _Clock:
-    """pytest-benchmark reads a clock round a function. This one moves only when a measured sample is played back."""
+    """pytest-benchmark reads a clock around a function. This one moves only when a measured sample is played back."""
 
     def __init__(self) -> None:
         self._now = 0.0
@@ -47,7 +48,7 @@ def _field(config: pytest.Config, spec: Spec, case: Case, backward: bool) -> lis
     ours = implementations.public(spec)
     others = [impl for impl in config.stash[CONTEXT].implementations[spec.name] if not impl.public]
     if not config.option.impl:
-        others.append(benchmarking.compiled_rival(spec))
+        others.append(runner.compiled_rival(spec))
         others = [impl for impl in others if impl.own or case.rivals is None or impl.name in case.rivals]
     return [ours, *(impl for impl in others if not (backward and impl.own))]
 
@@ -117,14 +118,14 @@ def _hold(context: Context, contest: Contest, names: list[str], seconds_each: fl
     results = {}
     for name in names:
         try:
-            results[name] = _Result(context.sidecar.call(benchmarking.enter, contest, name, blank(name)))
+            results[name] = _Result(context.sidecar.call(runner.enter, contest, name, blank(name)))
         except Fault as fault:
             context.sidecar.close()
             rest = _hold(context, contest, [other for other in names if other != name], seconds_each)
             return {**rest, name: failed(name, fault)}
     if fit := [name for name in names if results[name].record.outcome == "passed"]:
         try:
-            for name, (figures, samples) in context.sidecar.call(benchmarking.race, contest, fit, seconds_each).items():
+            for name, (figures, samples) in context.sidecar.call(runner.race, contest, fit, seconds_each).items():
                 results[name].record.timing, results[name].samples = figures, samples
         except Fault as fault:
             context.sidecar.close()

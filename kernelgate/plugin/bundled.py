@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate.bundled import ROOT
+from kernelgate.suite.bundled import ROOT
 
 
 def locate(argument: str, here: Path) -> str:

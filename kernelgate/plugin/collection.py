@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from kernelgate.checks import Check, Subject, Variant, all_checks
-from kernelgate.draw import stable_seed
 from kernelgate.errors import SetupError
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.records import Record
@@ -176,7 +175,8 @@ def trial(request: pytest.FixtureRequest) -> Trial:
     plan, record = item.stash[PLAN], item.stash[RECORD]
     subject = plan.subject
     # A case has the same inputs in every check, dtype and implementation.
-    seed = stable_seed(subject.spec.name, plan.variant.case.id if plan.variant else record.check, plan.seed)
-    row = context.suite.rows(subject.spec.name)[record.dtype]
-    item.stash[TRIAL] = Trial(subject.spec, subject.impl, subject.dtype, context.device, row, seed, record)
+    inputs = plan.variant.case.id if plan.variant else record.check
+    item.stash[TRIAL] = Trial.of(
+        context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, inputs, plan.seed, record
+    )
     return item.stash[TRIAL]

@@ -9,10 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelgate import devices, implementations, suite
+from kernelgate import suite
 from kernelgate.errors import SetupError
-from kernelgate.implementations import Implementation
-from kernelgate.sidecar import Sidecar
+from kernelgate.isolation.sidecar import Sidecar
+from kernelgate.runtime import devices
+from kernelgate.suite import implementations
+from kernelgate.suite.implementations import Implementation
 
 
 def is_worker(config: pytest.Config) -> bool:
@@ -49,7 +51,7 @@ class Context:
         if not remote:
             context._find_implementations(option.impl, option.benchmark_only)
         if kind == "cpu":
-            from kernelgate import launches  # Imports Triton, which had to wait for the choice of device.
+            from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 
             context.cleanup.enter_context(launches.stand_in_timer(run=False))
         return context

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate import devices
 from kernelgate.errors import SetupError
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
+from kernelgate.runtime import devices
 
 _MARKS = (
     "own_code: applies to the suite's own implementations, not to peers or an outside --impl",

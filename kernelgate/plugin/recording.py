@@ -7,11 +7,11 @@ from collections.abc import Generator
 
 import pytest
 
-from kernelgate import devices
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.plugin.collection import PLAN, RECORD, dtype_name
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.records import Record
+from kernelgate.runtime import devices
 
 COMMAND_VARIABLE = "KERNELGATE_COMMAND"
 """What stands for `pytest` in the command that reruns a test. `kernelgate run` sets it."""
@@ -27,7 +27,8 @@ def rerun_command(item: pytest.Item, kernel: str) -> str:
     words.append(f"--device={item.config.stash[CONTEXT].device.type}")
     settings = {"tolerances": option.tolerances, "seed": option.seed, "seeds": option.seeds > 1 and option.seeds}
     words += [f"--{name}={value}" for name, value in settings.items() if value]
-    words += ["--benchmark-only"] * option.benchmark_only
+    if option.benchmark_only:
+        words.append("--benchmark-only")
     return f"{os.environ.get(COMMAND_VARIABLE, 'pytest')} {shlex.join(words)}"
 
 
@@ -43,6 +44,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
         device=devices.name(context.device),
         rerun=rerun_command(item, kernel),
     )
+    if item.get_closest_marker("gpu") and not context.on_gpu:
+        record.skip_cause = "no GPU"
     if plan := item.stash.get(PLAN, None):
         record.impl, record.dtype = plan.subject.impl.name, dtype_name(plan.subject.dtype)
         record.variant = plan.variant.id if plan.variant else ""

@@ -6,10 +6,12 @@ from typing import Any
 
 import pytest
 
-from kernelgate import devices, tables
+from kernelgate.isolation import trees
 from kernelgate.plugin import recording
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
-from kernelgate.records import Record, Run
+from kernelgate.records import VERSION, Record, Run
+from kernelgate.report import terminal
+from kernelgate.runtime import devices
 
 _NOT_ON_A_CPU = (
     "A CPU run does not cover: the code that a GPU would execute (it is interpreted, and ours is also compiled), "
@@ -76,7 +78,8 @@ class _Summary:
         run.exit_status = int(session.exitstatus)
         run.environment["date"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         if path := self._config.option.save_run:
-            run.save(self._config.invocation_params.dir / path)
+            in_a_tree = self._config.pluginmanager.has_plugin(trees.PLUGIN)
+            run.save(self._config.invocation_params.dir / path, trees.readable_run_version() if in_a_tree else VERSION)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
@@ -85,7 +88,7 @@ class _Summary:
         finally:
             if self._run.records:
                 terminalreporter.section("kernelgate")
-                for line in tables.summary(self._run):
+                for line in terminal.summary(self._run):
                     terminalreporter.line(line, red=line == _NOTHING_COMPARED)
 
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
-from kernelgate import tables
 from kernelgate.errors import SetupError
-from kernelgate.markdown import escaped
 from kernelgate.records import Run
-from kernelgate.report import GENERATOR, VERSION, speed
+from kernelgate.report import GENERATOR, VERSION, speed, terminal
+from kernelgate.report.markdown import escaped
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 _HEADER = (
@@ -34,8 +33,8 @@ def spliced(page: str, text: str) -> str:
 def _run(run: Run) -> Iterator[str]:
     facts = {name: value for name, value in run.environment.items() if name != "tolerances"}
     device, date = facts.pop("device", "An unnamed device"), facts.pop("date", "undated")
-    groups = speed.races(run)
-    dtypes = [race.dtype for races in groups.values() for race in races]
+    groups = speed.benchmarks_of(run)
+    dtypes = [benchmark.dtype for benchmarks in groups.values() for benchmark in benchmarks]
     usual_dtype = max(dtypes, key=dtypes.count)
     matmul_rate = next(record.timing.matmul_rate for record in run.records if record.timing)
     versions = ", ".join(f"{name} {value}" for name, value in facts.items())
@@ -43,19 +42,26 @@ def _run(run: Run) -> Iterator[str]:
     yield escaped(f"With {versions}; {usual_dtype} unless named; a matmul ran at {matmul_rate / 1e12:.0f} TFLOP/s.")
     if run.exit_status:
         yield f"**This run did not pass: pytest ended with exit status {run.exit_status}.**"
-    for group, races in groups.items():
+    for group, benchmarks in groups.items():
         yield from ("", f"#### {group}", "", *_HEADER)
-        yield from (_row(race, usual_dtype) for race in races)
-    if notes := [*speed.sources(run), *tables.left_out(run.records), *run.not_covered]:
+        yield from (_row(benchmark, usual_dtype) for benchmark in benchmarks)
+    if notes := [*speed.sources(run), *terminal.left_out(run.records), *run.not_covered]:
         yield from ("", "#### Peers, and what was left out", "", *(f"- {escaped(note)}" for note in notes))
 
 
-def _row(race: speed.Race, usual_dtype: str) -> str:
-    case = race.case if race.dtype == usual_dtype or race.dtype in race.case else f"{race.case}, {race.dtype}"
-    figures = race.ours.figures if race.ours else {"ms": "not timed"}
+def _row(benchmark: speed.Benchmark, usual_dtype: str) -> str:
+    case = (
+        benchmark.case
+        if benchmark.dtype == usual_dtype or benchmark.dtype in benchmark.case
+        else f"{benchmark.case}, {benchmark.dtype}"
+    )
+    figures = benchmark.ours.figures if benchmark.ours else {"ms": "not timed"}
     ours = [figures.get(name, "") for name in ("ms", "rate", "ceiling", "peak", "host")]
-    others = [*map(_other, race.others), *(f"{record.impl}: {record.outcome}" for record in race.untimed)]
-    cells = [*map(escaped, [f"{race.kernel} {race.direction}", case, *ours]), "<br>".join(map(escaped, others))]
+    others = [*map(_other, benchmark.others), *(f"{record.impl}: {record.outcome}" for record in benchmark.untimed)]
+    cells = [
+        *map(escaped, [f"{benchmark.kernel} {benchmark.direction}", case, *ours]),
+        "<br>".join(map(escaped, others)),
+    ]
     return f"| {' | '.join(cells)} |"
 
 

@@ -21,16 +21,16 @@ _CHARACTER_WIDTH = 6.8
 
 def svg(runs: Sequence[Run]) -> str:
     """Of each run's usual shapes, or of its first group if it has none."""
-    panels = [(run.environment.get("device", ""), next(iter(speed.races(run).values()))) for run in runs]
-    races = [race for _, members in panels for race in members]
-    names = sorted({entry.impl for race in races for entry in race.others})
-    longest_share = max((entry.share for race in races for entry in race.entries), default=1)
+    panels = [(run.environment.get("device", ""), next(iter(speed.benchmarks_of(run).values()))) for run in runs]
+    benchmarks = [benchmark for _, members in panels for benchmark in members]
+    names = sorted({entry.impl for benchmark in benchmarks for entry in benchmark.others})
+    longest_share = max((entry.share for benchmark in benchmarks for entry in benchmark.entries), default=1)
     return render(
         "chart.svg",
         panels=panels,
         marks=dict(zip(names, zip(itertools.cycle(_SHAPES), itertools.cycle(_COLOURS)), strict=False)),
-        kernel_width=_width([f"{race.kernel} {race.direction}" for race in races]),
-        case_width=_width([race.case for race in races]),
+        kernel_width=_width([f"{benchmark.kernel} {benchmark.direction}" for benchmark in benchmarks]),
+        case_width=_width([benchmark.case for benchmark in benchmarks]),
         tenths=max(10, math.ceil(10 * longest_share)),
     )
 

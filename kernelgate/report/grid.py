@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kernelgate.records import HUGE, Record
-from kernelgate.tables import grouped
+from kernelgate.report.terminal import grouped
 
 _OWN_TESTS = "own tests"
 _FIRST = ("strict", "loose")
@@ -58,7 +58,9 @@ def _cell(records: list[Record]) -> Cell:
         details += f"; worst: {worst.output} {worst.metric}, {text} of its limit, in {record.variant or record.check}"
     if failures := [record for record in ran if record.outcome == "failed"]:
         return Cell("failed", f"✗ {len(failures)}", details, share, failures[0])
-    return Cell("tight" if share > _TIGHT else "passed", text + "*" * (len(ran) < len(records)), details, share)
+    return Cell(
+        "tight" if share > _TIGHT else "passed", f"{text}*" if len(ran) < len(records) else text, details, share
+    )
 
 
 def _share_text(share: float) -> str:

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernelgate import tables
 from kernelgate.records import Record, Run
-from kernelgate.report import grid, heat, render, speed
+from kernelgate.report import grid, heat, render, speed, terminal
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class _Section:
     counts: str
     grid: grid.Grid
     failures: list[Record]
-    races: dict[str, list[speed.Race]]
+    benchmarks: dict[str, list[speed.Benchmark]]
     sources: list[str]
     not_covered: list[str]
 
@@ -34,14 +33,22 @@ def _section(name: str, run: Run) -> _Section:
     failures.sort(key=lambda record: record.check != "strict")
     outcomes = Counter(record.outcome for record in run.records)
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items()))
-    races = speed.races(run)
-    not_covered = [*run.not_covered, *tables.left_out(run.records)]
-    if not races:
+    benchmarks = speed.benchmarks_of(run)
+    not_covered = [*run.not_covered, *terminal.left_out(run.records)]
+    if not benchmarks:
         not_covered.append("This run timed nothing: that takes --benchmark-only and a GPU.")
     elif all(record.check == "benchmark" for record in run.records):
         not_covered.append("A benchmark run checks only the results that it times, and runs no other check.")
     return _Section(
-        name, run, _problem(run), counts, grid.grid_of(run.records), failures, races, speed.sources(run), not_covered
+        name,
+        run,
+        _problem(run),
+        counts,
+        grid.grid_of(run.records),
+        failures,
+        benchmarks,
+        speed.sources(run),
+        not_covered,
     )
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kernelgate.records import Record, Run, Timing
-from kernelgate.tables import grouped
+from kernelgate.report.terminal import grouped
 
 USUAL, NEARBY, TENFOLD = "Usual shapes", "Nearby shapes", "Ten times the usual size"
 METHOD = (
@@ -43,7 +43,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Race:
+class Benchmark:
     kernel: str
     case: str
     dtype: str
@@ -62,12 +62,19 @@ class Race:
         return TENFOLD if self.case.endswith("-x10") else NEARBY if self.case.startswith("near-") else USUAL
 
 
-def races(run: Run) -> dict[str, list[Race]]:
+def benchmarks_of(run: Run) -> dict[str, list[Benchmark]]:
     """By group of shapes, without the empty ones."""
     records = [record for record in run.records if record.check == "benchmark"]
-    found = [_race(group) for group in grouped(records, lambda r: (r.kernel, r.dtype, r.variant)).values()]
-    found.sort(key=lambda race: (race.kernel, race.direction != "forward", _natural(race.case), race.dtype))
-    groups = {name: [race for race in found if race.group == name] for name in (USUAL, NEARBY, TENFOLD)}
+    found = [_benchmark(group) for group in grouped(records, lambda r: (r.kernel, r.dtype, r.variant)).values()]
+    found.sort(
+        key=lambda benchmark: (
+            benchmark.kernel,
+            benchmark.direction != "forward",
+            _natural(benchmark.case),
+            benchmark.dtype,
+        )
+    )
+    groups = {name: [benchmark for benchmark in found if benchmark.group == name] for name in (USUAL, NEARBY, TENFOLD)}
     return {name: members for name, members in groups.items() if members}
 
 
@@ -77,7 +84,7 @@ def sources(run: Run) -> list[str]:
     return [f"{impl} is {source}" for impl, source in sorted(named)]
 
 
-def _race(records: list[Record]) -> Race:
+def _benchmark(records: list[Record]) -> Benchmark:
     first = records[0]
     case, _, direction = first.variant.rpartition("-")
     public = next((name for name in _OURS if any(record.impl == name for record in records)), "")
@@ -86,7 +93,7 @@ def _race(records: list[Record]) -> Race:
     others = [Entry(impl, timing, timing.seconds / base.seconds if base else None) for impl, timing in timings.items()]
     others.sort(key=lambda entry: entry.timing.seconds)
     ours = Entry(public, base, None) if base else None
-    return Race(first.kernel, case, first.dtype, direction, ours, others, [r for r in records if not r.timing])
+    return Benchmark(first.kernel, case, first.dtype, direction, ours, others, [r for r in records if not r.timing])
 
 
 def _natural(text: str) -> list[str]:
@@ -96,3 +103,7 @@ def _natural(text: str) -> list[str]:
 
 def _rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+# Released under these names.
+Race, races = Benchmark, benchmarks_of

@@ -40,7 +40,7 @@ loose = {{ atol = 0.08, rtol = 0.08 }}
 FAKE_GPU = """
 import random
 import torch
-from kernelgate import timing
+from kernelgate.bench import timing
 
 seconds, noise, seen = [], random.Random(0), []
 

@@ -120,7 +120,7 @@ MEMORY = [
         "reads-past-the-keys-in-other-code",
         after(LAUNCH, "out += 0 * v.as_strided([1], [1], v.storage_offset() + v.numel())", 8),
         "guarded_memory",
-        "with NaN round every input",
+        "with NaN around every input",
     ),
     Planted(
         "writes-past-lse",

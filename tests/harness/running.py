@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from kernelgate import implementations
 from kernelgate.checks import Subject, all_checks
 from kernelgate.records import Record, Run
+from kernelgate.suite import implementations
 from kernelgate.trial import Trial
 
 ROOT = Path(__file__).resolve().parents[2]

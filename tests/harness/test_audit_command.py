@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from kernelgate import cli, trees
+from kernelgate import cli
 from kernelgate.audit import equivalents, mutants
 from kernelgate.audit.sources import Sources
+from kernelgate.isolation import trees
 from kernelgate.records import Run
 
 from ._audited import FILES, write_suite

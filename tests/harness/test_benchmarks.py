@@ -8,7 +8,9 @@ from .running import run_pytest, saved_run
 
 PLUGIN = """
 import os, torch
-from kernelgate import benchmarking, devices, sidecar, timing
+from kernelgate.bench import runner, timing
+from kernelgate.runtime import devices
+from kernelgate.isolation import sidecar
 
 activate = devices.activate
 devices.choose = lambda request: "cuda"

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelgate import calibration, cli, table
-from kernelgate.calibration_edit import edited, flattened
+from kernelgate import calibration, cli
+from kernelgate.calibration.editing import edited, flattened
 from kernelgate.records import Measure, Record, Run
+from kernelgate.suite import tolerances
 
 TABLE = """\
 # max = 9 was too much.
@@ -48,7 +49,7 @@ def peak(value, output="out"):
 def calibrate(tmp_path, monkeypatch, capsys):
     """Takes a list of records for each saved run, and options. Gives the status, the output and the bfloat16 row."""
     monkeypatch.chdir(tmp_path)
-    path = tmp_path / table.FILE_NAME
+    path = tmp_path / tolerances.FILE_NAME
     path.write_text(TABLE)
 
     def run(*words):
@@ -56,7 +57,7 @@ def calibrate(tmp_path, monkeypatch, capsys):
             if isinstance(records, list):
                 Run({}, records).save(tmp_path / f"{number}.json")
         status = cli.main(["calibrate", *(w if isinstance(w, str) else f"{n}.json" for n, w in enumerate(words))])
-        return status, "".join(capsys.readouterr()), table.load(path)["scan"]["bfloat16"]
+        return status, "".join(capsys.readouterr()), tolerances.load(path)["scan"]["bfloat16"]
 
     run.path = path
     return run
@@ -166,10 +167,10 @@ errors = st.just(0.0) | st.floats(1e-9, 4)
 )
 def test_every_written_limit_has_its_margin_and_lies_within_twice_the_worst_error(text, worst):
     evidence = calibration.gather([record(*(Measure(*name, value, 4.0) for name, value in worst.items()))])
-    rows = table.parse(text)
+    rows = tolerances.parse(text)
     proposal = calibration.propose(calibration.findings(evidence, rows), rows)
     written = edited(text, proposal)
-    row = table.parse(written)["scan"]["bfloat16"]
+    row = tolerances.parse(written)["scan"]["bfloat16"]
     for (output, metric), value in worst.items():
         assert 0.999 * calibration.MARGINS[metric] * value <= row.for_output(output)[metric] <= 2 * value
     assert flattened(written) == flattened(text) | proposal

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate import compare, locate
 from kernelgate.expected import Expected, Rounding, Sample
+from kernelgate.numerics import compare, locate
 
 LIMITS = {"rms": 0.6, "max": 4.0, "bias": 0.1, "atol": 0.01, "rtol": 0.02}
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

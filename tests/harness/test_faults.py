@@ -68,3 +68,11 @@ def test_a_spec_that_never_varies_an_option_fails(context):
     trial.spec = dataclasses.replace(trial.spec, cases=[c for c in trial.spec.cases if "scale" not in c.params])
     with pytest.raises(Fault, match="no small case varies scale"):
         arguments.options_varied(trial, None, Subject(trial.spec, trial.impl, trial.dtype, True))
+
+
+def test_a_differentiable_output_that_carries_no_gradient_breaks_the_contract(context):
+    trial = trial_of(context, "sliding_window", "triton")
+    run_check(trial, "gradient_contract")
+    trial.impl = dataclasses.replace(trial.impl, function=torch.no_grad()(sliding_window))
+    with pytest.raises(Fault, match="out must carry a gradient"):
+        run_check(trial, "gradient_contract")

@@ -22,7 +22,7 @@ KINDS = {fault.kind: fault.edits for fault in faults.ALL} | {
     [
         ("wrong-stream", "cuda_graph and scale0.11", "launched on the current stream"),
         ("illegal-address", "strict and Sq63-Sk65", "illegal memory access"),
-        ("reads-past-the-keys", "guarded_memory and scale0.11", "with NaN round every input"),
+        ("reads-past-the-keys", "guarded_memory and scale0.11", "with NaN around every input"),
         ("writes-past-lse", "guarded_memory and Sq65-Sk63", "wrote outside a buffer"),
         ("blind-rows-not-written", "guarded_memory and Sq257-Sk67", "out was never written"),
     ],

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate import trees
 from kernelgate.errors import SetupError
 from kernelgate.gate import judges, selection
 from kernelgate.gate.change import Change
+from kernelgate.isolation import trees
 
 from ._gated import Repository
 

@@ -6,12 +6,12 @@ import json
 
 import pytest
 
-from kernelgate import trees
 from kernelgate.errors import Fault, SetupError, Unsupported
 from kernelgate.gate import interval, selftest, speed
 from kernelgate.gate.messages import Pace, Problem
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
+from kernelgate.isolation import trees
 
 from ._gated import FAKE_GPU, Repository
 

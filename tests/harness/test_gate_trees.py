@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelgate import trees
+from kernelgate.isolation import trees
 
 from ._gated import Repository
 

@@ -10,7 +10,7 @@ from kernelgate.gate import checking, weakening, worker
 from kernelgate.gate.messages import Inventory
 from kernelgate.records import Measure, Record, Run
 from kernelgate.spec import Case, Spec
-from kernelgate.table import Row
+from kernelgate.suite.tolerances import Row
 
 LIMITS = {"rms": 0.6, "max": 4.0, "bias": 0.1, "atol": 0.08, "rtol": 0.08}
 
@@ -107,7 +107,8 @@ def record(outcome="passed", message="", test="t", **errors):
     return Record(test, "k", "strict", "triton", "bfloat16", outcome=outcome, message=message, measures=measures)
 
 
-WAITING = record("skipped", "needs a GPU")
+WAITING = replace(record("skipped", "needs a GPU"), skip_cause="no GPU")
+CROWDED = replace(record("skipped", "no room"), skip_cause="memory")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +126,9 @@ WAITING = record("skipped", "needs a GPU")
         (WAITING, record("skipped", "flaky"), ("failed", "newly skipped: flaky")),
         (record("failed"), record("skipped", "expected to fail"), ("failed", "newly skipped: expected to fail")),
         (record(), record("unsupported", "D=256"), ("failed", "newly skipped: D=256")),
-        (record(), record("skipped", "needs about 9 GiB"), ("not judged", "newly skipped: needs about 9 GiB")),
+        (record(), CROWDED, ("not judged", "newly skipped: no room")),
+        (WAITING, replace(WAITING, message="in other words"), None),
+        (record(), record("skipped", "needs about a week"), ("failed", "newly skipped: needs about a week")),
         (record(), replace(record(), notes=["repeatability"]), ("failed", "newly waived: repeatability")),
         (record(out=0.3, dq=0.3), record(out=0.3), ("failed", "no longer compared: dq")),
     ],

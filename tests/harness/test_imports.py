@@ -12,7 +12,13 @@ from .running import ROOT
 
 ALLOWED = {
     "kernels": ("torch", "triton", "tilelang", "kernelgate.kernels"),
-    "references": ("torch", "kernelgate.references", "kernelgate.expected", "kernelgate.spec"),
+    "references": (
+        "torch",
+        "kernelgate.references",
+        "kernelgate.expected",
+        "kernelgate.spec",
+        "kernelgate.numerics.precision",
+    ),
 }
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
-from kernelgate import cli, suite, table
+from kernelgate import cli, suite
 from kernelgate.records import Run
+from kernelgate.suite import tolerances
 
 from .running import run_pytest
 
@@ -35,7 +36,9 @@ def test_in_a_suite_it_adds_three_files_and_rows_even_from_a_subfolder(tmp_path,
     after = contents(tmp_path)
     changed = {path for path in after if after[path] != before.get(path)}
     assert changed == {"kernels/second.py", "references/second.py", "tests/test_second.py", "tolerances.toml"}
-    assert list(table.load(tmp_path / "tolerances.toml")) == list(suite.kernel_files(tmp_path)) == ["first", "second"]
+    assert (
+        list(tolerances.load(tmp_path / "tolerances.toml")) == list(suite.kernel_files(tmp_path)) == ["first", "second"]
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -44,7 +47,7 @@ def test_the_table_keeps_its_bytes_encoding_and_line_ends(tmp_path, encoding, te
     path = tmp_path / "tolerances.toml"
     path.write_bytes(text.encode(encoding))
     assert cli.main(["init", "mine"]) == 0
-    assert list(table.load(path)["mine"]) == ["bfloat16", "float16", "float32"]
+    assert list(tolerances.load(path)["mine"]) == ["bfloat16", "float16", "float32"]
     new = path.read_bytes().decode(encoding)
     assert new.startswith(text)
     assert new.count("\r") == (new.count("\n") if "\r" in text else 0)

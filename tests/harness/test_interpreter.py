@@ -10,8 +10,8 @@ import triton.language as tl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate import bfloat16, interpreter_selftest, memcheck
 from kernelgate.errors import Fault
+from kernelgate.interpreter import bfloat16, memcheck, selftest
 
 
 @pytest.fixture(autouse=True)
@@ -27,10 +27,10 @@ def test_bfloat16_rounds_as_pytorch_does(values):
 
 
 def test_the_self_test_passes_and_notices_a_truncating_cast(monkeypatch):
-    assert interpreter_selftest.problems() == []
+    assert selftest.problems() == []
     rounding = bfloat16.from_float
     monkeypatch.setattr(bfloat16, "from_float", lambda values, truncate=False: rounding(values, True))
-    assert "wrong cast" in interpreter_selftest.problems()
+    assert "wrong cast" in selftest.problems()
 
 
 @given(

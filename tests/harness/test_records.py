@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from kernelgate import tables
 from kernelgate.errors import SetupError
 from kernelgate.records import HeatMap, Measure, Record, Run, Timing
+from kernelgate.report import terminal
 
 TIMING = Timing("N8", "forward", 2e-3, 5e-5, 2**20, flops=1e12, bytes=3e9, copy_seconds=1e-3, matmul_rate=8e14)
 
@@ -24,7 +24,7 @@ def test_a_saved_run_opens_whole(tmp_path):
     [
         ('{"format": "kernelgate-run", "version": 1, "records": [', "not a whole run"),
         ("[]", "not a whole run"),
-        (json.dumps({"format": "kernelgate-run", "version": 2}), "format version 2"),
+        (json.dumps({"format": "kernelgate-run", "version": 3}), "format version 3"),
     ],
 )
 def test_another_file_is_refused(tmp_path, text, message):
@@ -41,5 +41,5 @@ def test_a_record_keeps_the_worst_measure_of_each_output_and_metric():
 
 
 def test_the_speed_table_holds_a_kernel_to_the_ceiling_that_binds_it():
-    lines = tables.summary(Run({}, [Record("t", "attention", "benchmark", "triton", "bfloat16", timing=TIMING)]))
+    lines = terminal.summary(Run({}, [Record("t", "attention", "benchmark", "triton", "bfloat16", timing=TIMING)]))
     assert lines[1].split()[5:] == ["2.0000", "500", "TFLOP/s", "62%", "of", "matmul", "1.0", "50"]

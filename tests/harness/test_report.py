@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelgate import cli, locate
+from kernelgate import cli
+from kernelgate.numerics import locate
 from kernelgate.records import HUGE, HeatMap, Measure
 from kernelgate.report import grid, heat
 

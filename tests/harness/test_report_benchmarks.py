@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelgate import cli
-from kernelgate.markdown import escaped
 from kernelgate.report.benchmarks import BEGIN, END, spliced
+from kernelgate.report.markdown import escaped
 
 from ._saved_runs import MARKUP, record, save, timed
 

@@ -6,8 +6,9 @@ import re
 import pytest
 import torch
 
-from kernelgate import devices, implementations
 from kernelgate.errors import SetupError
+from kernelgate.runtime import devices
+from kernelgate.suite import implementations
 
 from .running import ROOT, run_pytest
 

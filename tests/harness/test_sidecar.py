@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kernelgate.sidecar import Died, Sidecar
+from kernelgate.isolation.sidecar import Died, Sidecar
 
 
 @pytest.mark.parametrize(("option", "advice"), [("", ""), ("--hang-timeout", " (see --hang-timeout)")])

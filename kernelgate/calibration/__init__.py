@@ -1,0 +1,150 @@
+"""From the errors that correct implementations made, to the limits that they justify."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context, Decimal
+from typing import NamedTuple
+
+from kernelgate.records import Measure, Record
+from kernelgate.report.terminal import grouped
+from kernelgate.suite.tolerances import Row, Table
+
+MARGINS = {"rms": 1.3, "max": 1.5}
+"""Room above the worst error, for other seeds. A maximum varies more than a mean does."""
+WIDEST = 2.0
+"""No limit should be more than this many times the worst error."""
+NEAR_MISS = 4.0
+"""An error of more than this many times its limit is no matter of rounding, whoever vouches for it."""
+
+
+class Key(NamedTuple):
+    """One number in the table. `output` is empty for the row's own."""
+
+    kernel: str
+    dtype: str
+    output: str
+    metric: str
+
+
+class Measurement(NamedTuple):
+    measure: Measure
+    record: Record
+
+
+@dataclass
+class Evidence:
+    measurements: dict[Key, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
+    distrusted: list[list[Record]] = field(default_factory=list)
+    """For each implementation that was left out of a row, the tests that it failed."""
+    near_misses: list[Record] = field(default_factory=list)
+    """Failed tests of trusted implementations that count."""
+    ignored: list[Record] = field(default_factory=list)
+    """Failed tests of trusted implementations that don't."""
+
+    @property
+    def sightings(self) -> dict[Key, list[Measurement]]:
+        """The released name of `measurements`."""
+        return self.measurements
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One output's worst error in one metric, beside its limit."""
+
+    key: Key
+    worst: float
+    source: Record
+    limit: float
+
+    @property
+    def headroom(self) -> float:
+        return self.limit / self.worst if self.worst else math.inf
+
+    @property
+    def proven(self) -> bool:
+        return self.worst <= self.limit <= WIDEST * self.worst
+
+
+def gather(records: Iterable[Record], trusted: Collection[str] = ()) -> Evidence:
+    """An implementation that fails a test says nothing about that row, unless it is `trusted`."""
+    evidence = Evidence()
+    ran = (record for record in records if record.impl and record.outcome in ("passed", "failed"))
+    for (kernel, dtype, impl), group in grouped(ran, lambda r: (r.kernel.lower(), r.dtype, r.impl)).items():
+        failed = [record for record in group if record.outcome == "failed"]
+        if failed and impl not in trusted:
+            evidence.distrusted.append(failed)
+            continue
+        for record in group:
+            if record.outcome == "failed":
+                near = record.worst is not None and 1 < record.worst.share <= NEAR_MISS
+                (evidence.near_misses if near else evidence.ignored).append(record)
+                if not near:
+                    continue
+            for measure in record.measures:
+                # A test that passes beyond a limit has planted the error itself.
+                if record.outcome == "failed" or measure.share <= 1:
+                    key = Key(kernel, dtype, measure.output.lower(), measure.metric)
+                    evidence.measurements[key].append(Measurement(measure, record))
+    return evidence
+
+
+def findings(evidence: Evidence, table: Table) -> list[Finding]:
+    """In the table's order. The loose check's errors are shares of `atol` and `rtol` together, so its limit is 1."""
+    found = []
+    for kernel, rows in table.items():
+        for dtype, row in rows.items():
+            for key in sorted(key for key in evidence.measurements if key[:2] == (kernel, dtype)):
+                limit = row.for_output(key.output).get(key.metric, 1.0)
+                found.append(Finding(key, *_worst(key.metric, evidence.measurements[key]), limit))
+    return found
+
+
+def _worst(metric: str, measurements: list[Measurement]) -> tuple[float, Record]:
+    """The error that the table's limit must cover: a small tensor's slack already covers part of its own.
+
+    Larger tensors than those measured would get next to no slack, so the largest ones' `rms` counts in full.
+    """
+    least = min(measure.slack for measure, _ in measurements)
+
+    def net(measure: Measure) -> float:
+        if metric == "rms" and measure.slack == least:
+            return measure.value
+        return max(0.0, measure.value - measure.slack / MARGINS.get(metric, 1))
+
+    measure, record = max(measurements, key=lambda measurement: net(measurement.measure))
+    return net(measure), record
+
+
+def propose(found: Iterable[Finding], table: Table) -> dict[Key, float]:
+    """A value for each measured row, and for each output that has an override or needs one."""
+    proposal: dict[Key, float] = {}
+    wanted = (finding for finding in found if finding.key.metric in MARGINS)
+    for key, outputs in grouped(wanted, lambda finding: finding.key._replace(output="")).items():
+        proposal.update(_for_row(key, outputs, table[key.kernel][key.dtype]))
+    return proposal
+
+
+def _for_row(key: Key, outputs: list[Finding], row: Row) -> Iterator[tuple[Key, float]]:
+    values = {finding.key: _round_up(MARGINS[key.metric] * finding.worst) for finding in outputs}
+    heirs = [finding for finding in outputs if key.metric not in row.overrides.get(finding.key.output, {})]
+    shared = max((values[finding.key] for finding in heirs), default=max(values.values()))
+    yield key, shared
+    for finding in outputs:
+        if finding not in heirs or shared > WIDEST * finding.worst:
+            yield finding.key, values[finding.key]
+
+
+def proposed_limit(proposal: Mapping[Key, float], key: Key) -> float | None:
+    """What would apply to an output."""
+    return proposal.get(key, proposal.get(key._replace(output="")))
+
+
+def _round_up(value: float) -> float:
+    """To two digits. The first rounding keeps 1.5 × 0.2 from becoming 0.31."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).plus(Decimal(f"{value:.9g}")))
+
+
+# Released under this name.
+Sighting = Measurement

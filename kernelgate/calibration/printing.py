@@ -1,0 +1,75 @@
+"""What `kernelgate calibrate` prints."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from kernelgate.calibration import MARGINS, NEAR_MISS, WIDEST, Evidence, Finding, Key, proposed_limit
+from kernelgate.records import Record
+from kernelgate.report.terminal import aligned, grouped
+from kernelgate.suite.tolerances import Table
+
+_METRICS = ("rms", "max", "bias", "loose")
+
+
+def report(evidence: Evidence, found: list[Finding], proposal: Mapping[Key, float], table: Table) -> Iterator[str]:
+    by_row = grouped(found, lambda finding: finding.key[:2])
+    for kernel, rows in table.items():
+        for dtype in rows:
+            if (kernel, dtype) not in by_row:
+                yield from (f"[{kernel}.{dtype}] was not measured, and stays as it is", "")
+                continue
+            yield f"[{kernel}.{dtype}] {_sources(evidence, kernel, dtype)}"
+            yield from (f"  {line}" for line in _lines(by_row[kernel, dtype], proposal))
+            yield ""
+    yield from _failures(evidence)
+    strict = [finding for finding in found if finding.key.metric in MARGINS]
+    if strict:
+        yield (
+            f"{sum(finding.proven for finding in strict)} of {len(strict)} rms and max limits, counted for each "
+            f"output, now lie within {WIDEST:g}× of the worst error."
+        )
+    if loosened := sum(_loosens(finding, proposal) for finding in strict):
+        yield f"The proposal LOOSENS {loosened} of them, which `kernelgate gate` accepts only as an intended change."
+    if found and all(record.device.startswith("CPU") for seen in evidence.measurements.values() for _, record in seen):
+        yield "No GPU was measured. Its larger cases and its own arithmetic can give greater errors."
+
+
+def _sources(evidence: Evidence, kernel: str, dtype: str) -> str:
+    records = {id(r): r for key, seen in evidence.measurements.items() if key[:2] == (kernel, dtype) for _, r in seen}
+    impls = ", ".join(sorted({record.impl for record in records.values()}))
+    devices = " and ".join(sorted({record.device for record in records.values()}))
+    return f"{len(records):,} tests of {impls} on {devices}"
+
+
+def _loosens(finding: Finding, proposal: Mapping[Key, float]) -> bool:
+    return (proposed_limit(proposal, finding.key) or 0) > finding.limit
+
+
+def _lines(found: list[Finding], proposal: Mapping[Key, float]) -> list[str]:
+    rows = [["metric", "output", "worst", "limit", "headroom", "proposed", "", "worst in"]]
+    for finding in sorted(found, key=lambda finding: _METRICS.index(finding.key.metric)):
+        key, source, value = finding.key, finding.source, proposed_limit(proposal, finding.key)
+        remarks = ["override"] if key in proposal else []
+        if _loosens(finding, proposal):
+            remarks.append("LOOSER")
+        headroom = f"{finding.headroom:,.2f}×" if finding.headroom < math.inf else "-"
+        figures = [f"{finding.worst:.3g}", f"{finding.limit:g}", headroom, "-" if value is None else f"{value:g}"]
+        where = " ".join(filter(None, [source.impl, source.check, source.variant]))
+        rows.append([key.metric, key.output, *figures, ", ".join(remarks), where])
+    return aligned(rows, right=range(2, 6))
+
+
+def _failures(evidence: Evidence) -> Iterator[str]:
+    for failed in evidence.distrusted:
+        first = failed[0]
+        yield f"LEFT OUT of [{first.kernel}.{first.dtype}]: {first.impl}, which failed {_listed(failed)}"
+    if evidence.distrusted:
+        yield "If such an implementation is right and the limit wrong, pass --trust=NAME."
+    if evidence.near_misses:
+        yield f"Counted on trust, though they failed: {_listed(evidence.near_misses)}"
+    if evidence.ignored:
+        yield f"Not counted, being beyond {NEAR_MISS:g}× a limit or failed otherwise: {_listed(evidence.ignored)}"
+
+
+def _listed(records: list[Record]) -> str:
+    return f"{len(records)} tests, such as {records[0].test}" if len(records) > 1 else records[0].test

@@ -1,0 +1,165 @@
+"""Checks the interpreter's launches, loads and stores before they happen.
+
+Grids are always held to CUDA's limits, and accesses to the storages that the launch was given, so that a wrong
+kernel can't corrupt the process. Inside `exact`, each element is followed as well: see `shadow`.
+"""
+
+import contextlib
+import ctypes
+import linecache
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from kernelgate.errors import Fault
+from kernelgate.interpreter.shadow import Kind, Shadow
+
+GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+
+
+class _NotRun(Exception):
+    pass
+
+
+@dataclass
+class _Buffer:
+    """The storage behind a kernel's argument."""
+
+    name: str
+    tensor: Tensor
+    start: int
+    end: int
+    shadow: Shadow | None = None
+
+
+@dataclass
+class _State:
+    inputs: Mapping[str, Tensor] | None = None
+    """The call's own inputs, while the checks are exact."""
+    grids: list[tuple[int, ...]] | None = None
+    """Collects the grids, while launches aren't run."""
+    kernel: str = ""
+    buffers: list[_Buffer] = field(default_factory=list)
+    grid: tuple[int, ...] = ()
+    lost: bool = False
+    synchronised: tuple[int, ...] = ()
+    """The last program to use a lock or a counter, after which it may touch what others wrote."""
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def exact(inputs: Mapping[str, Tensor]) -> Iterator[None]:
+    _state.inputs = inputs
+    try:
+        yield
+    finally:
+        _state.inputs = None
+
+
+@contextlib.contextmanager
+def grids_only() -> Iterator[list[tuple[int, ...]]]:
+    """Checks and collects each launch's grid, and runs none of its programs."""
+    _state.grids = []
+    try:
+        yield _state.grids
+    finally:
+        _state.grids = None
+
+
+@contextlib.contextmanager
+def launch(kernel: str, tensors: Sequence[tuple[str, Tensor]]) -> Iterator[None]:
+    buffers: dict[int, _Buffer] = {}
+    for name, tensor in tensors:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr()
+        buffers.setdefault(start, _Buffer(name, tensor, start, start + storage.nbytes()))
+    if _state.inputs is not None:
+        for buffer in buffers.values():
+            views = [view for view in _state.inputs.values() if view.untyped_storage().data_ptr() == buffer.start]
+            memory = (ctypes.c_uint8 * (buffer.end - buffer.start)).from_address(buffer.start)
+            buffer.shadow = Shadow(np.ctypeslib.as_array(memory), buffer.tensor.element_size(), views)
+    _state.kernel, _state.buffers, _state.lost, _state.synchronised = kernel, list(buffers.values()), False, ()
+    try:
+        with contextlib.suppress(_NotRun):
+            yield
+    finally:
+        _state.buffers = []
+
+
+def begin(grid: Sequence[int]) -> None:
+    _state.grid = tuple(int(size) for size in grid)
+    for axis, (size, limit) in enumerate(zip(_state.grid, GRID_LIMITS, strict=True)):
+        if size > limit:
+            raise Fault(
+                f"{_state.kernel} is launched on the grid {_state.grid}, but CUDA allows {limit:,} on axis {axis}"
+            )
+    if _state.grids is not None:
+        _state.grids.append(_state.grid)
+        raise _NotRun
+
+
+def lose_track() -> None:
+    """The kernel made a pointer out of an integer, so it may rightly reach memory that it wasn't given."""
+    _state.lost = True
+
+
+def access(kind: Kind, pointers: Any, mask: Any, width: int, program: tuple[int, ...], values: Any) -> None:
+    if np.shape(mask) != pointers.shape:
+        mask = np.broadcast_to(mask, pointers.shape)
+    addresses = pointers[mask].view(np.int64)
+    if kind == "atomic" and pointers.size == 1:
+        _state.synchronised = program
+    if _state.inputs is not None and values is not None:
+        values = np.broadcast_to(values, pointers.shape)[mask]
+    while addresses.size:
+        first = int(addresses[0])
+        buffer = next((buffer for buffer in _state.buffers if buffer.start <= first <= buffer.end - width), None)
+        if buffer is None:
+            if _state.lost:
+                return
+            raise _fault("out of bounds", kind, first, program)
+        inside = (addresses >= buffer.start) & (addresses <= buffer.end - width)
+        if buffer.shadow is not None:
+            number = int(np.ravel_multi_index(program, _state.grid))
+            stored = None if values is None else values[inside]
+            offsets = addresses[inside] - buffer.start
+            if problem := buffer.shadow.access(kind, offsets, number, stored, _state.synchronised == program):
+                raise _fault(problem.what, kind, buffer.start + problem.offset, program, problem.other)
+            values = None if values is None else values[~inside]
+        addresses = addresses[~inside]
+
+
+def _fault(what: str, kind: Kind, address: int, program: tuple[int, ...], other: int | None = None) -> Fault:
+    nearest = min(_state.buffers, key=lambda buffer: max(buffer.start - address, address - buffer.end + 1))
+    offset = (address - nearest.tensor.data_ptr()) // nearest.tensor.element_size()
+    layout = f"shape {tuple(nearest.tensor.shape)}, strides {nearest.tensor.stride()}"
+    if other is not None:
+        what += f" program {tuple(int(at) for at in np.unravel_index(other, _state.grid))}"
+    hint = "\n  An offset this far out may have overflowed 32 bits." if abs(offset) >= 2**29 else ""
+    return Fault(
+        f"{what}: {kind} at offset {offset:,} from {nearest.name} ({layout}), "
+        f"in program {program} of {_state.kernel}{_source_lines()}{hint}"
+    )
+
+
+def _source_lines() -> str:
+    """The kernel's own frames, which lie between the interpreter's launch and its builder."""
+    lines = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not (frame.f_code.co_name == "launch" and _is_machinery(frame)):
+        if not _is_machinery(frame):
+            path, number = frame.f_code.co_filename, frame.f_lineno
+            lines.append(f"\n  {path}:{number}: {linecache.getline(path, number).strip()}")
+        frame = frame.f_back
+    return "".join(lines)
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(("triton.", "kernelgate.interpreter", __name__))

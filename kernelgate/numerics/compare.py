@@ -1,0 +1,110 @@
+"""Measures a result against its reference: the strict rule, and the loose one. See docs/tolerances.md."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from kernelgate.expected import Expected, Rounding
+from kernelgate.records import HUGE, Measure
+from kernelgate.suite.tolerances import Limits
+
+
+@dataclass
+class Comparison:
+    actual: Tensor
+    reference: Tensor
+    excess: Tensor
+    """Each element's error as a share of the limit on one element. Infinite where NaN or ±∞ is out of place."""
+    measures: list[Measure] = field(default_factory=list)
+    misplaced: str = ""
+    """Says which NaN or ±∞ are out of place, if any."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.misplaced and all(measure.share <= 1 for measure in self.measures)
+
+
+def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordinary: bool) -> Comparison:
+    """`actual` is the part that `expected` covers. `rms` and `bias` apply to ordinary cases alone."""
+    rounding = Rounding(actual.dtype, expected.terms)
+    reference = expected.value.to(actual.device)
+    error, misplaced = _error(actual, reference)
+    finite = reference.isfinite()
+    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape).where(finite, 0)
+    if not bool((magnitude.isfinite() & (magnitude >= 0)).all()):
+        raise ValueError(f"the reference gave {name} a magnitude that is NaN, infinite or negative")
+    scale = magnitude + rounding.floor
+    z = error / (rounding.unit * scale)
+    measures = [Measure(name, "max", _bounded(_largest(z)), limits["max"])]
+    # Masked entries are exact in any kernel, and would dilute the averages.
+    count = int(magnitude.count_nonzero())
+    if ordinary and count:
+        slack = 2 / math.sqrt(count)
+        # Values that underflow are all drawn toward zero, which is no fault.
+        w = reference.where(finite & (reference.abs() >= rounding.floor), 0) / scale
+        bias = float((z * w).sum().abs()) / (math.sqrt(count) * float(w.norm())) if bool(w.any()) else 0.0
+        measures.append(Measure(name, "rms", _bounded(float(z.norm()) / math.sqrt(count)), limits["rms"], slack))
+        measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], slack))
+    return _comparison(actual, reference, _share(z, limits["max"]), measures, misplaced)
+
+
+def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Comparison:
+    """`allclose`, with the error given as a share of atol + rtol·|reference|."""
+    error, misplaced = _error(actual, reference)
+    excess = _share(error, limits["atol"] + limits["rtol"] * reference.double().abs().nan_to_num(0, 0, 0))
+    return _comparison(actual, reference, excess, [Measure(name, "loose", _bounded(_largest(excess)), 1.0)], misplaced)
+
+
+def coarse(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comparison:
+    """The whole error within `rtol` of the whole magnitude: enough to time a peer that is known to be less precise."""
+    reference = expected.value.to(actual.device)
+    error, misplaced = _error(actual, reference)
+    allowed = limits["rtol"] * float(expected.magnitude.to(actual.device).where(reference.isfinite(), 0).norm())
+    measure = Measure(name, "loose", _bounded(float(_share(error.norm(), allowed))), 1.0)
+    return _comparison(actual, reference, _share(error, allowed), [measure], misplaced)
+
+
+def same_bits(first: Tensor, second: Tensor) -> Tensor:
+    """Elementwise, so that a NaN equals itself and 0 differs from −0."""
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
+    return first.view(integers) == second.view(integers)
+
+
+def _error(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
+    """The difference where both are finite, and where NaN or ±∞ is out of place."""
+    got, want = actual.double(), reference.double()
+    if actual.is_floating_point():
+        # A value at the edge of the dtype's range may round to infinity, and one beyond it must.
+        largest = torch.finfo(actual.dtype).max
+        toward = want * got.sign()
+        overflowed = got.isinf() & want.isfinite() & (toward > largest / 2)
+        got = torch.where(overflowed, got.sign() * toward.clamp(min=largest), got)
+    both_finite = got.isfinite() & want.isfinite()
+    agree = both_finite | (got == want) | (got.isnan() & want.isnan())
+    return (got - want).where(both_finite, 0), ~agree
+
+
+def _comparison(
+    actual: Tensor, reference: Tensor, excess: Tensor, measures: list[Measure], misplaced: Tensor
+) -> Comparison:
+    if not bool(misplaced.any()):
+        return Comparison(actual, reference, excess, measures)
+    kinds = {"NaN": actual.isnan(), "infinite": actual.isinf(), "finite": actual.isfinite()}
+    counts = {kind: int((where & misplaced).sum()) for kind, where in kinds.items()}
+    text = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
+    excess = excess.masked_fill(misplaced, math.inf)
+    return Comparison(actual, reference, excess, measures, f"{text} where the reference is not")
+
+
+def _share(error: Tensor, allowed: Tensor | float) -> Tensor:
+    return (error.abs() / allowed).where(error != 0, 0)
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().max()) if values.numel() else 0.0
+
+
+def _bounded(value: float) -> float:
+    return value if value < HUGE else HUGE

@@ -1,0 +1,92 @@
+"""Compiles kernels for a GPU that isn't there, through their ordinary launchers. Not for a process that interprets."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from kernelgate import suite
+from kernelgate.draw import Draw
+from kernelgate.errors import Unsupported
+from kernelgate.numerics import calling
+from kernelgate.runtime import launches
+from kernelgate.suite import implementations
+from kernelgate.suite.overrides import Gpu, overrides
+
+SHARED_MEMORY = {80: 166_912, 90: 232_448}
+"""The bytes that one program may use. The compiler doesn't check this; the launch would."""
+
+_MULTIPROCESSORS = {80: 108, 90: 132}
+
+
+@dataclass(frozen=True)
+class Resources:
+    kernel: str
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class _AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    capability: int
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self) -> str:
+        return f"sm_{self.capability}"
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+
+@contextlib.contextmanager
+def compile_only(capability: int) -> Iterator[list[Any]]:
+    """Launches on CPU tensors compile their kernels, add them to the list, and run nothing."""
+    compiled: list[Any] = []
+    run = JITFunction.run
+
+    def compile_instead(function: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled.append(run(function, *args, **{**kwargs, "warmup": True}))
+        return compiled[-1]
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
+        mock.patch.object(JITFunction, "run", compile_instead),
+        mock.patch.object(overrides, "gpu", Gpu(capability, _MULTIPROCESSORS.get(capability, 132))),
+        launches.stand_in_timer(run=True),
+    ):
+        yield compiled
+
+
+def resources(kernel: Any) -> Resources:
+    return Resources(kernel.name, kernel.metadata.shared)
+
+
+def compile_case(
+    where: suite.Location, kernel: str, name: str, dtype: torch.dtype, case_id: str, capability: int
+) -> list[Resources]:
+    """Compiles what one case launches, forward and backward. Its tensors are never touched, so any size will do."""
+    spec = where.load(kernel).specs[kernel]
+    impl = implementations.load(spec, name)
+    case = next(case for case in (*spec.benchmarks, *spec.cases) if case.id == case_id)
+    args = spec.make_inputs(Draw(dtype, "meta", 0), **case.params)
+    args |= {key: torch.empty_like(tensor, device="cpu") for key, tensor in calling.tensors(args).items()}
+    leaves = calling.with_leaves(spec, args)
+    with compile_only(capability) as compiled:
+        try:
+            outputs = calling.call(spec, impl.function, leaves)
+        except NotImplementedError as error:
+            if not impl.partial:
+                raise
+            raise Unsupported(str(error)) from None
+        names = [output.name for output in spec.outputs if output.differentiable and output.name in outputs]
+        calling.backward(spec, leaves, outputs, {name: torch.empty_like(outputs[name]) for name in names})
+    return [resources(kernel) for kernel in compiled]

@@ -1,0 +1,73 @@
+"""Steers how kernels are launched: which configuration they take, and whether they tune or run at all."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.jit import JITFunction
+
+from kernelgate.interpreter import memcheck
+from kernelgate.suite.overrides import Gpu, overrides
+
+Pick = tuple[str, int, str]
+"""A list of candidates, its length, and the one that was taken."""
+
+
+def stand_in_timer(run: bool) -> contextlib.AbstractContextManager[Any]:
+    """Lets `triton.autotune` work without a GPU: the first configuration wins. With `run`, each is called once."""
+
+    def timer(call: Callable[[], None], **_: Any) -> list[float]:
+        if run:
+            call()
+        return [1.0, 1.0, 1.0]
+
+    return mock.patch.object(Autotuner, "do_bench", property(lambda _: timer))
+
+
+@contextlib.contextmanager
+def tuning_afresh() -> Iterator[None]:
+    """Makes each autotuned kernel forget its results, so that its next call is like a process's first."""
+    run, forgotten = Autotuner.run, set()
+
+    def forgetful(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        if id(tuner) not in forgotten:
+            forgotten.add(id(tuner))
+            tuner.cache.clear()
+        with mock.patch.object(tuner, "cache_results", False), stand_in_timer(run=True):
+            return run(tuner, *args, **kwargs)
+
+    with mock.patch.object(Autotuner, "run", forgetful):
+        yield
+
+
+@contextlib.contextmanager
+def forcing(config_index: int = 0, gpu: Gpu | None = None, *, turn: int | None = None) -> Iterator[list[Pick]]:
+    """Every `choose` and every `triton.autotune` takes that candidate, modulo their number.
+
+    `turn` is the released name of `config_index`.
+    """
+    index = config_index if turn is None else turn
+    picks: list[Pick] = []
+    run = Autotuner.run
+
+    def take(candidates: Sequence[Any]) -> Any:
+        chosen = candidates[index % len(candidates)]
+        picks.append((", ".join(map(str, candidates)), len(candidates), str(chosen)))
+        return chosen
+
+    def forced(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
+        candidates = list(tuner.prune_configs(kwargs)) if len(tuner.configs) > 1 else tuner.configs
+        with mock.patch.object(tuner, "configs", [take(candidates)]):
+            return run(tuner, *args, **kwargs)
+
+    with mock.patch.multiple(overrides, choice=take, gpu=gpu), mock.patch.object(Autotuner, "run", forced):
+        yield picks
+
+
+def not_running(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Launchers do their work, but no Triton kernel is compiled or run."""
+    return memcheck.grids_only() if device.type == "cpu" else mock.patch.object(JITFunction, "run")

@@ -1,0 +1,95 @@
+"""The same values in other places in memory. Whatever lies between and around them is NaN."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelgate.runtime.memory import GUARD_BYTES, poisoned, span
+
+_ALIGNMENT = 16
+
+
+def _dense(shape: Sequence[int], order: Sequence[int] | None = None) -> list[int]:
+    """The strides of a tensor whose axes lie in `order`, slowest first."""
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order or range(len(shape))):
+        strides[dim], stride = stride, stride * shape[dim]
+    return strides
+
+
+def _placed(tensor: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
+    width = tensor.element_size()
+    nbytes = (offset + span(tensor.shape, strides)) * width + 2 * GUARD_BYTES
+    memory = poisoned(nbytes, tensor.device).view(tensor.dtype)
+    return memory.as_strided(tensor.shape, strides, GUARD_BYTES // width + offset).copy_(tensor)
+
+
+def surrounded(tensor: Tensor) -> Tensor:
+    """Contiguous, so that a kernel that copies other layouts works on this very memory."""
+    return _placed(tensor, _dense(tensor.shape))
+
+
+def fused(tensor: Tensor) -> Tensor:
+    """The middle third of a wider buffer, as k is of a fused QKV projection, with a gap after every axis."""
+    *outer, inner = tensor.shape
+    if not outer:
+        return _placed(tensor, [3], 1)
+    strides = _dense([*(size + 1 for size in outer), 3 * inner])
+    return _placed(tensor, strides, inner)
+
+
+def padded(tensor: Tensor) -> Tensor:
+    """A gap after each row alone, so that a kernel can flatten the outer axes without a copy."""
+    *outer, inner = tensor.shape
+    return _placed(tensor, _dense([*outer, inner + _ALIGNMENT]))
+
+
+def permuted(tensor: Tensor) -> Tensor:
+    """Dense rows, with the two axes before them swapped: [B,H,S,D] in memory for [B,S,H,D]."""
+    order = list(range(tensor.dim()))
+    order[-3:-1] = reversed(order[-3:-1])
+    return _placed(tensor, _dense(tensor.shape, order))
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """Every axis in reverse order, so that not even the last is dense."""
+    return _placed(tensor, _dense(tensor.shape, range(tensor.dim())[::-1]))
+
+
+def odd_offset(tensor: Tensor) -> Tensor:
+    return _placed(tensor, _dense(tensor.shape), 1)
+
+
+def broadcast(tensor: Tensor) -> Tensor:
+    """The first slice, repeated with a stride of 0. This one changes the values."""
+    return surrounded(tensor[:1]).expand(tensor.shape)
+
+
+def constant(tensor: Tensor) -> Tensor:
+    """One value with every stride 0, as the gradient of `out.sum()` has."""
+    return surrounded(tensor.flatten()[:1])[0].expand(tensor.shape)
+
+
+Layout = Callable[[Tensor], Tensor]
+
+
+def distinct_layouts(tensor: Tensor) -> list[Layout]:
+    """Those that differ from each other at this rank. An integer tensor keeps its values."""
+    least_rank = {fused: 1, padded: 2, permuted: 3, transposed: 2, odd_offset: 1, broadcast: 1}
+    if not tensor.is_floating_point():
+        del least_rank[broadcast]
+    return [layout for layout, rank in least_rank.items() if tensor.dim() >= rank]
+
+
+def huge_strides(shape: Sequence[int], dim: int) -> list[int]:
+    """Puts the last index of `dim` past 2³¹ elements, with a stride that itself fits 32 bits if there are three."""
+    strides = _dense([1 if axis == dim else size for axis, size in enumerate(shape)])
+    strides[dim] = (2**31 // (shape[dim] - 1) // _ALIGNMENT + 1) * _ALIGNMENT
+    return strides
+
+
+def spread_out(tensor: Tensor, dim: int) -> Tensor:
+    """With `huge_strides`. The gaps are left untouched, so on a CPU they cost address space alone."""
+    strides = huge_strides(tensor.shape, dim)
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -1,0 +1,191 @@
+"""Finds what a run tests: our back ends, named peers, or anyone's function."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kernelgate.errors import SetupError, suggest
+from kernelgate.spec import Function, Impl, Spec
+from kernelgate.suite.modules import blame
+
+DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """An `Impl` that has been loaded."""
+
+    declared: Impl
+    function: Function
+    own: bool
+    """Part of the suite, so that the checks of error messages and operator registration apply."""
+    public: bool = False
+    """The kernel's public function, called as users call it."""
+    dispatcher: bool = False
+    """Only picks among back ends that are tested on their own."""
+    location: str | None = None
+    """FILE.py:FUNCTION or MODULE:FUNCTION, for one from outside."""
+
+    @property
+    def request(self) -> str:
+        """What `load` takes."""
+        return self.location or self.name
+
+    @property
+    def name(self) -> str:
+        return self.declared.name
+
+    @property
+    def partial(self) -> bool:
+        return self.declared.partial
+
+
+def public(spec: Spec) -> Implementation:
+    if spec.backends:
+        declared = Impl(DEFAULT, lambda: spec.kernel, partial=False)
+    else:
+        declared = Impl("triton", lambda: spec.kernel, partial=False, compile_for=(80, 90))
+    return Implementation(declared, spec.kernel, own=True, public=True, dispatcher=bool(spec.backends))
+
+
+def names(spec: Spec) -> list[str]:
+    return [public(spec).name, *(impl.name for impl in (*spec.backends, *spec.peers))]
+
+
+def load(spec: Spec, name: str) -> Implementation:
+    """Raises ImportError for a named implementation that isn't installed."""
+    if ":" in name:
+        function = _outside_function(name)
+        repeatable = bool(getattr(function, "repeatable", True))
+        function = _with_defaults_of(spec.kernel, function)
+        declared = Impl(Path(name).name, lambda: function, repeatable=repeatable)
+        return Implementation(declared, function, own=False, location=name)
+    if name == public(spec).name:
+        return public(spec)
+    declared = next(impl for impl in (*spec.backends, *spec.peers) if impl.name == name)
+    if name == "triton":
+        declared = dataclasses.replace(declared, partial=False)
+    return Implementation(declared, declared.load(), own=name in (impl.name for impl in spec.backends))
+
+
+def installed(spec: Spec, candidates: Sequence[Impl]) -> tuple[list[Implementation], list[str]]:
+    """Those that load, and a sentence for each that is absent. One that must take every call can't be absent."""
+    found, absent = [], []
+    for impl in candidates:
+        try:
+            found.append(load(spec, impl.name))
+        except ImportError as error:
+            if not impl.partial or (error.name or "").startswith("kernelgate"):
+                raise SetupError(f"{spec.name}'s back end {impl.name} doesn't load: {error}") from None
+            absent.append(f"{spec.name}: {impl.name} is absent ({error})")
+    return found, absent
+
+
+def requested(specs: Sequence[Spec], requests: Sequence[str], on_gpu: bool) -> dict[str, list[Implementation]]:
+    """What `--impl` asks for, by kernel. A kernel that has none of the names is left out."""
+    known = list(dict.fromkeys(name for spec in specs for name in names(spec)))
+    chosen: dict[str, list[Implementation]] = {}
+    for request in dict.fromkeys(requests):
+        if ":" in request and len(specs) != 1:
+            raise SetupError(f"--impl {request} needs exactly one --kernel, to say what it implements")
+        if ":" not in request and request not in known:
+            hint = f"write {request}:FUNCTION" if request.endswith(".py") else suggest(request, known)
+            raise SetupError(f"--impl {request}: unknown implementation; {hint}")
+        for spec in specs:
+            if ":" in request or request in names(spec):
+                chosen.setdefault(spec.name, []).append(_usable(spec, request, on_gpu))
+    return chosen
+
+
+def _usable(spec: Spec, request: str, on_gpu: bool) -> Implementation:
+    try:
+        impl = load(spec, request)
+    except ImportError as error:
+        raise SetupError(f"--impl {request} can't be loaded: {error}") from None
+    if impl.declared.gpu_only and not on_gpu:
+        raise SetupError(f"--impl {request} needs a GPU, and this run is on the CPU")
+    return impl
+
+
+def _outside_function(request: str) -> Function:
+    where, _, name = request.rpartition(":")
+    is_file = where.endswith(".py") or "/" in where
+    if not where or not name:
+        raise SetupError(f"--impl {request}: write FILE.py:FUNCTION or MODULE:FUNCTION")
+    if is_file and not Path(where).is_file():
+        raise SetupError(f"--impl {request}: there is no file {where}")
+    try:
+        module = _import_file(Path(where).resolve()) if is_file else _import_module(where)
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"--impl {request}: importing {where} failed{blame(error)}") from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise SetupError(f"--impl {request}: {where} has no function '{name}'; {suggest(name, functions)}")
+    return function
+
+
+def _with_defaults_of(kernel: Function, function: Function) -> Function:
+    """Someone else's function may require an argument that ours leaves optional. It then gets our default."""
+    try:
+        theirs = inspect.signature(function)
+    except ValueError:
+        return function
+    defaults = {
+        name: ours.default
+        for name, ours in inspect.signature(kernel).parameters.items()
+        if ours.default is not ours.empty
+        and name in theirs.parameters
+        and theirs.parameters[name].default is ours.empty
+    }
+
+    def completed(*args: Any, **kwargs: Any) -> Any:
+        given = theirs.bind_partial(*args, **kwargs).arguments
+        return function(*args, **kwargs, **{name: value for name, value in defaults.items() if name not in given})
+
+    return completed if defaults else function
+
+
+def _import_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under a name of its own, since the file may be called anything. Its neighbours can be imported."""
+    if (path.parent / "__init__.py").exists():
+        return import_from_package(path)
+    name = f"kernelgate_impl_{path.stem}"
+    if getattr(sys.modules.get(name), "__file__", None) != str(path):
+        found = importlib.util.spec_from_file_location(name, path)
+        if found is None or found.loader is None:
+            raise ImportError("not a Python file")
+        _search(path.parent)
+        sys.modules[name] = importlib.util.module_from_spec(found)
+        found.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def import_from_package(path: Path) -> ModuleType:
+    """Imports a file under the name that pytest gives it, which makes relative imports work."""
+    parts, folder = [path.stem], path.parent
+    while (folder / "__init__.py").exists():
+        parts, folder = [folder.name, *parts], folder.parent
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    module = importlib.import_module(".".join(parts))
+    if Path(module.__file__ or "").resolve() != path.resolve():
+        raise ImportError(f"the name {module.__name__} is taken by {module.__file__}")
+    return module
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

@@ -1,0 +1,46 @@
+"""Makes a suite's own kernels/ and references/ importable as kernelgate.kernels and kernelgate.references."""
+
+import functools
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+
+from kernelgate.errors import SetupError
+
+
+def expose(root: Path) -> None:
+    """A file of the suite takes the place of ours of that name. Choose the device first: this imports Triton."""
+    for name in ("kernels", "references"):
+        package, folder = importlib.import_module(f"kernelgate.{name}"), root / name
+        known = list(package.__path__)
+        if not folder.is_dir() or folder.resolve() in (Path(other).resolve() for other in known):
+            continue
+        from kernelgate.suite import overrides
+
+        ours = importlib.import_module(f"{package.__name__}._helpers")
+        package.__path__ = [str(folder), *known]
+        if (folder / "_helpers.py").is_file():
+            theirs = _in_place_of(ours, folder / "_helpers.py")
+            # A copy of our file has switches of its own, which no check would reach.
+            if hasattr(vars(theirs).get("overrides"), "choice"):
+                vars(theirs)["overrides"] = overrides.overrides
+
+
+def blame(error: BaseException) -> str:
+    """' at FILE:LINE: Error: message' for a failed import, with the last line of module-level code that ran."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{place}: {type(error).__name__}: {error}"
+
+
+def _in_place_of(ours: ModuleType, path: Path) -> ModuleType:
+    """The suite's `_helpers`, in which each name that it lacks is ours: our kernels and `init`'s example need those."""
+    del sys.modules[ours.__name__]
+    try:
+        theirs = importlib.import_module(ours.__name__)
+    except Exception as error:
+        raise SetupError(f"importing {path} failed{blame(error)}") from None
+    vars(theirs).setdefault("__getattr__", functools.partial(getattr, ours))
+    return theirs

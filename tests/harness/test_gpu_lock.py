@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kernelgate.checks import Subject, Variant
+from kernelgate.plugin import gpu_lock
+from kernelgate.plugin.collection import Plan
+from kernelgate.suite import implementations
+
+
+def needs(context, case_id):
+    spec = context.suite.specs["attention"]
+    case = next(case for case in spec.cases if case.id.startswith(case_id))
+    return gpu_lock.bytes_needed(
+        Plan(Subject(spec, implementations.public(spec), torch.bfloat16, True), 0, Variant(case))
+    )
+
+
+def test_on_a_24_gb_card_a_large_case_takes_the_lock_or_is_skipped_with_its_size(context, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (21 * 2**30, 24 * 2**30))
+    assert needs(context, "Sq64-") == 0
+    assert 2**31 < needs(context, "B4-Sq16384") < 21 * 2**30
+    gpu_lock.require_memory(context.device, needs(context, "B4-Sq16384"))
+    with pytest.raises(pytest.skip.Exception, match=r"needs about \d+\.\d GiB; 21\.0 of the GPU's 24\.0 are free"):
+        gpu_lock.require_memory(context.device, needs(context, "B65-Sq8192"))
+
+
+FREE_UNITS = """
+import fcntl, sys
+with open(sys.argv[1], "a") as file:
+    for unit in range(12):
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, unit)
+            print(unit)
+        except OSError:
+            pass
+"""
+
+
+@pytest.mark.parametrize(("wanted", "left"), [(5, 7), (40, 0)])
+def test_a_lock_keeps_its_share_from_other_processes_until_it_ends(tmp_path, wanted, left):
+    def free():
+        return len(subprocess.check_output([sys.executable, "-c", FREE_UNITS, tmp_path / "lock"]).split())
+
+    with gpu_lock.holding(tmp_path / "lock", wanted, capacity=12):
+        assert free() == left
+    assert free() == 12

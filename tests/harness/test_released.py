@@ -1,0 +1,60 @@
+"""The public API, and everything that the first release offered."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import kernelgate
+from kernelgate import _moved, cli
+from kernelgate.records import Measure, Record, Run
+
+from .running import ROOT
+
+RELEASED = [line.split() for line in Path(__file__).with_name("released_names.txt").read_text().splitlines()[1:]]
+
+
+def test_every_released_module_has_every_released_name():
+    modules = {path: importlib.import_module(path) for path, *_ in RELEASED}
+    assert [f"{path}.{name}" for path, *names in RELEASED for name in names if not hasattr(modules[path], name)] == []
+
+
+@pytest.mark.parametrize(("old", "new"), _moved.MOVED.items())
+def test_an_old_path_is_the_very_same_module(old, new):
+    module = importlib.import_module(new)
+    assert importlib.import_module(old) is module
+    assert module.__spec__.name == new
+    with mock.patch(f"{old}.patched", True, create=True):
+        assert module.patched
+
+
+def test_importing_the_package_loads_no_library_until_a_name_needs_it():
+    code = "import sys, kernelgate.file_options; assert 'torch' not in sys.modules; from kernelgate import *; Spec"
+    subprocess.run([sys.executable, "-c", f"{code}; assert 'triton' not in sys.modules"], check=True)
+
+
+def test_the_manual_lists_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    assert [name for name in kernelgate.__all__ if f"`{name}" not in page or not hasattr(kernelgate, name)] == []
+
+
+def test_the_version_comes_with_what_a_bug_report_needs(capsys):
+    with pytest.raises(SystemExit) as exited:
+        cli.main(["--version"])
+    first, *rest = capsys.readouterr().out.splitlines()
+    assert (exited.value.code, first) == (0, f"kernelgate {kernelgate.__version__}")
+    assert {"python", "torch", "triton", "pytest", "CUDA"} <= {line.partition(":")[0] for line in rest}
+
+
+def test_a_run_of_version_1_gets_the_causes_of_its_skips(tmp_path):
+    causes = {"needs a GPU": "no GPU", "needs about 9.0 GiB": "memory", "it has none": ""}
+    records = [Record("t", "k", "c", outcome="skipped", message=text, skip_cause=why) for text, why in causes.items()]
+    run = Run({}, [*records, Record("t", "k", "c", measures=[Measure("out", "max", 1, 2)])])
+    run.save(tmp_path / "run.json", version=1)
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert (saved["version"], len(saved["records"][0])) == (1, 15)
+    assert Run.load(tmp_path / "run.json") == run
