@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kernelgate import _moved
 
 if TYPE_CHECKING:
+    from kernelgate.domain import Domain, Maybe, OneOf, Several, Size
     from kernelgate.draw import Draw
     from kernelgate.errors import Fault, SetupError, Unsupported
     from kernelgate.expected import Expected, Rounding, Sample
@@ -23,12 +24,15 @@ __version__ = "0.2.0"
 __all__ = [
     "Call",
     "Case",
+    "Domain",
     "Draw",
     "Expected",
     "Fault",
     "Impl",
     "Input",
     "Invalid",
+    "Maybe",
+    "OneOf",
     "Output",
     "Query",
     "Record",
@@ -36,6 +40,8 @@ __all__ = [
     "Run",
     "Sample",
     "SetupError",
+    "Several",
+    "Size",
     "Spec",
     "Trial",
     "Unsupported",
@@ -44,7 +50,7 @@ __all__ = [
 ]
 
 # Lightest first: a name is taken from the first of these that has it.
-_PUBLIC_MODULES = ("errors", "records", "draw", "expected", "spec", "trial")
+_PUBLIC_MODULES = ("errors", "records", "domain", "draw", "expected", "spec", "trial")
 
 sys.meta_path.insert(0, _moved.Finder())
 

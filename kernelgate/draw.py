@@ -42,7 +42,7 @@ class Draw:
     def _random(self, sampler: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
         self._drawn += 1
         if self.device.type == "meta":
-            return torch.empty(shape, device="meta")
+            return torch.empty(shape, device="meta", dtype=torch.float32)
         source = self.device if math.prod(shape) > _DRAWN_ON_HOST else torch.device("cpu")
         generator = torch.Generator(source).manual_seed(stable_seed(self._seed, self._drawn))
-        return sampler(shape, generator=generator, device=source).to(self.device)
+        return sampler(shape, generator=generator, device=source, dtype=torch.float32).to(self.device)

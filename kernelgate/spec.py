@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelgate.domain import Domain
 from kernelgate.expected import Expected
 
 Arguments = dict[str, Any]
@@ -96,6 +97,8 @@ class Impl:
     """Says which package or build stands behind the name, for saved results."""
     approximate: str | None = None
     """Why this peer is known to miss the strict limits. It is then timed after a coarser check, and marked as such."""
+    waives: Mapping[str, str] = field(default_factory=dict)
+    """Checks that it is excused from, each with the reason."""
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,14 @@ class Spec:
     benchmarks: Sequence[Case] = ()
     work: Callable[[Arguments, bool], Work] | None = None
     """Called as `work(args, backward)`. By default, no operations and one pass over every tensor."""
+    domain: Domain | None = None
+    """What the search draws from. Without one, the kernel isn't searched."""
+    independent: Sequence[str] = ()
+    """Axes along which an input's items reach only the same items of the results, so that a NaN must stay there."""
+    propagates_nan: Sequence[str] = ()
+    """Inputs whose NaN must come out wherever the reference's does."""
+    waives: Mapping[str, str] = field(default_factory=dict)
+    """Checks that every implementation is excused from, each with the reason."""
 
     @property
     def name(self) -> str:

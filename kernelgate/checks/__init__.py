@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import pytest
 import torch
 
 from kernelgate.draw import Draw
@@ -18,6 +19,7 @@ from kernelgate.numerics import calling
 from kernelgate.spec import Arguments, Case, Spec
 from kernelgate.suite import Suite
 from kernelgate.suite.implementations import Implementation
+from kernelgate.trial import Trial
 
 
 class RunContext(Protocol):
@@ -87,6 +89,17 @@ class Check:
     @property
     def name(self) -> str:
         return self.function.__name__
+
+    def run(self, trial: Trial, variant: Variant, context: RunContext | None = None) -> None:
+        wants_context = "context" in calling.signature(self.function).parameters
+        self.function(trial, variant.case, **variant.options, **({"context": context} if wants_context else {}))
+
+
+def skip_if_waived(trial: Trial, check: str) -> None:
+    """`check` is the name of a generic check, or that of a kernel's own test without `test_`."""
+    if reason := {**trial.spec.waives, **trial.impl.declared.waives}.get(check):
+        trial.record.skip_cause = "waived"
+        pytest.skip(f"waived: {reason}")
 
 
 _registered: list[Check] = []

@@ -21,6 +21,11 @@ def tensors(args: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: value for name, value in args.items() if isinstance(value, Tensor)}
 
 
+def with_tensors(args: Mapping[str, Any], new: Mapping[str, Tensor]) -> Arguments:
+    """`args` with some of its `tensors` replaced."""
+    return {**args, **new}
+
+
 def floats(args: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors(args).items() if tensor.is_floating_point()}
 
