@@ -5,7 +5,7 @@ existing path. Every pytest loads this module through an entry point, so it impo
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ import pytest
 from kernelgate import suite
 from kernelgate.errors import SetupError
 
-_OPTIONS = ("--tolerances", "--save-run")
+_OPTIONS = ("--tolerances", "--save-run", "--kernelgate-tolerances", "--kernelgate-save-run")
 _AGAIN = pytest.StashKey[list[str]]()
 
 
@@ -28,7 +28,17 @@ def joined(args: Sequence[str], here: Path) -> list[str]:
     return result
 
 
-def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    _start_again_if_misled(early_config, args)
+    yield
+    if settings := early_config.pluginmanager.get_plugin("kernelgate.plugin.settings"):
+        settings.respell(parser, args)
+
+
+def _start_again_if_misled(early_config: pytest.Config, args: list[str]) -> None:
     given, here = list(early_config.invocation_params.args), early_config.invocation_params.dir
     again = joined(given, here)
     if again == given or early_config.pluginmanager.has_plugin("kernelgate.plugin"):

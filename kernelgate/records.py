@@ -16,8 +16,8 @@ HUGE = 1e30
 """Stands for an infinite error, which JSON can't hold."""
 
 Outcome = Literal["passed", "failed", "skipped", "unsupported"]
-SkipCause = Literal["", "no GPU", "memory"]
-"""Why a test was skipped, where a verdict depends on that."""
+SkipCause = Literal["", "no GPU", "memory", "memory held", "waived"]
+"""Why a test was skipped, where a verdict depends on that. With "memory held", the card is large enough."""
 
 _VERSION_1_FIELDS = {
     "Run": ("environment", "records", "exit_status", "not_covered"),

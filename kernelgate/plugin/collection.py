@@ -1,6 +1,5 @@
 """Turns each SPEC into tests, gives a kernel's own tests their `trial`, and selects and orders them all."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import pytest
 import torch
 
-from kernelgate.checks import Check, Subject, Variant, all_checks
+from kernelgate.checks import Check, Subject, Variant, all_checks, skip_if_waived
 from kernelgate.errors import SetupError
 from kernelgate.plugin.context import CONTEXT, Context
+from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record
 from kernelgate.spec import Spec
 from kernelgate.trial import Trial
@@ -29,7 +29,7 @@ class Plan:
 
     def id(self, config: pytest.Config) -> str:
         parts = [self.subject.impl.name, dtype_name(self.subject.dtype), self.variant.id if self.variant else ""]
-        return "-".join(filter(None, [*parts, f"seed{self.seed}" if config.option.seeds > 1 else ""]))
+        return "-".join(filter(None, [*parts, f"seed{self.seed}" if Settings.of(config).seeds > 1 else ""]))
 
 
 PLAN = pytest.StashKey[Plan]()
@@ -48,7 +48,8 @@ def _subjects(context: Context, kernel: str) -> Iterator[Subject]:
 
 
 def _seeds(config: pytest.Config) -> range:
-    return range(config.option.seed, config.option.seed + config.option.seeds)
+    settings = Settings.of(config)
+    return range(settings.seed, settings.seed + settings.seeds)
 
 
 def _can_run(subject: Subject, context: Context) -> bool:
@@ -92,11 +93,8 @@ def _applies(check: Check, subject: Subject, context: Context) -> bool:
 
 
 def _test_function(check: Check, context: Context) -> Callable[..., None]:
-    extra = {"context": context} if "context" in inspect.signature(check.function).parameters else {}
-
     def test(trial: Trial, request: pytest.FixtureRequest) -> None:
-        variant = request.node.stash[PLAN].variant
-        check.function(trial, variant.case, **variant.options, **extra)
+        check.run(trial, request.node.stash[PLAN].variant, context)
 
     return test
 
@@ -138,7 +136,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    context, option = config.stash[CONTEXT], config.option
+    context, option, settings = config.stash[CONTEXT], config.option, Settings.of(config)
     kernels = {path: context.kernel_of(path) for path in {item.path for item in items}}
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
@@ -149,9 +147,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         names, kernel = getattr(item, "fixturenames", ()), kernels[item.path]
         unwanted = (
             (option.benchmark_only and "benchmark" not in names)
-            or (option.kernel and kernel not in option.kernel)
+            or (settings.kernel and kernel not in settings.kernel)
             # A test that calls no implementation says nothing of --impl, and one with no plan has nothing to call.
-            or (PLAN not in item.stash and (option.impl or (kernel and "trial" in names)))
+            or (PLAN not in item.stash and (settings.impl or (kernel and "trial" in names)))
         )
         (dropped if unwanted else kept).append(item)
         if item.get_closest_marker("gpu") and not context.on_gpu:
@@ -179,4 +177,5 @@ def trial(request: pytest.FixtureRequest) -> Trial:
     item.stash[TRIAL] = Trial.of(
         context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, inputs, plan.seed, record
     )
+    skip_if_waived(item.stash[TRIAL], record.check)
     return item.stash[TRIAL]

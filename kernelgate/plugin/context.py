@@ -1,6 +1,7 @@
 """What one process of a run knows: the suite, the device, and the implementations under test."""
 
 import contextlib
+import functools
 import os
 import re
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ import torch
 from kernelgate import suite
 from kernelgate.errors import SetupError
 from kernelgate.isolation.sidecar import Sidecar
+from kernelgate.plugin.settings import Settings
 from kernelgate.runtime import devices
 from kernelgate.suite import implementations
 from kernelgate.suite.implementations import Implementation
@@ -35,9 +37,9 @@ class Context:
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Context":
-        option, here = config.option, config.invocation_params.dir
+        option, settings, here = config.option, Settings.of(config), config.invocation_params.dir
         remote = not is_worker(config) and any(tx.split("*")[-1] != "popen" for tx in option.tx)
-        kind = "cpu" if remote else devices.choose(option.device)
+        kind = "cpu" if remote else devices.choose(settings.device)
         if option.benchmark_only and kind != "cuda":
             raise SetupError(
                 "--benchmark-only needs a GPU, and this run has none: the interpreter's times mean nothing"
@@ -46,10 +48,10 @@ class Context:
         worker = re.sub(r"\D", "", getattr(config, "workerinput", {}).get("workerid", ""))
         device = devices.activate(kind, int(worker or 0))
         root = suite.find_root([*(here / str(arg).split("::")[0] for arg in config.args), config.rootpath])
-        loaded = suite.load(root.resolve(), option.tolerances and here / option.tolerances, option.kernel)
-        context = cls(loaded, device, Sidecar(option.hang_timeout, option="--hang-timeout"), remote)
+        loaded = suite.load(root.resolve(), settings.tolerances and here / settings.tolerances, settings.kernel)
+        context = cls(loaded, device, Sidecar(settings.hang_timeout, option="--hang-timeout"), remote)
         if not remote:
-            context._find_implementations(option.impl, option.benchmark_only)
+            context._find_implementations(settings.impl, option.benchmark_only)
         if kind == "cpu":
             from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 
@@ -74,8 +76,16 @@ class Context:
         return [getattr(torch, name) for name in self.suite.rows(kernel)]
 
     def kernel_of(self, path: Path) -> str | None:
-        in_suite = path.resolve().parent == self.suite.location.root / "tests"
-        return suite.kernel_of(path, self.suite.kernels) if in_suite else None
+        return suite.kernel_at(path, self._kernel_files)
+
+    def name_of(self, path: Path) -> str:
+        """A kernel's module, relative to the suite."""
+        folder = self._kernel_files[self.kernel_of(path) or ""].parent
+        return (folder / path.name).relative_to(self.suite.location.root).as_posix()
+
+    @functools.cached_property
+    def _kernel_files(self) -> dict[str, Path]:
+        return suite.kernel_files(self.suite.location.root)
 
     def close(self) -> None:
         self.sidecar.close()

@@ -5,6 +5,7 @@ running, and hands the rest to a new worker.
 """
 
 import contextlib
+import dataclasses
 import faulthandler
 import os
 import sys
@@ -19,6 +20,7 @@ import torch
 from kernelgate.plugin import recording
 from kernelgate.plugin.collection import RECORD, TRIAL
 from kernelgate.plugin.context import CONTEXT, is_worker
+from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record
 
 _GRACE_SECONDS = 10
@@ -29,13 +31,32 @@ _DIED = (
 )
 
 
+_ANNOUNCED = pytest.StashKey[str]()
+_WATCH = pytest.StashKey[contextlib.ExitStack]()
+
+
+def announce(item: pytest.Item, text: str) -> None:
+    """Says what a test is about to do, to go before the cause if it then dies or hangs. Restarts the hang timer."""
+    item.stash[_ANNOUNCED] = text
+    if _WATCH in item.stash:
+        item.stash[_WATCH].close()
+        item.stash[_WATCH].enter_context(_watchdog(item))
+    if is_worker(item.config):
+        _send(item, dataclasses.replace(item.stash[RECORD], message=f"{text}\n{_DIED}" if text else ""))
+
+
+def _send(item: pytest.Item, record: Record) -> None:
+    report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
+    recording.attach(report, record)
+    item.ihook.pytest_runtest_logreport(report=report)
+
+
 def _give_up(item: pytest.Item, why: str) -> NoReturn:
     record = item.stash[RECORD]
+    why = "\n".join(filter(None, [item.stash.get(_ANNOUNCED, ""), why]))
     record.outcome, record.message = "failed", why
     if is_worker(item.config):
-        report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
-        recording.attach(report, record)
-        item.ihook.pytest_runtest_logreport(report=report)
+        _send(item, record)
     else:
         if capture := item.config.pluginmanager.get_plugin("capturemanager"):
             capture.suspend_global_capture()
@@ -49,7 +70,7 @@ def _give_up(item: pytest.Item, why: str) -> NoReturn:
 
 @contextlib.contextmanager
 def _watchdog(item: pytest.Item) -> Iterator[None]:
-    seconds, thread = item.config.option.hang_timeout, threading.get_ident()
+    seconds, thread = Settings.of(item.config).hang_timeout, threading.get_ident()
 
     def time_out() -> None:
         stack = "".join(traceback.format_stack(sys._current_frames()[thread], limit=_STACK_DEPTH))
@@ -83,7 +104,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     # Benchmarks run in the sidecar, which has a timeout of its own.
     if RECORD not in item.stash or option.benchmark_only or option.usepdb or option.trace:
         return (yield)
-    with _watchdog(item):
+    with item.stash.setdefault(_WATCH, contextlib.ExitStack()) as watch:
+        watch.enter_context(_watchdog(item))
         try:
             return (yield)
         finally:

@@ -1,6 +1,7 @@
 """The command line, and the setting up of a run from it."""
 
 import argparse
+import functools
 import os
 from collections.abc import Generator
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from kernelgate.errors import SetupError
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
+from kernelgate.plugin.settings import add_option
 from kernelgate.runtime import devices
 
 _MARKS = (
@@ -24,22 +26,33 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("kernelgate").addoption
-    add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel's tests; repeatable")
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    add = functools.partial(add_option, parser, pluginmanager)
+    add("kernel", action="append", default=[], metavar="NAME", help="only this kernel's tests; repeatable")
     add(
-        "--impl",
+        "impl",
         action="append",
         default=[],
         metavar="NAME|FILE.py:FUNCTION|MODULE:FUNCTION",
         help="test this back end, peer or function in place of ours; repeatable",
     )
-    add("--device", choices=devices.CHOICES, help=f"where kernels run (default: ${devices.VARIABLE}, else auto)")
-    add("--tolerances", type=Path, metavar="FILE", help="another tolerance table")
-    add("--seed", type=int, default=0, metavar="N", help="other inputs (default: 0)")
-    add("--seeds", type=_count, default=1, metavar="N", help="repeat each test with N seeds, from --seed upwards")
-    add("--save-run", type=Path, metavar="FILE", help="save every result as JSON, for `kernelgate report`")
-    add("--hang-timeout", type=_count, default=300, metavar="SECONDS", help="fail a test after this (default: 300)")
+    add("dtype", action="append", default=[], metavar="NAME", help="only this dtype's tests; repeatable")
+    add("device", choices=devices.CHOICES, help=f"where kernels run (default: ${devices.VARIABLE}, else auto)")
+    add("tolerances", type=Path, metavar="FILE", help="another tolerance table")
+    add("seed", type=int, default=0, metavar="N", help="other inputs (default: 0)")
+    add("seeds", type=_count, default=1, metavar="N", help="repeat each test with N seeds, from --seed upwards")
+    add(
+        "case",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="run these parameters through the checks, or time them; repeatable",
+    )
+    add("calling", metavar="TEXT", help="with --case: only the search, in this way of calling")
+    add("after", metavar="TESTS", help="if the test passes alone, repeat it after these; rerun commands give it")
+    add("save-run", type=Path, metavar="FILE", help="save every result as JSON, for `kernelgate report`")
+    add("save-failures", type=Path, metavar="DIR", help="write each failure's tensors, and a script that shows it")
+    add("hang-timeout", type=_count, default=300, metavar="SECONDS", help="fail a test after this (default: 300)")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,35 +1,41 @@
 """Keeps a record of each kernel test, and sends it along on pytest's reports, so that no shared disk is needed."""
 
 import dataclasses
-import os
-import shlex
 from collections.abc import Generator
 
 import pytest
 
 from kernelgate.errors import Fault, Unsupported
+from kernelgate.plugin import settings
 from kernelgate.plugin.collection import PLAN, RECORD, dtype_name
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.records import Record
 from kernelgate.runtime import devices
 
-COMMAND_VARIABLE = "KERNELGATE_COMMAND"
-"""What stands for `pytest` in the command that reruns a test. `kernelgate run` sets it."""
+COMMAND_VARIABLE = settings.COMMAND_VARIABLE
 
 
-def rerun_command(item: pytest.Item, kernel: str) -> str:
-    option, here = item.config.option, item.config.invocation_params.dir
-    # `kernelgate run` takes paths from its own suite, wherever it is started.
-    start = item.config.rootpath if COMMAND_VARIABLE in os.environ else here
-    words = [f"{os.path.relpath(item.path, start)}::{item.nodeid.partition('::')[2]}"]
-    if option.impl:
-        words += [f"--kernel={kernel}", *(f"--impl={impl}" for impl in option.impl)]
-    words.append(f"--device={item.config.stash[CONTEXT].device.type}")
-    settings = {"tolerances": option.tolerances, "seed": option.seed, "seeds": option.seeds > 1 and option.seeds}
-    words += [f"--{name}={value}" for name, value in settings.items() if value]
-    if option.benchmark_only:
+def command(item: pytest.Item, test: str = "", /, **options: object) -> str:
+    """Runs `test` in the item's module, or all of it, with this run's kernel, implementations, device, table and seed.
+
+    `options` are further ones of ours, such as `case="N=3"`. A list repeats one, and an empty value leaves it out.
+    """
+    config, context = item.config, item.config.stash[CONTEXT]
+    words = [
+        settings.word(config, name.replace("_", "-"), each)
+        for name, given in options.items()
+        for each in (given if isinstance(given, list) else [given])
+        if each
+    ]
+    if config.option.benchmark_only:
         words.append("--benchmark-only")
-    return f"{os.environ.get(COMMAND_VARIABLE, 'pytest')} {shlex.join(words)}"
+    return settings.command(config, item.path, test, context.kernel_of(item.path) or "", context.device.type, *words)
+
+
+def rerun_command(item: pytest.Item, kernel: str = "") -> str:
+    given = settings.Settings.of(item.config)
+    test = item.nodeid.partition("::")[2]
+    return command(item, test, seeds=given.seeds > 1 and given.seeds, case=given.case, calling=given.calling)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,7 +44,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
     if not (kernel := context.kernel_of(item.path)):
         return
     record = item.stash[RECORD] = Record(
-        test=f"tests/{item.path.name}::{item.nodeid.partition('::')[2]}",
+        test=f"{context.name_of(item.path)}::{item.nodeid.partition('::')[2]}",
         kernel=kernel,
         check=getattr(item, "originalname", item.name).removeprefix("test_"),
         device=devices.name(context.device),

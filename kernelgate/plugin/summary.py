@@ -9,6 +9,7 @@ import pytest
 from kernelgate.isolation import trees
 from kernelgate.plugin import recording
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
+from kernelgate.plugin.settings import Settings
 from kernelgate.records import VERSION, Record, Run
 from kernelgate.report import terminal
 from kernelgate.runtime import devices
@@ -47,7 +48,7 @@ class _Summary:
     def pytest_report_header(self) -> list[str]:
         if self._remote:
             return ["kernelgate: each worker chooses its own device, which the summary names"]
-        facts, option = dict(self._run.environment), self._config.option
+        facts, option = dict(self._run.environment), Settings.of(self._config)
         device, table = facts.pop("device"), facts.pop("tolerances")
         return [
             f"kernelgate: {device}; {', '.join(f'{name} {version}' for name, version in facts.items())}",
@@ -77,7 +78,7 @@ class _Summary:
             run.not_covered.append(_NOTHING_COMPARED)
         run.exit_status = int(session.exitstatus)
         run.environment["date"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        if path := self._config.option.save_run:
+        if path := Settings.of(self._config).save_run:
             in_a_tree = self._config.pluginmanager.has_plugin(trees.PLUGIN)
             run.save(self._config.invocation_params.dir / path, trees.readable_run_version() if in_a_tree else VERSION)
 

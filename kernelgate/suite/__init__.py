@@ -1,7 +1,11 @@
 """A suite on disk: a folder with a tolerances.toml, and a tests/test_<kernel>.py that defines SPEC for each kernel."""
 
+import ast
+import contextlib
+import fnmatch
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,10 +52,62 @@ def find_root(starts: Iterable[Path]) -> Path:
 
 
 def kernel_files(root: Path) -> dict[str, Path]:
-    """Each kernel's test module, found without importing it."""
-    paths = sorted((root / "tests").glob("test_*.py"))
-    defines_spec = re.compile(rb"^SPEC\s*[:=]", re.MULTILINE)
-    return {path.stem.removeprefix("test_"): path for path in paths if defines_spec.search(path.read_bytes())}
+    """Each kernel's test module, anywhere under tests/, found without importing it."""
+    files: dict[str, Path] = {}
+    for path in _test_modules(root / "tests"):
+        name = path.stem.removeprefix("test_")
+        if _defines_spec(path, root) and files.setdefault(name, path) != path:
+            raise SetupError(f"{files[name]} and {path} both define the SPEC of '{name}': rename or remove one")
+    return dict(sorted(files.items()))
+
+
+def _test_modules(tests: Path) -> Iterator[Path]:
+    for folder, inner, names in os.walk(tests):
+        # Another suite, such as a test's fixture, and a virtual environment are not part of this one.
+        inner[:] = sorted(
+            name
+            for name in inner
+            if not name.startswith(".")
+            and not any(os.path.exists(Path(folder, name, sign)) for sign in (tolerances.FILE_NAME, "pyvenv.cfg"))
+        )
+        yield from (Path(folder, name) for name in sorted(fnmatch.filter(names, "test_*.py")))
+
+
+def _defines_spec(path: Path, root: Path) -> bool:
+    """A repository's other tests may have a SPEC of another kind, or hold a spec's source in a string."""
+    source, name = path.read_bytes() if path.is_file() else b"", path.stem.removeprefix("test_")
+    if not re.search(rb"^SPEC\s*[:=]", source, re.MULTILINE):
+        return False
+    try:
+        statements = [ast.unparse(statement) for statement in ast.parse(source).body]
+    except (SyntaxError, ValueError):
+        # Importing it will say what is wrong.
+        statements = re.findall(r"^SPEC.*", source.decode(errors="replace"), re.MULTILINE | re.DOTALL)
+    if not (definitions := [text for text in statements if re.match(r"SPEC\s*[:=]", text)]):
+        return False
+    if path.parent == root / "tests" and re.search(rb"kernelgate|\bSpec\(", source):
+        return True
+    if re.search(rf"\bSpec\(\s*(kernel=)?[\w.]*\b{re.escape(name)}\b", definitions[-1]):
+        return True
+    # One that a helper makes is known by its rows.
+    with contextlib.suppress(SetupError):
+        return name.lower() in tolerances.load(root / tolerances.FILE_NAME)
+    return False
+
+
+def kernel_modules(root: Path, kernel: str) -> list[Path]:
+    """The module with its spec, and each test_NAME_something.py in the same folder."""
+    files = kernel_files(root)
+    beside = sorted(files[kernel].parent.glob("test_*.py")) if kernel in files else []
+    return [path for path in beside if kernel_at(path, files) == kernel]
+
+
+def kernel_at(path: Path, files: Mapping[str, Path]) -> str | None:
+    """The kernel to which a module belongs, given `kernel_files`."""
+    if path.suffix != ".py" or not kernel_of(path, files):
+        return None
+    folder = path.parent.resolve()
+    return kernel_of(path, [name for name, file in files.items() if file.parent.resolve() == folder])
 
 
 def kernel_of(path: Path, kernels: Iterable[str]) -> str | None:

@@ -1,0 +1,141 @@
+"""The values of our options, and their spellings.
+
+Each is registered as `--kernelgate-NAME`. The short `--NAME` is ours only if no other plugin or conftest.py wants it.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shlex
+from collections.abc import Generator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_LONG = "--kernelgate-"
+_DEST = "kernelgate_"
+_ENTRY_POINT = "kernelgate.file_options"
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Read these, not `config.option`, where a name such as `seed` may be the repository's own."""
+
+    kernel: list[str]
+    impl: list[str]
+    dtype: list[str]
+    device: str | None
+    tolerances: Path | None
+    seed: int
+    seeds: int
+    case: list[str]
+    calling: str | None
+    after: str | None
+    save_run: Path | None
+    save_failures: Path | None
+    hang_timeout: int
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Settings":
+        return cls(**{field.name: value(config, field.name) for field in dataclasses.fields(cls)})
+
+
+def value(config: pytest.Config, name: str) -> Any:
+    """Of any option that `add_option` made."""
+    return getattr(config.option, _DEST + name.replace("-", "_"))
+
+
+def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name: str, **attributes: Any) -> None:
+    group = parser.getgroup("kernelgate", f"kernelgate (--NAME is short for {_LONG}NAME, unless it is taken)")
+    # Without the entry point, a plugin that a conftest.py loads has no later chance to claim the short spelling.
+    last_chance = not plugins.has_plugin(_ENTRY_POINT) and any(
+        plugin.endswith("conftest.py") for plugin, _ in plugins.list_name_plugin()
+    )
+    short = [f"--{name}"] if last_chance and not _is_known(parser, f"--{name}", []) else []
+    attributes["help"] = f"--{name}: {attributes['help']}"
+    group.addoption(_LONG + name, *short, dest=_DEST + name.replace("-", "_"), **attributes)
+
+
+def word(config: pytest.Config, name: str, given: object) -> str:
+    """`--NAME=VALUE`, in the shortest spelling that is ours."""
+    free = config.getoption(f"--{name}", _ABSENT) is _ABSENT
+    return f"{'--' if free else _LONG}{name}={given}"
+
+
+COMMAND_VARIABLE = "KERNELGATE_COMMAND"
+"""What stands for `pytest` in the commands that we print. `kernelgate run` sets it."""
+
+
+def command(config: pytest.Config, path: Path, test: str, kernel: str, device: str, *extra: str) -> str:
+    """Runs `test` in the module at `path`, or all of it, with this run's implementations, table and seed."""
+    settings = Settings.of(config)
+    # `kernelgate run` takes paths from its own suite, wherever it is started.
+    start = config.rootpath if COMMAND_VARIABLE in os.environ else config.invocation_params.dir
+    options: list[tuple[str, object]] = []
+    if settings.impl:
+        options += [("kernel", kernel), *(("impl", impl) for impl in settings.impl)]
+    options += [("device", device), ("tolerances", settings.tolerances), ("seed", settings.seed)]
+    words = [word(config, name, given) for name, given in options if given]
+    target = os.path.relpath(path, start) + (f"::{test}" if test else "")
+    return f"{os.environ.get(COMMAND_VARIABLE, 'pytest')} {shlex.join([target, *words, *extra])}"
+
+
+def _is_known(parser: pytest.Parser, option: str, args: list[str]) -> bool:
+    try:
+        return parser.parse_known_and_unknown_args([*args, option])[1][-1:] != [option]
+    except pytest.UsageError:
+        # It wants a value.
+        return True
+
+
+def respell(parser: pytest.Parser, args: list[str]) -> None:
+    """Once every early conftest.py has added its options, spells out those of ours that nobody else has claimed."""
+    for at in reversed(range(len(args))):
+        if args[at].startswith("@"):
+            with contextlib.suppress(OSError, UnicodeError):
+                args[at : at + 1] = Path(args[at][1:]).read_text().splitlines()
+    flags = args[: args.index("--")] if "--" in args else list(args)
+    dests = [dest.removeprefix(_DEST) for dest in vars(parser.parse_known_args(flags)) if dest.startswith(_DEST)]
+    given = {flag.partition("=")[0] for flag in flags} & {f"--{dest.replace('_', '-')}" for dest in dests}
+    free = {option for option in given if not _is_known(parser, option, flags)}
+    for at, flag in enumerate(flags):
+        if flag.partition("=")[0] in free:
+            args[at] = _LONG + flag.removeprefix("--")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Generator[None, None, None]:
+    """For `-p kernelgate.plugin`. When a conftest.py loads us, this hook has begun, so the entry point does it."""
+    yield
+    respell(parser, args)
+
+
+class _Aliases:
+    """`config.option.kernel` and the like, for as long as no other option is stored under that name."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._option = config.option
+        self._names = [field.name for field in dataclasses.fields(Settings) if not hasattr(config.option, field.name)]
+        for name in self._names:
+            setattr(config.option, name, value(config, name))
+
+    def pytest_addoption(self, parser: pytest.Parser) -> None:
+        self._parser = parser
+
+    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
+        """A conftest.py that is found during collection must get the defaults of its own options."""
+        if plugin_name.endswith("conftest.py") and hasattr(plugin, "pytest_addoption"):
+            with contextlib.suppress(pytest.UsageError):
+                for name, default in vars(self._parser.parse_known_args([])).items():
+                    if name in self._names:
+                        setattr(self._option, name, default)
+                        self._names.remove(name)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    config.pluginmanager.register(_Aliases(config))
+    return (yield)
