@@ -2,8 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
@@ -11,6 +10,7 @@ from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Fault
 from kernelgate.numerics import calling, compare, locate
 from kernelgate.runtime import launches
+from kernelgate.runtime.redrawing import redrawn, refill
 from kernelgate.spec import Case
 from kernelgate.trial import Call, Trial, explaining
 
@@ -45,17 +45,23 @@ def same_bits(trial: Trial, case: Case) -> None:
 
 @check(each_probe)
 def new_values(trial: Trial, case: Case) -> None:
-    """A second call on the same buffers, and one without gradients, see what the buffers hold by then."""
+    """Later calls see their own values: in the same buffers, and in new tensors where freed ones lay."""
     args = trial.inputs(**case.params)
-    first = trial.attempt(args, trial.gradients)
-    kept = {name: tensor.clone() for name, tensor in first.results.items()}
-    _refill(args, trial.inputs(**case.params))
+    first = trial.attempt(args, trial.gradients).results
+    kept = {name: tensor.clone() for name, tensor in first.items()}
+    refill(args, redrawn(trial, case.params, args, step=1))
     with explaining("in a second call, with new values in the same buffers"):
         trial.verify(args, case.ordinary)
-    _refill(args, trial.inputs(**case.params))
+    refill(args, redrawn(trial, case.params, args, step=2))
     with explaining("in a third call, without gradients and with new values in the same buffers"), torch.no_grad():
         trial.assess(trial.attempt(args, None), case.ordinary)
-    _require_same(trial, kept, first.results, "of an earlier call was overwritten by a later one")
+    for step, make_grads in ((1, trial.gradients), (0, None)):
+        values = redrawn(trial, case.params, args, step)
+        del args
+        args = calling.with_tensors(values, {name: tensor.clone() for name, tensor in calling.tensors(values).items()})
+        with explaining("in a later call, with new tensors made after the earlier ones were freed"):
+            trial.assess(trial.attempt(args, make_grads), case.ordinary)
+    _require_same(trial, kept, first, "of an earlier call was overwritten by a later one")
 
 
 @check(each_probe, needs="cuda", interface=True)
@@ -81,7 +87,7 @@ def cuda_graph(trial: Trial, case: Case) -> None:
             results = step()
             graph.capture_end()
         trial.spoiled_process = False
-    _refill(args, trial.inputs(**case.params))
+    refill(args, redrawn(trial, case.params, args))
     for grad in grads.values():
         grad.neg_()
     graph.replay()
@@ -98,12 +104,6 @@ def _no_waiting() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def _refill(args: Mapping[str, Any], fresh: Mapping[str, Any]) -> None:
-    for name, tensor in calling.floats(args).items():
-        # Through `data`, so that not even the version counter tells, as with a write by another kernel.
-        tensor.data.copy_(fresh[name])
 
 
 def _require_same(trial: Trial, before: calling.Results, after: calling.Results, complaint: str) -> None:

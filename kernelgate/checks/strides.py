@@ -18,9 +18,11 @@ def _operands(subject: Subject, case: Case) -> Iterator[tuple[str, tuple[str, ..
     """The name, axes and sketch of each tensor that goes in. An incoming gradient has its output's name."""
     args = subject.sketch(case)
     sizes: dict[str, int] = {}
-    for tensor in subject.spec.inputs:
-        sizes |= dict(zip(tensor.axes, args[tensor.name].shape, strict=True))
-        yield tensor.name, tensor.axes, args[tensor.name]
+    declared = {tensor.name: tensor.axes for tensor in subject.spec.inputs}
+    for name, sketch in calling.tensors(args).items():
+        axes = declared.get(name.partition("[")[0], tuple(f"axis{dim}" for dim in range(sketch.dim())))
+        sizes |= dict(zip(axes, sketch.shape, strict=True))
+        yield name, axes, sketch
     for output in subject.spec.outputs:
         if output.differentiable:
             like = next(iter(calling.floats(args).values()))
@@ -40,9 +42,10 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
         return {name: place(f"grad_{name}", grad) for name, grad in trial.gradients(results).items()}
 
     args = trial.inputs(**case.params)
+    inputs = {name: place(name, tensor) for name, tensor in calling.tensors(args).items()}
     with explaining(f"with {operand} in another layout"):
-        call = trial.attempt({name: place(name, value) for name, value in args.items()}, make_grads)
-    if not call.grads and operand not in args:
+        call = trial.attempt(calling.with_tensors(args, inputs), make_grads)
+    if not call.grads and operand not in inputs:
         pytest.skip("there is no backward pass to give a gradient to")
     with explaining(f"with {operand} at strides {placed[0].stride()}, {placed[0].data_ptr() % 16} bytes off alignment"):
         trial.assess(call, ordinary)
@@ -65,7 +68,7 @@ def layout_variants(subject: Subject) -> Iterator[Variant]:
 @check(layout_variants)
 def layout(trial: Trial, case: Case, operand: str, arrange: layouts.Layout) -> None:
     # Repeated values round in a correlated way.
-    _verify(trial, case, operand, arrange, case.ordinary and arrange not in (layouts.broadcast, layouts.constant))
+    _verify(trial, case, operand, arrange, case.ordinary and not layouts.repeats_values(arrange))
 
 
 def huge_variants(subject: Subject) -> Iterator[Variant]:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,29 @@ signature = functools.cache(inspect.signature)
 
 
 def tensors(args: Mapping[str, Any]) -> dict[str, Tensor]:
-    return {name: value for name, value in args.items() if isinstance(value, Tensor)}
+    """Those in a list or tuple have names such as `xs[0]`."""
+    found = {}
+    for name, value in args.items():
+        if isinstance(value, Tensor):
+            found[name] = value
+        elif type(value) in (list, tuple):
+            found |= tensors(_items(name, value))
+    return found
 
 
-def with_tensors(args: Mapping[str, Any], new: Mapping[str, Tensor]) -> Arguments:
+def with_tensors(args: Mapping[str, Any], new: Mapping[str, Any]) -> Arguments:
     """`args` with some of its `tensors` replaced."""
-    return {**args, **new}
+
+    def replaced(name: str, value: Any) -> Any:
+        if name in new or type(value) not in (list, tuple):
+            return new.get(name, value)
+        return type(value)(replaced(*item) for item in _items(name, value).items())
+
+    return {name: replaced(name, value) for name, value in args.items()}
+
+
+def _items(name: str, values: Sequence[Any]) -> dict[str, Any]:
+    return {f"{name}[{index}]": value for index, value in enumerate(values)}
 
 
 def floats(args: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -31,7 +48,7 @@ def floats(args: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def map_floats(args: Mapping[str, Any], change: Callable[[Tensor], Tensor]) -> Arguments:
-    return {**args, **{name: change(tensor) for name, tensor in floats(args).items()}}
+    return with_tensors(args, {name: change(tensor) for name, tensor in floats(args).items()})
 
 
 def split(spec: Spec, args: Arguments) -> tuple[list[Any], Arguments]:

@@ -1,5 +1,6 @@
 """The same values in other places in memory. Whatever lies between and around them is NaN."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from kernelgate.runtime.memory import GUARD_BYTES, poisoned, span
 
 _ALIGNMENT = 16
+
+Layout = Callable[[Tensor], Tensor]
 
 
 def _dense(shape: Sequence[int], order: Sequence[int] | None = None) -> list[int]:
@@ -61,9 +64,18 @@ def odd_offset(tensor: Tensor) -> Tensor:
     return _placed(tensor, _dense(tensor.shape), 1)
 
 
-def broadcast(tensor: Tensor) -> Tensor:
-    """The first slice, repeated with a stride of 0. This one changes the values."""
-    return surrounded(tensor[:1]).expand(tensor.shape)
+@functools.cache
+def broadcast_along(dim: int) -> Layout:
+    """The first slice, repeated with a stride of 0. This changes the values."""
+
+    def layout(tensor: Tensor) -> Tensor:
+        return surrounded(tensor.narrow(dim, 0, min(1, tensor.shape[dim]))).expand(tensor.shape)
+
+    layout.__name__ = layout.__qualname__ = f"broadcast_{dim}" if dim else "broadcast"
+    return layout
+
+
+broadcast = broadcast_along(0)
 
 
 def constant(tensor: Tensor) -> Tensor:
@@ -71,15 +83,17 @@ def constant(tensor: Tensor) -> Tensor:
     return surrounded(tensor.flatten()[:1])[0].expand(tensor.shape)
 
 
-Layout = Callable[[Tensor], Tensor]
+def repeats_values(layout: Layout) -> bool:
+    return layout.__name__.startswith(("broadcast", "constant"))
 
 
 def distinct_layouts(tensor: Tensor) -> list[Layout]:
-    """Those that differ from each other at this rank. An integer tensor keeps its values."""
-    least_rank = {fused: 1, padded: 2, permuted: 3, transposed: 2, odd_offset: 1, broadcast: 1}
-    if not tensor.is_floating_point():
-        del least_rank[broadcast]
-    return [layout for layout, rank in least_rank.items() if tensor.dim() >= rank]
+    """Those that differ from each other for this shape. An integer tensor keeps its values."""
+    least_rank = {fused: 1, padded: 2, permuted: 3, transposed: 2, odd_offset: 1}
+    found: list[Layout] = [layout for layout, rank in least_rank.items() if tensor.dim() >= rank]
+    if tensor.is_floating_point():
+        found += [broadcast_along(dim) for dim, size in enumerate(tensor.shape) if dim == 0 or size > 1]
+    return found
 
 
 def huge_strides(shape: Sequence[int], dim: int) -> list[int]:

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -64,8 +64,9 @@ def load(spec: Spec, name: str) -> Implementation:
     if ":" in name:
         function = _outside_function(name)
         repeatable = bool(getattr(function, "repeatable", True))
+        waives = _waivers(name, function)
         function = _with_defaults_of(spec.kernel, function)
-        declared = Impl(Path(name).name, lambda: function, repeatable=repeatable)
+        declared = Impl(Path(name).name, lambda: function, repeatable=repeatable, waives=waives)
         return Implementation(declared, function, own=False, location=name)
     if name == public(spec).name:
         return public(spec)
@@ -130,6 +131,15 @@ def _outside_function(request: str) -> Function:
         functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise SetupError(f"--impl {request}: {where} has no function '{name}'; {suggest(name, functions)}")
     return function
+
+
+def _waivers(request: str, function: Function) -> dict[str, str]:
+    waives = getattr(function, "waives", {})
+    if not isinstance(waives, Mapping) or not all(
+        isinstance(text, str) and text for text in (*waives, *waives.values())
+    ):
+        raise SetupError(f"--impl {request}: `waives` must give a reason for each check, as in {{'cuda_graph': 'why'}}")
+    return dict(waives)
 
 
 def _with_defaults_of(kernel: Function, function: Function) -> Function:
