@@ -1,4 +1,4 @@
-"""All the cases that a kernel's contract allows: its parameters, their ranges and constraints, and what a case costs."""
+"""All the cases that a contract allows: its parameters, their ranges and constraints, and what a case costs."""
 
 import abc
 import random
@@ -15,6 +15,8 @@ Params = dict[str, Any]
 Taming = Callable[[Any], Any]
 
 _TINY = (1, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8)
+# A size that can be this large is taken for a length, which kernels cut into tiles, and any other for a count.
+_LONG = 256
 
 
 class Parameter(abc.ABC):
@@ -31,6 +33,10 @@ class Parameter(abc.ABC):
     @abc.abstractmethod
     def simpler(self, value: Any) -> Iterator[Any]:
         """What a failing value may shrink to, the simplest first."""
+
+    def regular(self, tile: int) -> Any:
+        """The value that an implementation with tiles of this length is likeliest to take."""
+        return self.simplest
 
     def halved(self, value: Any) -> Any:
         """For a draw that costs too much. What isn't a size stays as it is."""
@@ -66,7 +72,7 @@ class Size(Parameter):
         if self.usual and chance.random() < 0.5:
             return chance.choice(self.usual)
         most, kind = self.most // self.step, chance.random()
-        if kind < 0.02:
+        if kind < 0.01:
             return self.least
         if kind < 0.25:
             steps = chance.choice(_TINY)
@@ -96,6 +102,11 @@ class Size(Parameter):
             rungs |= {power, power + self.step, power + power // 2, value % power, power + value % power}
         return iter(sorted(rung for rung in rungs if rung < value and rung in self))
 
+    def regular(self, tile: int) -> int:
+        if self.usual:
+            return min(self.usual, key=lambda usual: abs(usual - tile))
+        return self.nearest(max(tile if self.most >= _LONG else 1, self.step))
+
     def halved(self, value: int) -> int:
         """One beside a power of 2 stays beside one, and a usual one stays usual."""
         if value in self.usual and min(self.usual) < value:
@@ -112,8 +123,7 @@ class Size(Parameter):
             return self.nearest(1 << min((max(value, 1) - 1).bit_length(), self.most.bit_length() - 1))
 
         multiples = [multiple_of(unit) for unit in (1, 8, 16, 32, 64, 128, 256) if unit <= self.most]
-        usual = [lambda value: min(self.usual, key=lambda other: abs(other - value))] if self.usual else []
-        return [*multiples[:3], power_of_2, *multiples[3:], *usual]
+        return [*multiples, power_of_2, *([self.regular] if self.usual else [])]
 
 
 class OneOf(Parameter):
@@ -196,6 +206,9 @@ class Several(Parameter):
         for at, value in enumerate(values):
             yield from ((*values[:at], other, *values[at + 1 :]) for other in self.parameter.simpler(value))
 
+    def regular(self, tile: int) -> tuple[Any, ...]:
+        return (self.parameter.regular(tile),) * self.count.nearest(1)
+
     def halved(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         smaller = tuple(map(self.parameter.halved, values))
         return smaller if smaller != values else values[: self.count.halved(len(values))]
@@ -221,7 +234,7 @@ class Domain:
     where: Callable[..., bool] | None = None
     """Whether the contract allows these params."""
     cost: Callable[..., float] | None = None
-    """About how many elements the reference works through, if that is more than the inputs have."""
+    """About how many elements the reference works through, if that is more than the largest input has."""
     ordinary: Callable[..., bool] | None = None
     """Whether errors are independent, so that `rms` and `bias` apply too: see `Case.ordinary`. By default, never."""
 

@@ -27,7 +27,7 @@ class Band:
 
 @dataclass(frozen=True)
 class Block:
-    """Some rows of some slices, with all the keys that they see. `rows` and `keys` index folded tensors."""
+    """Whole groups of rows of some slices, with the keys that they see. `rows` and `keys` index folded tensors."""
 
     rows: tuple[slice, slice]
     keys: tuple[slice, slice]
@@ -53,11 +53,22 @@ def resolve_scale(scale: float | None, q: Tensor) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 
+def _positions_in_a_block(positions: Tensor, group: int, keys: int, band: Band) -> int:
+    """As many as keep a slice's scores within `_BLOCK_SCORES`, but few where a narrow band would hide most keys."""
+    spacing = (int(positions[-1] - positions[0]) + 1) / len(positions)
+    count = _BLOCK_ROWS if band.width < keys else 16 * _BLOCK_ROWS
+    while count > 1 and count * group * min(keys, band.width + count * spacing) > _BLOCK_SCORES:
+        count //= 2
+    return count
+
+
 def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
     """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
-    positions = positions.repeat_interleave(q.shape[1] // len(positions))
-    for start in range(0, len(positions), _BLOCK_ROWS):
-        rows = slice(start, start + _BLOCK_ROWS)
+    group = q.shape[1] // len(positions)
+    step = group * _positions_in_a_block(positions, group, k.shape[1], band)
+    positions = positions.repeat_interleave(group)
+    for start in range(0, len(positions), step):
+        rows = slice(start, start + step)
         here = positions[rows]
         first = max(int(here[0]) + band.low, 0)
         end = max(min(int(here[-1]) + band.high + 1, k.shape[1]), first + 1)

@@ -37,6 +37,11 @@ def _squared(tensor: Tensor) -> Tensor:
     return tensor.double().square()
 
 
+def _by_head(rows: Tensor, group: int) -> Tensor:
+    """[slices, queries·group, n] → [group, slices, queries, n]"""
+    return rows.unflatten(1, (-1, group)).movedim(2, 0)
+
+
 def _with_magnitude(value: Tensor, rounded: Tensor, terms: int) -> Expected:
     """`rounded` is M² less the square of the value itself."""
     own = _squared(value).masked_fill_(value.isinf(), 0)
@@ -88,10 +93,8 @@ class _Problem:
             delta = (g * out).sum(-1, keepdim=True)
             ds = p * (g @ v.mT - delta)
             dq[rows] = c * (ds @ k)
-            for head in range(group):
-                own = slice((head - rows[1].start) % group, None, group)
-                dk_parts[head][keys] += c * (ds[:, own].mT @ q[:, own])
-                dv_parts[head][keys] += p[:, own].mT @ g[:, own]
+            dk_parts[:, *keys] += c * (_by_head(ds, group).mT @ _by_head(q, group))
+            dv_parts[:, *keys] += _by_head(p, group).mT @ _by_head(g, group)
 
             _, growth, underflow = self._losses(block)
             p_rounded = _squared(p) * growth + underflow

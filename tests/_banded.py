@@ -4,9 +4,10 @@ import math
 
 import torch
 
-from kernelgate.spec import Input, Invalid, Output, Work
+from kernelgate import Input, Invalid, Output, Size, Work
 
 from ._contracts import HALVES
+from ._domains import HEAD_DIM, HEADS, SCALE, interpreting, now_and_then, tiles
 
 INPUTS = [
     Input("q", ("batch", "query", "head", "dim"), grad="dq"),
@@ -14,6 +15,24 @@ INPUTS = [
     Input("v", ("batch", "key", "key_head", "dim"), grad="dv"),
 ]
 OUT = Output("out", ("batch", "query", "head", "dim"), differentiable=True)
+INDEPENDENT = ("batch", "query", "head", "key_head")
+PARAMETERS = {
+    "B": Size(0, 64),
+    **HEADS,
+    "D": HEAD_DIM,
+    "scale": SCALE,
+    "gain": now_and_then(8),
+    "mean": now_and_then(3),
+}
+
+
+def band_cost(heads, queries, keys, seen, dim):
+    """Of so many heads in all, in which a query sees so many keys. The reference keeps each head's part of dk."""
+    scores = heads * queries * seen / 8
+    if heads == 1:
+        # Scores take time but no memory, and only a single head can afford two long axes.
+        scores = min(scores, 2**22 + scores / 128)
+    return max(scores, heads * keys * dim / 4, interpreting(heads * tiles(queries) * tiles(seen)))
 
 
 def _each(names, edit):

@@ -5,9 +5,10 @@ import itertools
 
 import torch
 
-from kernelgate.spec import Case, Input, Invalid
+from kernelgate import Case, Domain, Input, Invalid, Maybe, Several, Size
 
 from ._contracts import BF16
+from ._domains import HEAD_DIM, HEADS, LENGTH, SCALE, interpreting, now_and_then, tiles
 
 INPUTS = [Input("q", ("query", "head", "dim")), Input("k", ("key", "key_head", "dim"))]
 
@@ -84,6 +85,46 @@ BENCHMARKS = [
     Case("near-unequal", model([16001, 517, 9000, 7250]), rivals=()),
     Case("near-T16384-H32/8-D64", model([16384], heads=(32, 8), dim=64), rivals=()),
 ]
+
+
+def _params(*, lengths, Hk, group, keys=None, **rest):
+    fixed = {} if keys is None else {"keys": (keys,) * len(lengths)}
+    return {"lengths": lengths, "heads": (Hk * group, Hk), **fixed, **rest}
+
+
+def _most_keys(lengths, size, stride, keys):
+    return max(keys or [usual_keys(length, size, stride) for length in lengths], default=0)
+
+
+def _cost(*, lengths, size, stride, keys=None, spare=0, heads=(2, 1), dim=24, **_):
+    """The reference gathers every query's keys, a chunk at a time."""
+    total, width = sum(lengths), _most_keys(lengths, size, stride, keys) + spare
+    steps = heads[0] * (tiles(total) + len(lengths) / 2) * tiles(width) / 2
+    return max(total * width * max(heads[0], heads[1] * dim / 32), interpreting(steps))
+
+
+def _ordinary(*, lengths, size, stride, keys=None, scale=None, **_):
+    return max(lengths, default=0) >= size + 62 and _most_keys(lengths, size, stride, keys) > 1 and scale != 0
+
+
+DOMAIN = Domain(
+    {
+        "lengths": Several(LENGTH, count=Size(0, 24)),
+        "size": Size(1, 512, usual=(1, 32)),
+        "stride": Size(1, 512, usual=(1, 16)),
+        **HEADS,
+        "dim": HEAD_DIM,
+        # So many for each sequence, be that more or fewer than its tokens complete.
+        "keys": Maybe(LENGTH, 0.3),
+        "spare": Maybe(Size(1, 200), 0.2),
+        "scale": SCALE,
+        "q_std": now_and_then(8.0),
+        "k_mean": now_and_then(3.0),
+    },
+    params=_params,
+    cost=_cost,
+    ordinary=_ordinary,
+)
 
 
 def visible_flops(args):

@@ -102,7 +102,6 @@ class PackedSequences:
     def test_maximum_lengths_that_are_too_small_only_leave_out_keys(self, trial):
         trial.verify(trial.inputs(**TWO_SEQUENCES, max_seqlen_q=8, max_seqlen_k=17))
 
-    @pytest.mark.own_code
     @pytest.mark.dtypes(torch.bfloat16)
     def test_prefix_sums_may_be_strided(self, trial):
         args = trial.inputs(**TWO_SEQUENCES)

@@ -1,8 +1,9 @@
 """What the tests of Attention Residuals' two phases share."""
 
-from kernelgate.spec import Invalid
+from kernelgate import Invalid, Maybe, OneOf, Size
 
 from . import _contracts
+from ._domains import LENGTH, now_and_then
 
 COARSE_EPS = 2**-7
 
@@ -13,10 +14,23 @@ INVALID_EPS = [
 ]
 
 
-def case(prefix="", suffix="", **settings):
+PARAMETERS = {
+    "B": Size(0, 16),
+    "T": LENGTH,
+    "D": Size(1, 8192, usual=(64, 200, 512, 1536, 2048)),
+    "eps": Maybe(OneOf(1e-6, COARSE_EPS), share=0.3),
+    "gain": now_and_then(8),
+    "std": now_and_then(2**-4, 30),
+}
+
+
+def ordinary(*, T, D, B=1, S=1, **_):
     """A token's channels share its rounded weights, so errors are independent only over many tokens and channels."""
-    independent = min(settings.get("B", 1) * settings["T"] * settings.get("S", 1), settings["D"]) >= 63
-    return _contracts.case(prefix, suffix, **{"ordinary": independent} | settings)
+    return min(B * T * S, D) >= 63
+
+
+def case(prefix="", suffix="", **settings):
+    return _contracts.case(prefix, suffix, **{"ordinary": ordinary(**settings)} | settings)
 
 
 def draw_queries(draw, *shape, gain=1, unit_queries=False):

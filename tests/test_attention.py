@@ -7,13 +7,26 @@ import math
 import pytest
 import torch
 
+from kernelgate import Domain, Impl, Invalid, Maybe, OneOf, Output, Spec
 from kernelgate.checks.strides import spread_out_or_skip
 from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
-from kernelgate.spec import Impl, Invalid, Output, Spec
 
-from ._banded import INPUTS, INVALID, OUT, assert_sees_exactly, band_work, distances, draw_qkv, mean_of_visible
+from ._banded import (
+    INDEPENDENT,
+    INPUTS,
+    INVALID,
+    OUT,
+    PARAMETERS,
+    assert_sees_exactly,
+    band_cost,
+    band_work,
+    distances,
+    draw_qkv,
+    mean_of_visible,
+)
 from ._contracts import BF16, HALVES, case, judge_against
+from ._domains import LENGTH
 from ._far_end import assert_last_copy_is_right
 from .peers.attention import PEERS
 
@@ -106,6 +119,23 @@ BENCHMARKS = [
     headline(40_960, suffix="-x10", lse=False, rivals=FUSED),
 ]
 
+
+def cost(*, Sq, H, D, B=1, Sk=None, **_):
+    keys = Sq if Sk is None else Sk
+    return band_cost(B * H, Sq, keys, keys, D)
+
+
+def ordinary(*, Sq, Sk=None, scale=None, **_):
+    return min(Sq, Sq if Sk is None else Sk) >= 63 and scale != 0
+
+
+DOMAIN = Domain(
+    {"Sq": LENGTH, "Sk": Maybe(LENGTH, 0.75), **PARAMETERS, "causal": OneOf(False, True), "lse": OneOf(False, True)},
+    params=lambda Hk, group, **rest: {"H": Hk * group, "Hk": Hk, **rest},
+    cost=cost,
+    ordinary=ordinary,
+)
+
 SPEC = Spec(
     kernel=attention,
     inputs=INPUTS,
@@ -131,6 +161,9 @@ SPEC = Spec(
     peers=PEERS,
     benchmarks=BENCHMARKS,
     work=work,
+    domain=DOMAIN,
+    independent=INDEPENDENT,
+    propagates_nan=("q", "k"),
 )
 
 causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["dense", "causal"])

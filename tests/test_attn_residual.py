@@ -5,13 +5,14 @@ import math
 import pytest
 import torch
 
+from kernelgate import Domain, Input, Invalid, Output, Size, Spec, Work
 from kernelgate.kernels.attn_residual import attn_residual
 from kernelgate.references import attn_residual as references
-from kernelgate.spec import Input, Invalid, Output, Spec, Work
 
 from ._contracts import BF16, judge_against
+from ._domains import interpreting
 from ._far_end import assert_last_copy_is_right
-from ._residual import COARSE_EPS, INVALID_EPS, case, draw_queries, widen, with_eps
+from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary, widen, with_eps
 from .peers.attn_residual import PEERS
 
 
@@ -128,6 +129,13 @@ SPEC = Spec(
     peers=PEERS,
     benchmarks=BENCHMARKS,
     work=work,
+    domain=Domain(
+        {"N": Size(0, 32), "S": Size(0, 32), **PARAMETERS},
+        cost=lambda N, T, D, S, B=1, **_: max(2 * max(N, S) * B * T * D, interpreting(B * T)),
+        ordinary=ordinary,
+    ),
+    independent=("batch", "token", "query"),
+    propagates_nan=("values", "queries"),
 )
 
 

@@ -5,14 +5,15 @@ import math
 import pytest
 import torch
 
+from kernelgate import Domain, Input, Invalid, Output, Spec
 from kernelgate.kernels.attn_residual_merge import attn_residual_merge
 from kernelgate.references import attn_residual as phase_1
 from kernelgate.references import attn_residual_merge as references
-from kernelgate.spec import Input, Invalid, Output, Spec
 
 from ._contracts import BF16, judge_against
+from ._domains import interpreting, now_and_then
 from ._far_end import assert_last_copy_is_right
-from ._residual import COARSE_EPS, INVALID_EPS, case, draw_queries, widen, with_eps
+from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary, widen, with_eps
 
 ROWS = ("batch", "token", "channel")
 
@@ -93,6 +94,13 @@ SPEC = Spec(
         *INVALID_EPS,
     ],
     benchmarks=BENCHMARKS,
+    domain=Domain(
+        {**PARAMETERS, "lse_mean": now_and_then(12, -12)},
+        cost=lambda T, D, B=1, **_: max(2 * B * T * D, interpreting(B * T / 4)),
+        ordinary=ordinary,
+    ),
+    independent=("batch", "token"),
+    propagates_nan=("partial", "query", "out", "lse"),
 )
 
 

@@ -8,7 +8,18 @@ from kernelgate.kernels.compressed_probs import compressed_probs
 from kernelgate.references import compressed_probs as references
 from kernelgate.spec import Case, Output, Spec, Work
 
-from ._compressed import BENCHMARKS, CASES, INPUTS, INVALID, bytes_moved, make_inputs, model, packed, visible_flops
+from ._compressed import (
+    BENCHMARKS,
+    CASES,
+    DOMAIN,
+    INPUTS,
+    INVALID,
+    bytes_moved,
+    make_inputs,
+    model,
+    packed,
+    visible_flops,
+)
 from ._compressed_properties import PackedSequences
 
 SPEC = Spec(
@@ -22,6 +33,9 @@ SPEC = Spec(
     low_precision=references.low_precision,
     factors=("q", "k"),
     invalid=INVALID,
+    domain=DOMAIN,
+    independent=("query", "key_head"),
+    propagates_nan=("q", "k"),
     benchmarks=[*BENCHMARKS, Case("10xT32768-x10", model([32768] * 10), rivals=())],
     # The softmax needs two passes, since the scores are never stored.
     work=lambda args, backward: Work(2 * visible_flops(args), bytes_moved(args, args["k"].shape[1])),

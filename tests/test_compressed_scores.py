@@ -6,7 +6,7 @@ from kernelgate.kernels.compressed_scores import compressed_scores
 from kernelgate.references import compressed_scores as references
 from kernelgate.spec import Case, Output, Spec, Work
 
-from ._compressed import BENCHMARKS, CASES, INPUTS, INVALID, bytes_moved, make_inputs, model, visible_flops
+from ._compressed import BENCHMARKS, CASES, DOMAIN, INPUTS, INVALID, bytes_moved, make_inputs, model, visible_flops
 from ._compressed_properties import PackedSequences
 
 SPEC = Spec(
@@ -19,6 +19,9 @@ SPEC = Spec(
     expected=references.expected,
     low_precision=references.low_precision,
     invalid=INVALID,
+    domain=DOMAIN,
+    independent=("query", "head"),
+    propagates_nan=("q", "k"),
     # Ten times the tokens, in shorter sequences: at 32768 each, the scores alone would take 43 GB.
     benchmarks=[*BENCHMARKS, Case("40xT8192-x10", model([8192] * 40), rivals=())],
     work=lambda args, backward: Work(visible_flops(args), bytes_moved(args, args["q"].shape[1])),

@@ -3,15 +3,28 @@
 import pytest
 import torch
 
+from kernelgate import Domain, Invalid, Maybe, Size, Spec
 from kernelgate.kernels._helpers import Gpu
 from kernelgate.kernels.sliding_window import sliding_window
 from kernelgate.references import attention as dense
 from kernelgate.references import sliding_window as references
 from kernelgate.runtime import launches, layouts
-from kernelgate.spec import Invalid, Spec
 
-from ._banded import INPUTS, INVALID, OUT, assert_sees_exactly, band_work, distances, draw_qkv, mean_of_visible
+from ._banded import (
+    INDEPENDENT,
+    INPUTS,
+    INVALID,
+    OUT,
+    PARAMETERS,
+    assert_sees_exactly,
+    band_cost,
+    band_work,
+    distances,
+    draw_qkv,
+    mean_of_visible,
+)
 from ._contracts import BF16, HALVES, case, judge_against
+from ._domains import LENGTH
 from ._far_end import assert_last_copy_is_right, at_far_end
 from .peers.sliding_window import PEERS
 
@@ -91,6 +104,24 @@ BENCHMARKS = [
     case(suffix="-x10", N=219_640, H=48, D=64, rivals=("fa2",)),
 ]
 
+
+def params(*, Hk, group, left=None, right=None, **rest):
+    window = {} if left is None else {"window": left if right is None else (left, right)}
+    return {"H": Hk * group, "Hk": Hk, **rest, **window}
+
+
+def cost(*, N, H, D, B=1, window=17, **_):
+    return band_cost(B * H, N, N, min(N, sum(sides(window)) + 512), D)
+
+
+DOMAIN = Domain(
+    # A window may be longer than the input, and is often causal.
+    {"N": LENGTH, **PARAMETERS, "left": Maybe(Size(0, 80_000), 0.9), "right": Maybe(Size(0, 80_000, usual=(0,)), 0.7)},
+    params=params,
+    cost=cost,
+    ordinary=lambda N, window=17, scale=None, **_: N >= 63 and sum(sides(window)) >= 8 and scale != 0,
+)
+
 SPEC = Spec(
     kernel=sliding_window,
     inputs=INPUTS,
@@ -113,6 +144,9 @@ SPEC = Spec(
     peers=PEERS,
     benchmarks=BENCHMARKS,
     work=work,
+    domain=DOMAIN,
+    independent=INDEPENDENT,
+    propagates_nan=("q", "k"),
 )
 
 

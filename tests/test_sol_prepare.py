@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from kernelgate import Case, Domain, Input, Invalid, Maybe, OneOf, Output, Size, Spec
 from kernelgate.checks.state import cuda_graph
 from kernelgate.expected import Rounding
 from kernelgate.kernels.sol_prepare import sol_prepare
@@ -14,9 +15,9 @@ from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 from kernelgate.numerics import compare
 from kernelgate.references import sol_prepare as references
 from kernelgate.runtime import launches
-from kernelgate.spec import Case, Input, Invalid, Output, Spec
 
 from ._contracts import BF16
+from ._domains import HEAD_DIM, LENGTH, SCALE, interpreting, now_and_then, tiles
 from ._far_end import assert_last_copy_is_right, at_far_end
 
 MODES = ("diag", "exact")
@@ -74,6 +75,24 @@ CASES = [
     Case("no-heads", sized(2, 70, 0, 24), ordinary=False),
 ]
 
+DOMAIN = Domain(
+    {
+        "batch": Size(0, 64),
+        "tokens": LENGTH,
+        "heads": Size(0, 64),
+        "dim": HEAD_DIM,
+        "thresh_type": OneOf(*MODES),
+        "tau": Maybe(OneOf(1.5, 0.0, -0.5), share=0.3),
+        "scale": SCALE,
+        "q_offset": now_and_then(4.0),
+        "k_offset": now_and_then(4.0),
+        "trend": now_and_then(2.0),
+    },
+    params=sized,
+    cost=lambda shape, **_: interpreting(shape[0] * shape[2] * tiles(shape[1]) / 4),
+    ordinary=lambda shape, scale=None, **_: shape[1] >= 63 and scale != 0,
+)
+
 SPEC = Spec(
     kernel=sol_prepare,
     inputs=[Input(name, ("batch", "token", "head", "dim")) for name in "qkv"],
@@ -89,6 +108,9 @@ SPEC = Spec(
     low_precision=references.low_precision,
     compiled=references.compiled,
     factors=("q", "k"),
+    domain=DOMAIN,
+    independent=("batch", "head"),
+    propagates_nan=("q", "k", "v"),
     invalid=[
         Invalid("q-rank", "q", lambda args: {"q": args["q"][0]}),
         Invalid("k-shorter", "k", lambda args: {"k": args["k"][:, :-1]}),

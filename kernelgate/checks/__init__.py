@@ -3,6 +3,7 @@
 To add one, add a module to this package that decorates a function with `check`. Nothing else has to change.
 """
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -14,12 +15,15 @@ import pytest
 import torch
 
 from kernelgate.draw import Draw
+from kernelgate.errors import Unsupported
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.numerics import calling
+from kernelgate.search import notation
+from kernelgate.search.limits import Limits, limits_of
 from kernelgate.spec import Arguments, Case, Spec
 from kernelgate.suite import Suite
 from kernelgate.suite.implementations import Implementation
-from kernelgate.trial import Trial
+from kernelgate.trial import Trial, explaining
 
 
 class RunContext(Protocol):
@@ -78,6 +82,9 @@ class Variant:
 
 Variants = Callable[[Subject], Iterable[Variant]]
 
+StandIn = Callable[[Limits, Case], Case | None]
+"""Finds a case for one that was declined. Probes need none of their own."""
+
 
 @dataclass(frozen=True)
 class Check:
@@ -85,14 +92,35 @@ class Check:
     variants: Variants
     needs: str | None
     interface: bool
+    stand_in: StandIn | None = None
 
     @property
     def name(self) -> str:
         return self.function.__name__
 
     def run(self, trial: Trial, variant: Variant, context: RunContext | None = None) -> None:
+        """If the implementation declines the case, one of the same kind that it accepts takes its place."""
+        try:
+            self.call(trial, variant, context)
+        except Unsupported:
+            if (case := self._stand_in(trial, variant.case)) is None:
+                raise
+            trial.record.note("declined cases gave way to the most awkward that it accepts")
+            with explaining(f"on {notation.source(case)}, since it declines {variant.case.id}"):
+                self.call(trial, dataclasses.replace(variant, case=case), context)
+
+    def call(self, trial: Trial, variant: Variant, context: RunContext | None = None) -> None:
         wants_context = "context" in calling.signature(self.function).parameters
         self.function(trial, variant.case, **variant.options, **({"context": context} if wants_context else {}))
+
+    def _stand_in(self, trial: Trial, declined: Case) -> Case | None:
+        if trial.spec.domain is None or not (self.stand_in or declined.probe):
+            return None
+        limits = limits_of(trial)
+        # It may have taken the case, and declined what the check did to it.
+        if limits.accepts(dict(declined.params)):
+            return None
+        return self.stand_in(limits, declined) if self.stand_in else limits.most_awkward
 
 
 def skip_if_waived(trial: Trial, check: str) -> None:
@@ -106,7 +134,7 @@ _registered: list[Check] = []
 
 
 def check(
-    variants: Variants, *, needs: str | None = None, interface: bool = False
+    variants: Variants, *, needs: str | None = None, interface: bool = False, stand_in: StandIn | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Registers a check that runs once for each variant, and only on the device that it `needs`, if it names one.
 
@@ -114,7 +142,7 @@ def check(
     """
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
-        _registered.append(Check(function, variants, needs, interface))
+        _registered.append(Check(function, variants, needs, interface, stand_in))
         return function
 
     return register
@@ -122,6 +150,11 @@ def check(
 
 def each_probe(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.probes]
+
+
+def first_probe(subject: Subject) -> list[Variant]:
+    """For what doesn't depend on the shape or the dtype. Someone else's kernel may take one dtype only."""
+    return each_probe(subject)[:1] if subject.first_dtype or not subject.impl.own else []
 
 
 def each_probe_of_public_function(subject: Subject) -> list[Variant]:

@@ -10,5 +10,6 @@ pytest_plugins = [
     "kernelgate.plugin.gpu_lock",
     "kernelgate.plugin.benchmarks",
     "kernelgate.plugin.baselines",
+    "kernelgate.plugin.search",
     "kernelgate.plugin.summary",
 ]

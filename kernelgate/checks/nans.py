@@ -1,0 +1,83 @@
+"""A NaN stays on its own side of each independent axis, and isn't swallowed where the contract says that it shows."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+from kernelgate.checks import Subject, Variant, check, first_probe
+from kernelgate.errors import Fault
+from kernelgate.expected import Expected
+from kernelgate.numerics import calling, locate
+from kernelgate.numerics.precision import true_float32
+from kernelgate.spec import Case
+from kernelgate.trial import Trial, explaining
+
+
+def axis_variants(subject: Subject) -> Iterator[Variant]:
+    for probe in first_probe(subject):
+        yield from (Variant(probe.case, axis, {"axis": axis}) for axis in subject.spec.independent)
+
+
+@check(axis_variants)
+def nan_stays(trial: Trial, case: Case, axis: str) -> None:
+    """One item along the axis is NaN in every input that has it. Masking by multiplication lets it through."""
+    args = trial.inputs(**case.params)
+    tensors = calling.floats(args)
+    dims = {
+        each.name: each.axes.index(axis) for each in trial.spec.inputs if axis in each.axes and each.name in tensors
+    }
+    if (size := min((tensors[name].shape[dim] for name, dim in dims.items()), default=0)) < 2:
+        pytest.skip(f"no input has two items along {axis}")
+    item = size // 2
+    clean = calling.with_tensors(args, {name: tensor.clone() for name, tensor in calling.tensors(args).items()})
+    for name, dim in dims.items():
+        tensors[name].select(dim, item).fill_(math.nan)
+    with explaining(f"with NaN in {axis} {item} of {' and '.join(dims)}, which must leave every other {axis} alone"):
+        call = trial.attempt(args, trial.gradients)
+        expected = dict(trial.expect(clean, call.results, call.grads, case.float64))
+        others = {}
+        for name, actual in call.results.items():
+            if axis in (axes := trial.spec.results[name].axes):
+                spoilt = torch.zeros(actual.shape, dtype=torch.bool, device=actual.device)
+                spoilt.select(axes.index(axis), item).fill_(True)
+                others[name], expected[name] = actual.masked_fill(spoilt, 0), _without(expected[name], spoilt)
+        if not others:
+            pytest.skip(f"none of its results has the axis {axis}")
+        trial.judge(others, expected)
+
+
+def _without(expected: Expected, spoilt: torch.Tensor) -> Expected:
+    part = (expected.sample.take(spoilt) if expected.sample else spoilt).to(expected.value.device)
+    value, magnitude = (tensor.masked_fill(part, 0) for tensor in (expected.value, expected.magnitude))
+    return dataclasses.replace(expected, value=value, magnitude=magnitude)
+
+
+def input_variants(subject: Subject) -> Iterator[Variant]:
+    for probe in first_probe(subject):
+        yield from (Variant(probe.case, name, {"name": name}) for name in subject.spec.propagates_nan)
+
+
+@check(input_variants)
+def nan_shows(trial: Trial, case: Case, name: str) -> None:
+    """A kernel that turns NaN into a number hides a diverging model from its owner."""
+    args = trial.inputs(**case.params)
+    if not (tensor := calling.tensors(args)[name]).numel():
+        pytest.skip(f"{name} is empty")
+    tensor[(-1,) * tensor.dim()] = math.nan
+    with torch.no_grad(), true_float32():
+        true = calling.call(trial.spec, trial.spec.reference, calling.map_floats(args, lambda t: t.float().clone()))
+    results = trial.run(args)
+    if not (
+        spoilt := {output: true[output].isnan() for output in results if output in true and true[output].isnan().any()}
+    ):
+        pytest.skip(f"the last element of {name} reaches no output")
+    for output, wanted in spoilt.items():
+        if (swallowed := wanted & ~results[output].isnan()).any():
+            axes = locate.axes_of(trial.spec.results[output].axes, wanted.shape)
+            raise Fault(
+                f"with NaN in the last element of {name}:\n"
+                f"{output} is a number where the reference is NaN: {locate.whereabouts(axes, swallowed)}"
+            )

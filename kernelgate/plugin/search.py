@@ -1,0 +1,119 @@
+"""Connects the search to pytest, and runs the user's own cases: `--case` and `--calling`."""
+
+import dataclasses
+from collections.abc import Callable, Generator
+
+import pytest
+import torch
+
+from kernelgate.checks import Subject, Variant, drawn, search, searching
+from kernelgate.errors import SetupError, suggest
+from kernelgate.numerics import calling
+from kernelgate.plugin import collection, crash_recovery, recording
+from kernelgate.plugin.collection import PLAN, Plan
+from kernelgate.plugin.context import CONTEXT, Context
+from kernelgate.plugin.settings import Settings
+from kernelgate.search import notation
+from kernelgate.search.drawing import CPU_BUDGET
+from kernelgate.search.notation import Calling
+from kernelgate.spec import Case, Spec
+from kernelgate.trial import Trial
+
+# These say something of the spec's own cases, which `--case` replaces.
+_NOT_OF_ONE_CASE = ("options_varied", "compiles")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if CONTEXT not in config.stash:
+        return
+    context, settings = config.stash[CONTEXT], Settings.of(config)
+    specs = context.suite.specs
+    try:
+        if settings.case:
+            if len(specs) != 1:
+                raise SetupError("--case needs exactly one --kernel, to say whose parameters it gives")
+            specs.update({name: _with_cases(context, spec, settings.case) for name, spec in specs.items()})
+        if settings.calling:
+            _check_calling(settings.calling, bool(settings.case) and not config.option.benchmark_only)
+    except SetupError as error:
+        raise pytest.UsageError(str(error)) from None
+    if not settings.case and not config.option.benchmark_only:
+        lacking = [name for name, spec in specs.items() if spec.domain is None and name in context.implementations]
+        context.absent += [f"{name} wasn't searched: its spec declares no domain" for name in lacking]
+
+
+def _with_cases(context: Context, spec: Spec, texts: list[str]) -> Spec:
+    """Without its domain, so that nothing stands in for a case that is declined."""
+    cases = {case.id: case for case in (_case(context, spec, text) for text in texts)}
+    return dataclasses.replace(spec, cases=list(cases.values()), benchmarks=list(cases.values()), domain=None)
+
+
+def _case(context: Context, spec: Spec, text: str) -> Case:
+    params = notation.parse(text)
+    notation.check_names(spec, params)
+    subject = Subject(spec, context.implementations[spec.name][0], context.dtypes(spec.name)[0], first_dtype=True)
+    try:
+        case = notation.case_of(spec, params)
+        sizes = [tensor.numel() for tensor in calling.tensors(subject.sketch(case)).values()]
+    except Exception as error:
+        raise SetupError(f"--case {text!r}: making its inputs raised {type(error).__name__}: {error}") from None
+    large = context.on_gpu and max(sizes, default=0) > 16 * CPU_BUDGET
+    return dataclasses.replace(case, gpu_only=large)
+
+
+def _check_calling(text: str, has_case: bool) -> None:
+    if not has_case:
+        raise SetupError("--calling says how to check a --case, and needs one")
+    if (check := Calling.parse(text).check) not in drawn.WAYS:
+        raise SetupError(f"--calling {text}: the search has no way of calling '{check}'; {suggest(check, drawn.WAYS)}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytest.Item] | None:
+    settings = Settings.of(collector.config)
+    if not settings.calling or not (spec := collection.spec_under_test(collector, name)):
+        return None
+    context, way = collector.config.stash[CONTEXT], Calling.parse(settings.calling)
+    plans = [
+        Plan(subject, settings.seed, Variant(case))
+        for subject in collection._subjects(context, spec.name)
+        if context.on_gpu or not subject.impl.declared.gpu_only
+        for case in spec.cases
+    ]
+
+    def test(trial: Trial, request: pytest.FixtureRequest) -> None:
+        search.repeat(trial, request.node.stash[PLAN].variant.case, way, context)
+
+    return collection.add_test(collector, "search", test, plans)
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not Settings.of(config).case:
+        return
+    wanted = [item for item in items if PLAN in item.stash and item.stash[PLAN].variant]
+    wanted = [item for item in wanted if item.name.partition("[")[0].removeprefix("test_") not in _NOT_OF_ONE_CASE]
+    config.hook.pytest_deselected(items=list(set(items).difference(wanted)))
+    items[:] = wanted
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    if PLAN not in item.stash:
+        return (yield)
+
+    def announce(_: searching.Drawn, text: Callable[[], str]) -> None:
+        crash_recovery.announce(item, text())
+
+    def command(dtype: torch.dtype, case: str, way: str) -> str:
+        only = {} if Settings.of(item.config).impl else {"kernel": plan.subject.spec.name, "impl": impl}
+        return recording.command(item, **only, dtype=collection.dtype_name(dtype), case=case, calling=way)
+
+    plan = item.stash[PLAN]
+    impl = plan.subject.impl.request
+    # The audit only asks whether a mutant fails.
+    audited = item.config.pluginmanager.has_plugin("kernelgate.audit.server")
+    token = searching.REPORTER.set(searching.Reporter(announce, command, shrinks=not audited))
+    try:
+        return (yield)
+    finally:
+        searching.REPORTER.reset(token)
