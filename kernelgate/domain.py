@@ -80,9 +80,9 @@ class Size(Parameter):
             edge = 2 ** chance.randint(1, max(1, most.bit_length() - 1))
             steps = edge * chance.choice([n for n in (1, 1, 1, 2, 3, 5) if n == 1 or n * edge <= most])
             steps += chance.choice((-1, 0, 1))
-        elif kind < 0.86:
+        elif kind < 0.82:
             steps = int((most + 1) ** chance.random())
-        elif kind < 0.95:
+        elif kind < 0.92:
             steps = chance.randint(most // 2, most)
         else:
             steps = chance.randint(most - most // 16, most)

@@ -2,7 +2,9 @@
 
 With g = ∂out, p = exp(scale q·k − lse) inside the band, and δ = Σ_d g·out for each query:
 
-    ds = p (g·v − δ)        ∂q = scale Σ_keys ds k        ∂k = scale Σ_queries ds q        ∂v = Σ_queries p g
+    ds = scale p (g·v − δ)        ∂q = Σ_keys ds k        ∂k = Σ_queries ds q        ∂v = Σ_queries p g
+
+ds is scaled before it is rounded. Unscaled, it would overflow float16 under a loss scaler while ∂q and ∂k still fit.
 
 One kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of five,
 but every sum has one owner and one order, so the bits are the same on every call.
@@ -45,14 +47,14 @@ def attention_bwd_dq_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes ∂q, and each query's (base-2 lse, δ) as a pair: two loads would make the next kernel spill registers."""
+    """Writes ∂q, and each query's (base-2 lse, scale·δ) as a pair: two loads would make the next kernel spill."""
     batch, head, query = locate(queries, heads, interleaved, ROWS, DESCENDING=True)
     key_head = head // group
     rows = query + tl.arange(0, ROWS)
     row_offsets = (batch * heads + head).to(tl.int64) * queries + rows
     log2_lse = tl.load(lse_ptr + row_offsets, rows < queries) * _LOG2_E
     g = load_tile(g_tiles, batch, query, head)
-    delta = tl.sum(g.to(tl.float32) * load_tile(out_tiles, batch, query, head), 1)
+    delta = tl.sum(g.to(tl.float32) * load_tile(out_tiles, batch, query, head), 1) * scale
     tl.store(pairs_ptr + row_offsets[:, None] * 2 + tl.arange(0, 2), tl.join(log2_lse, delta), rows[:, None] < queries)
     q = load_tile(q_tiles, batch, query, head)
 
@@ -63,8 +65,8 @@ def attention_bwd_dq_kernel(
         scores = tl.dot(q, k.T, input_precision="ieee")
         dp = tl.dot(g, v.T, input_precision="ieee")
         p = mask_band(tl.exp2(scores * (scale * _LOG2_E) - log2_lse[:, None]), query, key, low, high, keys, 0.0)
-        dq = tl.dot((p * (dp - delta[:, None])).to(k.dtype), k, dq, input_precision="ieee")
-    store_tile(dq_tiles, batch, query, head, dq * scale)
+        dq = tl.dot((p * (dp * scale - delta[:, None])).to(k.dtype), k, dq, input_precision="ieee")
+    store_tile(dq_tiles, batch, query, head, dq)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -108,8 +110,8 @@ def attention_bwd_dkv_kernel(
             p = tl.exp2(scores * (scale * _LOG2_E) - log2_lse[None, :])
             p = mask_band(p, key, query, -high, -low, queries, 0.0)
             dv = tl.dot(p.to(g.dtype), g, dv, input_precision="ieee")
-            dk = tl.dot((p * (dp - delta[None, :])).to(q.dtype), q, dk, input_precision="ieee")
-    store_tile(dk_tiles, batch, key, key_head, dk * scale)
+            dk = tl.dot((p * (dp * scale - delta[None, :])).to(q.dtype), q, dk, input_precision="ieee")
+    store_tile(dk_tiles, batch, key, key_head, dk)
     store_tile(dv_tiles, batch, key, key_head, dv)
 
 

@@ -3,7 +3,7 @@
 from kernelgate import Maybe, OneOf, Size
 
 LENGTH = Size(0, 70_000)
-HEAD_DIM = Size(8, 256, step=8, usual=(64, 128))
+HEAD_DIM = Size(8, 256, step=8, usual=(64, 128) * 3 + (32, 96, 192, 256))
 HEADS = {"Hk": Size(1, 32), "group": Size(1, 64)}
 SCALE = Maybe(OneOf(0.1, 0.3, 0.02, 1.0, -0.1, 0.0), share=0.3)
 

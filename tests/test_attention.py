@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from kernelgate import Domain, Impl, Invalid, Maybe, OneOf, Output, Spec
+from kernelgate.checks import skip_if_waived
+from kernelgate.checks.autograd import scaled_loss
 from kernelgate.checks.strides import spread_out_or_skip
 from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
@@ -266,3 +268,10 @@ def test_pointers_pass_int32_with_strides_that_fit_it(trial, axis):
     sizes = {name: 9 if index == axis else 1 for index, name in enumerate(["B", "Sq", "H"])}
     args = trial.inputs(**sizes, D=8)
     trial.verify(args | {"q": spread_out_or_skip(args["q"], axis)})
+
+
+@pytest.mark.dtypes(torch.float16)
+def test_a_scaled_loss_survives_rows_of_few_keys(trial):
+    """There ds is largest, and before the scale it is several times any gradient."""
+    skip_if_waived(trial, "scaled_loss")
+    scaled_loss(trial, case(Sq=3, Sk=2, H=4, D=128, ordinary=False))

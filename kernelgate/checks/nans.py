@@ -12,7 +12,7 @@ from kernelgate.errors import Fault
 from kernelgate.expected import Expected
 from kernelgate.numerics import calling, locate
 from kernelgate.numerics.precision import true_float32
-from kernelgate.spec import Case
+from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Trial, explaining
 
 
@@ -63,21 +63,25 @@ def input_variants(subject: Subject) -> Iterator[Variant]:
 @check(input_variants)
 def nan_shows(trial: Trial, case: Case, name: str) -> None:
     """A kernel that turns NaN into a number hides a diverging model from its owner."""
-    args = trial.inputs(**case.params)
-    if not (tensor := calling.tensors(args)[name]).numel():
-        pytest.skip(f"{name} is empty")
-    tensor[(-1,) * tensor.dim()] = math.nan
+    for place, fraction in {"last": 1, "middle": 0.5, "first": 0}.items():
+        args = trial.inputs(**case.params)
+        if (tensor := calling.tensors(args)[name]).numel():
+            tensor[tuple(int((size - 1) * fraction) for size in tensor.shape)] = math.nan
+        if spoilt := _nans_of_reference(trial, args):
+            with explaining(f"with NaN in the {place} element of {name}"):
+                return _require_nans(trial, trial.run(args), spoilt)
+    pytest.skip(f"in this case no NaN in {name} reaches an output")
+
+
+def _nans_of_reference(trial: Trial, args: Arguments) -> calling.Results:
     with torch.no_grad(), true_float32():
-        true = calling.call(trial.spec, trial.spec.reference, calling.map_floats(args, lambda t: t.float().clone()))
-    results = trial.run(args)
-    if not (
-        spoilt := {output: true[output].isnan() for output in results if output in true and true[output].isnan().any()}
-    ):
-        pytest.skip(f"the last element of {name} reaches no output")
-    for output, wanted in spoilt.items():
-        if (swallowed := wanted & ~results[output].isnan()).any():
-            axes = locate.axes_of(trial.spec.results[output].axes, wanted.shape)
-            raise Fault(
-                f"with NaN in the last element of {name}:\n"
-                f"{output} is a number where the reference is NaN: {locate.whereabouts(axes, swallowed)}"
-            )
+        widened = calling.map_floats(args, lambda tensor: tensor.to(torch.float32, copy=True))
+        true = calling.call(trial.spec, trial.spec.reference, widened)
+    return {name: tensor.isnan() for name, tensor in true.items() if tensor.isnan().any()}
+
+
+def _require_nans(trial: Trial, results: calling.Results, wanted: calling.Results) -> None:
+    for name in (name for name in wanted if name in results):
+        if (swallowed := wanted[name] & ~results[name].isnan()).any():
+            axes = locate.axes_of(trial.spec.results[name].axes, swallowed.shape)
+            raise Fault(f"{name} is a number where the reference is NaN: {locate.whereabouts(axes, swallowed)}")

@@ -128,7 +128,7 @@ class Campaign:
             return
         blank = Record(" ".join(subject), record.kernel, "search", record.impl, record.dtype, device=record.device)
         total = self._totals.setdefault(subject, blank)
-        total.draws += record.draws
+        total.draws, total.seconds = total.draws + record.draws, total.seconds + record.seconds
         self.ways[record.variant.rpartition(" ")[2].replace(":", ",").partition(",")[0]] += record.draws
         for note in record.notes:
             total.note(note)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import pickle
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ def draw(job: Job) -> tuple[Record, int]:
     searching.REPORTER.set(_reporter(job, trial))
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
+    began = time.monotonic()
     try:
         searching.run_draw(trial, job.target.load()[1], seed, GPU_BUDGET if on_gpu else on_a_cpu)
     except Unsupported as reason:
@@ -116,6 +118,7 @@ def draw(job: Job) -> tuple[Record, int]:
         record.outcome, record.message = "failed", str(fault)
     except Exception as error:
         record.outcome, record.message = "failed", "".join(traceback.format_exception(error, limit=-3)).strip()
+    record.seconds = time.monotonic() - began
     return record, torch.cuda.max_memory_allocated() if on_gpu else 0
 
 

@@ -33,13 +33,13 @@ def trial_of(context, kernel, request, dtype="bfloat16"):
     return Trial(spec, impl, getattr(torch, dtype), context.device, context.suite.rows(kernel)[dtype], 0, record)
 
 
-def run_check(trial, pattern):
+def run_check(trial, pattern, context=None):
     """Runs the first of the suite's tests for this implementation whose `check[variant]` matches."""
     subject = Subject(trial.spec, trial.impl, trial.dtype, first_dtype=trial.dtype == torch.bfloat16)
     for check in all_checks():
         for variant in check.variants(subject):
             if re.match(pattern, f"{check.name}[{variant.id}]") and not variant.case.gpu_only:
-                return check.function(trial, variant.case, **variant.options)
+                return check.run(trial, variant, context)
     raise LookupError(f"the suite has no test like {pattern}")
 
 
