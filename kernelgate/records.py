@@ -1,8 +1,16 @@
 """What each test found, and the file in which a run is saved. Everything that reports on a run reads these."""
 
+import contextlib
 import dataclasses
+import functools
 import json
+import math
 import os
+import re
+import tempfile
+import types
+import typing
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +22,8 @@ VERSION = 2
 """From version 2 on, a reader passes over fields that it doesn't know, so a new field needs no new version."""
 HUGE = 1e30
 """Stands for an infinite error, which JSON can't hold."""
+LARGEST_RUN = 256 * 2**20
+"""In bytes. A test takes about 1 KB, and a failure with its heat maps some 20 times that."""
 
 Outcome = Literal["passed", "failed", "skipped", "unsupported"]
 SkipCause = Literal["", "no GPU", "memory", "memory held", "waived"]
@@ -62,6 +72,12 @@ class HeatMap:
     sizes: list[int]
     cells: list[list[float]]
 
+    @property
+    def is_sound(self) -> bool:
+        if not (len(self.axes) == len(self.starts) == len(self.sizes) == 2 and all(self.starts)):
+            return False
+        return [len(row) for row in self.cells] == [len(self.starts[1])] * len(self.starts[0])
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -82,6 +98,12 @@ class Timing:
     """FLOP/s of a large matrix product."""
     source: str = ""
     """The package or build behind a peer."""
+
+    @property
+    def is_sound(self) -> bool:
+        amounts = (self.host_seconds, self.peak_bytes, self.flops, self.bytes, self.copy_seconds)
+        divisors = (self.seconds, self.matmul_rate)
+        return all(map(math.isfinite, amounts)) and all(1 / HUGE < divisor < HUGE for divisor in divisors)
 
     @property
     def compute_bound(self) -> bool:
@@ -124,6 +146,16 @@ class Record:
     skip_cause: SkipCause = ""
     draws: int = 0
     """How many of the search's draws the implementation took."""
+    cause: str = ""
+    """A few words that failures of the same kind share."""
+    traceback: str = ""
+    """Of an exception, with the user's frames alone."""
+    elements: int = 0
+    """In the inputs of a test that failed, where that is known."""
+
+    @property
+    def subject(self) -> str:
+        return f"{self.kernel} ({self.impl})" if self.impl else self.kernel
 
     @property
     def worst(self) -> Measure | None:
@@ -158,26 +190,97 @@ class Run:
     exit_status: int = 0
     not_covered: list[str] = field(default_factory=list)
     """Sentences on what this run couldn't check, absent implementations included."""
+    no_case: dict[str, list[str]] = field(default_factory=dict)
+    """By `Record.subject`, the checks for which the spec gives an outside implementation no test."""
+
+    @classmethod
+    def check_target(cls, path: Path) -> None:
+        """Refuses a place that can't be written, or that holds anything but a saved run. Call it before the run."""
+        try:
+            if path.exists() and not (path.is_file() and cls._is_replaceable(path)):
+                kind = "is a folder" if path.is_dir() else "exists, and is not a saved run"
+                raise SetupError(f"can't save the run: {path} {kind}; name another file")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise SetupError(f"can't save the run: {path} is read-only")
+            tempfile.TemporaryFile(dir=next(filter(os.path.lexists, path.resolve().parents))).close()
+        except (OSError, RuntimeError) as error:
+            raise _unwritable(path, error) from None
+
+    @classmethod
+    def _is_replaceable(cls, path: Path) -> bool:
+        with path.open("rb") as file:
+            start = file.read(256)
+        if not start or re.match(rb'\s*\{\s*"format":\s*"%b"' % FORMAT.encode(), start):
+            return True
+        # Another tool may have sorted the keys.
+        with contextlib.suppress(SetupError):
+            return bool(cls.load(path))
+        return False
 
     def save(self, path: Path, version: int = VERSION) -> None:
-        """Version 1 is for the first release's gate, which refuses any other, and any field that it doesn't know."""
+        """Replaces only a saved run, and never with an empty one.
+
+        Version 1 is for the first release's gate, which refuses any other, and any field that it doesn't know.
+        """
+        self.check_target(path)
+        if not self.records and path.exists() and path.stat().st_size:
+            raise SetupError(f"no kernel test ran, so {path} stays as it was")
         data = _as_version_1(self) if version == 1 else dataclasses.asdict(self)
-        write_atomically(path, json.dumps({"format": FORMAT, "version": version, **data}) + "\n")
+        try:
+            write_atomically(path, json.dumps({"format": FORMAT, "version": version, **data}) + "\n")
+        except OSError as error:
+            raise _unwritable(path, error) from None
 
     @classmethod
     def load(cls, path: Path) -> "Run":
         try:
-            data = json.loads(path.read_bytes())
-            if data.pop("format") != FORMAT:
+            data = json.loads(read_at_most(path, LARGEST_RUN, "a saved run"))
+            if data.pop("format") != FORMAT or type(version := data.pop("version")) is not int:
                 raise ValueError
-            if (version := data.pop("version")) not in range(1, VERSION + 1):
-                raise SetupError(f"{path} has format version {version}, but this release reads up to {VERSION}")
+            if version not in range(1, VERSION + 1):
+                raise SetupError(f"{path} has format version {version:.6g}, but this release reads up to {VERSION}")
+            _check_type(data["records"], list[Any])
             data["records"] = [Record.from_dict(record) for record in data["records"]]
-            return cls(**_known(cls, data))
+            run = cls(**_known(cls, data))
+            _check_type(run, cls)
         except OSError as error:
             raise SetupError(f"can't read {path}: {error.strerror}") from None
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
             raise SetupError(f"{path} is not a whole run saved by `pytest --save-run`") from None
+        return run
+
+
+def _unwritable(path: Path, error: Exception) -> SetupError:
+    return SetupError(f"can't save the run as {path}: {getattr(error, 'strerror', None) or error}")
+
+
+_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def _check_type(value: Any, kind: Any) -> None:
+    """Raises ValueError unless what JSON gave is what the annotation says, all the way down."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    parts: Iterable[tuple[Any, Any]] = ()
+    if kind in (int, float):
+        fits = type(value) in (int, kind) and (type(value) is float or abs(value) < 2**127)
+    elif origin is Literal:
+        # A later release may know further causes for a skip.
+        fits = type(value) is str and (value in arguments or kind is SkipCause)
+    elif origin is types.UnionType:
+        fits, parts = True, [] if value is None else [(value, arguments[0])]
+    elif origin in (list, dict):
+        fits = type(value) is origin
+        parts = ((item, arguments[-1]) for item in (value.values() if isinstance(value, dict) else value))
+    elif dataclasses.is_dataclass(kind):
+        fits, parts = type(value) is kind, ((getattr(value, name), part) for name, part in _field_types(kind).items())
+    else:
+        fits = kind is Any or type(value) is kind
+    if not fits:
+        raise ValueError
+    for item, part in parts:
+        _check_type(item, part)
+    if isinstance(value, HeatMap | Timing) and not value.is_sound:
+        raise ValueError
 
 
 def _known(kind: Any, data: dict[str, Any]) -> dict[str, Any]:
@@ -188,6 +291,15 @@ def _as_version_1(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {name: _as_version_1(getattr(value, name)) for name in _VERSION_1_FIELDS[type(value).__name__]}
     return [_as_version_1(item) for item in value] if isinstance(value, list) else value
+
+
+def read_at_most(path: Path, limit: int, kind: str) -> bytes:
+    """A pipe or a device has no size to ask for, so the reading is bounded too."""
+    if path.stat().st_size <= limit:
+        with path.open("rb") as file:
+            if len(data := file.read(limit + 1)) <= limit:
+                return data
+    raise SetupError(f"{path} is larger than {limit / 2**20:g} MiB, the most for {kind}")
 
 
 def write_atomically(path: Path, text: str, encoding: str = "utf-8") -> None:

@@ -1,7 +1,9 @@
 """Reads tolerances.toml: the limits for each kernel and dtype, with overrides for named outputs."""
 
 import codecs
-import math
+import reprlib
+import sys
+import textwrap
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -9,11 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.errors import SetupError, suggest
+from kernelgate.records import read_at_most
 
 FILE_NAME = "tolerances.toml"
 VERSION = 1
 LOOSEST = 0.08
+LARGEST = 2**20
+"""In bytes."""
 KEYS = {"strict": ("rms", "max", "bias"), "loose": ("atol", "rtol")}
+_MOST_DOTS, _LONGEST_KEY = 100, 200
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 Limits = Mapping[str, float]
@@ -36,11 +42,12 @@ Table = dict[str, dict[str, Row]]
 
 def load(path: Path) -> Table:
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse(data.decode("utf-16" if wide else "utf-8-sig"))
+        data = read_at_most(path, LARGEST, "a tolerance table")
     except OSError as error:
         raise SetupError(f"can't read the tolerance table {path}: {error.strerror}") from None
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return parse(data.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise SetupError(f"{path}: not UTF-8 text") from None
     except SetupError as error:
@@ -48,14 +55,28 @@ def load(path: Path) -> Table:
 
 
 def parse(text: str) -> Table:
+    if len(text) > LARGEST:
+        raise SetupError(f"larger than {LARGEST / 2**20:g} MiB, the most for a tolerance table")
     try:
+        # The parser's time and memory grow with the square of a dotted key's length.
+        if any(line.count(".") > _MOST_DOTS and not line.lstrip().startswith("#") for line in text.split("\n")):
+            raise RecursionError
         kernels = _section(tomllib.loads(text.removeprefix("\ufeff")), "the table")
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"not valid TOML: {error}") from None
+    except RecursionError:
+        raise SetupError("nested too deeply") from None
+    except ValueError as error:
+        raise SetupError(f"not valid TOML: {textwrap.shorten(str(error), 200)}") from None
     version = kernels.pop("version", VERSION)
     if type(version) is not int or version != VERSION:
-        raise SetupError(f"version = {version!r}, but this release of kernelgate reads version {VERSION}")
+        raise SetupError(f"version = {_shown(version)}, but this release of kernelgate reads version {VERSION}")
     return {kernel: _rows(kernel, rows) for kernel, rows in kernels.items()}
+
+
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:
+        return "a number of thousands of digits"
 
 
 def check_names(table: Table, results: Mapping[str, Collection[str] | None]) -> None:
@@ -82,9 +103,11 @@ def dtype_name(spelling: str) -> str:
 
 def _section(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise SetupError(f"{where} must be a table, not {value!r}")
+        raise SetupError(f"{where} must be a table, not {_shown(value)}")
     section: dict[str, Any] = {}
     for key, item in value.items():
+        if len(key) > _LONGEST_KEY or not key.isprintable():
+            raise SetupError(f"{where} has the key {_shown(key)}, which can't be a name")
         if key.lower() in section:
             raise SetupError(f"{where} has '{key.lower()}' twice, in different letter case")
         section[key.lower()] = item
@@ -137,8 +160,8 @@ def _limits(name: str, section: dict[str, Any]) -> Limits:
         for key, value in _section(values, f"[{name}]: {group}").items():
             if key not in KEYS[group]:
                 raise SetupError(f"[{name}]: unknown key '{group}.{key}'; {suggest(key, KEYS[group])}")
-            if type(value) not in (int, float) or not 0 <= value < math.inf:
-                raise SetupError(f"[{name}]: {group}.{key} must be a finite number of 0 or more, not {value!r}")
+            if type(value) not in (int, float) or not 0 <= value <= sys.float_info.max:
+                raise SetupError(f"[{name}]: {group}.{key} must be a finite number of 0 or more, not {_shown(value)}")
             if group == "loose" and value > LOOSEST:
                 raise SetupError(f"[{name}]: loose.{key} = {value} is looser than {LOOSEST}, the most that is allowed")
             limits[key] = float(value)
