@@ -6,6 +6,7 @@ from pathlib import Path
 from kernelgate.errors import SetupError
 from kernelgate.records import Run, write_atomically
 from kernelgate.report import GENERATOR, benchmarks, chart, page
+from kernelgate.report.text import encodable, plain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +29,8 @@ def main(options: argparse.Namespace) -> int:
         else:
             documents = {_replaceable(options.output): page.html(runs)}
         for path, text in documents.items():
-            # A message may quote a file name that isn't valid Unicode.
-            write_atomically(path, text.encode(errors="backslashreplace").decode())
-            print(f"wrote {path}")
+            write_atomically(path, encodable(text))
+            print(plain(f"wrote {path}"))
     except OSError as error:
         raise SetupError(f"can't write {options.benchmarks or options.output}: {error.strerror}") from None
     return 0

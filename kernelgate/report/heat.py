@@ -58,7 +58,7 @@ def _side(name: str, starts: list[int], size: int) -> Side:
     # A power of two, so that ticks fall on the edges of tiles.
     every = 2 ** math.ceil(math.log2(_TICK_SPACING / cell)) if cell < _LARGEST_CELL else 1
     block = starts[1] if len(starts) > _NEVER_POOLED else 1
-    whole = block > 0 and starts == list(range(0, size, block))
+    whole = block > 0 and starts == list(range(0, size, block)[: len(starts) + 1])
     extent = f"{size}" + (", sampled" if not whole else f", {block} a cell" if block > 1 else "")
     ticks = [(number * cell, start) for number, start in enumerate(starts) if number % every == 0]
     return Side(f"{name} ({extent})" if name else "", cell * len(starts), ticks if name else [])

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernelgate.records import Record, Run
-from kernelgate.report import grid, heat, render, speed, terminal
+from kernelgate.records import Run
+from kernelgate.report import causes, gaps, grid, heat, render, speed, terminal, text
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,9 @@ class _Section:
     problem: str
     counts: str
     grid: grid.Grid
-    failures: list[Record]
+    causes: list[causes.Group]
+    numbers: dict[int, int]
+    """Of the failures, by the identity of their records."""
     benchmarks: dict[str, list[speed.Benchmark]]
     sources: list[str]
     not_covered: list[str]
@@ -24,17 +26,17 @@ class _Section:
 def html(runs: Mapping[str, Run]) -> str:
     """`runs` are by name. Each has a section to itself, since they may come from different devices."""
     sections = [_section(name, run) for name, run in runs.items()]
-    return render("page.html", sections=sections, picture_of=heat.picture_of, levels=heat.LEVELS, method=speed.METHOD)
+    helpers = {"picture_of": heat.picture_of, "levels": heat.LEVELS, "method": speed.METHOD, "identity": id}
+    return text.encodable(render("page.html", sections=sections, **helpers))
 
 
 def _section(name: str, run: Run) -> _Section:
-    failures = [record for record in run.records if record.outcome == "failed"]
-    # The strict check is the plainest, and a fault that it finds usually fails many others as well.
-    failures.sort(key=lambda record: record.check != "strict")
+    groups = causes.groups(run.records)
+    failures = [record for group in groups for record in group.records]
     outcomes = Counter(record.outcome for record in run.records)
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items()))
     benchmarks = speed.benchmarks_of(run)
-    not_covered = [*run.not_covered, *terminal.left_out(run.records)]
+    not_covered = [*run.not_covered, *terminal.left_out(run.records), *gaps.never_ran(run)]
     if not benchmarks:
         not_covered.append("This run timed nothing: that takes --benchmark-only and a GPU.")
     elif all(record.check == "benchmark" for record in run.records):
@@ -43,9 +45,10 @@ def _section(name: str, run: Run) -> _Section:
         name,
         run,
         _problem(run),
-        counts,
+        "; ".join([counts, *gaps.draws(run.records)]),
         grid.grid_of(run.records),
-        failures,
+        groups,
+        {id(record): number for number, record in enumerate(failures)},
         benchmarks,
         speed.sources(run),
         not_covered,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from kernelgate.records import Record, Run
+from kernelgate.report import gaps, text
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -29,7 +30,9 @@ def aligned(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
 def summary(run: Run) -> list[str]:
     trials = [record for record in run.records if record.impl]
     timed = [record for record in trials if record.check == "benchmark"]
-    return [*(_speed(timed) if timed else _headroom(trials)), *left_out(trials), *run.not_covered]
+    table = _speed(timed) if timed else _headroom(trials)
+    lines = [*table, *gaps.draws(trials), *left_out(trials), *run.not_covered, *gaps.never_ran(run)]
+    return [text.plain(line) for line in lines]
 
 
 def _headroom(records: list[Record]) -> list[str]:
@@ -76,12 +79,14 @@ def left_out(records: list[Record]) -> list[str]:
     """Everything that was skipped, declined or waived, counted by reason."""
     reasons: Counter[tuple[str, str]] = Counter()
     for record in records:
-        subject = f"{record.kernel} ({record.impl})"
+        reason = text.first_line(record.message)
         if record.outcome == "unsupported":
-            reasons[record.message.splitlines()[0], record.kernel] += 1
+            reasons[reason, record.kernel] += 1
+        elif record.skip_cause == "waived":
+            reasons[" ".join(record.message.split()), f"{record.check} on {record.subject}"] += 1
         elif record.outcome == "skipped":
-            reasons[f"skipped: {record.message.splitlines()[0]}", record.kernel] += 1
-        reasons.update((note, subject) for note in record.notes)
+            reasons[f"skipped: {reason}", record.kernel] += 1
+        reasons.update((note, record.subject) for note in record.notes)
     by_reason = defaultdict(list)
     for (reason, subject), count in sorted(reasons.items()):
         by_reason[reason].append(f"{subject} ×{count}")
