@@ -1,7 +1,8 @@
 """Start a new kernel from a small working example.
 
 Writes kernels/NAME.py, references/NAME.py, tests/test_NAME.py and NAME's rows in tolerances.toml, in the suite that
-holds the current folder. Outside any suite, it starts one here. No file is ever overwritten.
+holds the current folder. Outside any suite, it starts one here. No file is ever overwritten: if tests/ has other tests
+of that name, the spec goes into tests/kernel_specs/.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from kernelgate.suite import tolerances
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
 _PIECES = {"kernels/{}.py": "kernel.py", "references/{}.py": "reference.py", "tests/test_{}.py": "test.py"}
+_APART = "tests/kernel_specs"
 _PLUGIN = "kernelgate.plugin"
 _LOAD_PLUGIN = f'pytest_plugins = ["{_PLUGIN}"]'
 _PYTEST_SETTINGS = ("pytest.toml", ".pytest.toml", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
@@ -47,6 +49,12 @@ def main(options: argparse.Namespace) -> int:
     else:
         if name in tolerances.load(root / tolerances.FILE_NAME):
             raise SetupError(f"{root / tolerances.FILE_NAME} already has rows for '{name}'; nothing was written")
+    module = f"tests/test_{name}.py"
+    if _name_is_taken(root, name):
+        files[f"{_APART}/test_{name}.py"] = files.pop(module)
+        module = f"{_APART}/test_{name}.py"
+        if not os.path.lexists(root / _APART):
+            files[f"{_APART}/__init__.py"] = _SUITE["tests/__init__.py"]
     _write(root, files, _render("rows.toml", name))
 
     for path in sorted(files):
@@ -54,7 +62,11 @@ def main(options: argparse.Namespace) -> int:
     print(f"added [{name}.*] to {os.path.relpath(root / tolerances.FILE_NAME)}")
     if "conftest.py" not in files and not _loads_plugin(root / "conftest.py"):
         print(f"conftest.py must load the plugin. Add this to it: {_LOAD_PLUGIN}")
-    print(f"Check it{'' if root == here else f' from {root}'} with: pytest --kernel {name}")
+    # A repository's own settings may keep pytest away from tests/.
+    kernels = suite.kernel_files(root)
+    among_others = any(not suite.kernel_at(path, kernels) for path in suite.test_modules(root))
+    selection = module if among_others else f"--kernel {name}"
+    print(f"Check it{'' if root == here else f' from {root}'} with: pytest {selection}")
     return 0
 
 
@@ -80,11 +92,23 @@ def _check_name(name: str) -> None:
 def _missing_suite_files(root: Path) -> dict[str, str]:
     """Leaves out those that would change how a project's existing tests run."""
     rivals = {"pytest.ini": _PYTEST_SETTINGS, "tests/__init__.py": ("tests",)}
+    has_tests = any(suite.test_modules(root)) or any(root.glob("**/*_test.py"))
+    # With `testpaths`, pytest would no longer find those that lie elsewhere.
+    wanted = _SUITE | {"pytest.ini": "[pytest]\n"} if has_tests else _SUITE
     return {
         path: text
-        for path, text in _SUITE.items()
+        for path, text in wanted.items()
         if not any(os.path.lexists(root / other) for other in (path, *rivals.get(path, ())))
     }
+
+
+def _name_is_taken(root: Path, name: str) -> bool:
+    """Whether tests/ has a module that belongs to no kernel, and that the new one would replace or adopt."""
+    kernels = suite.kernel_files(root)
+    if name in kernels:
+        raise SetupError(f"nothing was written, since {kernels[name]} already defines the SPEC of '{name}'")
+    alike = [path for path in root.glob(f"tests/test_{name}*.py") if suite.kernel_of(path, [name])]
+    return any(path.stem == f"test_{name}" or not suite.kernel_at(path, kernels) for path in alike)
 
 
 def _loads_plugin(conftest: Path) -> bool:

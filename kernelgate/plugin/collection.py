@@ -1,5 +1,6 @@
 """Turns each SPEC into tests, gives a kernel's own tests their `trial`, and selects and orders them all."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,13 @@ import torch
 
 from kernelgate.checks import Check, Subject, Variant, all_checks, skip_if_waived
 from kernelgate.errors import SetupError
+from kernelgate.plugin import neighbours
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record
 from kernelgate.spec import Spec
+from kernelgate.suite import implementations, tolerances
+from kernelgate.suite.implementations import Implementation
 from kernelgate.trial import Trial
 
 
@@ -106,9 +110,10 @@ def add_test(
     name = function.__name__ = f"test_{check}"
     if hasattr(module.obj, name):
         raise SetupError(f"{module.path} defines {name}, which is the name of a generic check: rename it")
+    gpu = [pytest.mark.gpu if neighbours.gpu_mark_is_ours(module.config) else getattr(pytest.mark, neighbours.GPU)]
     parameters = []
     for plan in plans:
-        marks = [pytest.mark.gpu] if needs_gpu or (plan.variant and plan.variant.case.gpu_only) else []
+        marks = gpu if needs_gpu or (plan.variant and plan.variant.case.gpu_only) else []
         parameters.append(pytest.param(plan, id=plan.id(module.config), marks=marks))
     if not parameters:
         return []
@@ -136,32 +141,74 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    context, option, settings = config.stash[CONTEXT], config.option, Settings.of(config)
+    context = config.stash[CONTEXT]
     kernels = {path: context.kernel_of(path) for path in {item.path for item in items}}
+    ours = neighbours.gpu_mark_is_ours(config)
+    marked_for_us = {path for path, kernel in kernels.items() if kernel or (ours and neighbours.uses_kernelgate(path))}
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
     for item in items:
-        plan = getattr(item, "callspec", None) and item.callspec.params.get("trial")  # type: ignore[attr-defined]
-        if isinstance(plan, Plan):
+        if plan := _plan_of(item):
             item.stash[PLAN] = plan
-        names, kernel = getattr(item, "fixturenames", ()), kernels[item.path]
-        unwanted = (
-            (option.benchmark_only and "benchmark" not in names)
-            or (settings.kernel and kernel not in settings.kernel)
-            # A test that calls no implementation says nothing of --impl, and one with no plan has nothing to call.
-            or (PLAN not in item.stash and (settings.impl or (kernel and "trial" in names)))
-        )
-        (dropped if unwanted else kept).append(item)
-        if item.get_closest_marker("gpu") and not context.on_gpu:
+        (kept if _is_wanted(item, kernels[item.path]) else dropped).append(item)
+        if item.path in marked_for_us and item.get_closest_marker("gpu"):
+            item.add_marker(neighbours.GPU)
+        if needs_gpu(item) and not context.on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif kernels[item.path] and _is_benchmark(item) and not config.option.benchmark_only:
+            # A timing in passing would mean nothing.
+            item.add_marker(pytest.mark.skip(reason="a benchmark: see --benchmark-only"))
     config.hook.pytest_deselected(items=dropped)
-    # Tests that compile the same kernels stay together, and so mostly in one worker.
+    # Tests that compile the same kernels stay together, and so mostly in one worker. Other tests keep their places.
     paths = {path: number for number, path in enumerate(dict.fromkeys(item.path for item in kept))}
-    items[:] = sorted(kept, key=lambda item: (paths[item.path], _dtype_of(item)))
+    ordered = iter(sorted((i for i in kept if kernels[i.path]), key=lambda i: (paths[i.path], dtype_order(i))))
+    items[:] = [next(ordered) if kernels[item.path] else item for item in kept]
 
 
-def _dtype_of(item: pytest.Item) -> str:
-    return dtype_name(item.stash[PLAN].subject.dtype) if PLAN in item.stash else "~"
+def _is_wanted(item: pytest.Item, kernel: str | None) -> bool:
+    settings, plan = Settings.of(item.config), item.stash.get(PLAN, None)
+    if (settings.kernel and kernel not in settings.kernel) or (
+        item.config.option.benchmark_only and not _is_benchmark(item)
+    ):
+        return False
+    if plan is None:
+        # A test that calls no implementation says nothing of --impl, and one with no plan has nothing to call.
+        return not (settings.impl or settings.dtype or (kernel and "trial" in getattr(item, "fixturenames", ())))
+    return not settings.dtype or dtype_name(plan.subject.dtype) in map(tolerances.dtype_name, settings.dtype)
+
+
+def _is_benchmark(item: pytest.Item) -> bool:
+    return "benchmark" in getattr(item, "fixturenames", ())
+
+
+def _plan_of(item: pytest.Item) -> Plan | None:
+    plan = item.callspec.params.get("trial") if hasattr(item, "callspec") else None
+    return plan if isinstance(plan, Plan) else None
+
+
+def needs_gpu(item: pytest.Item) -> bool:
+    return item.get_closest_marker(neighbours.GPU) is not None
+
+
+def dtype_order(item: pytest.Item) -> str:
+    """Sorts the tests of one module."""
+    return dtype_name(plan.subject.dtype) if (plan := _plan_of(item)) else "~"
+
+
+def checks_without_a_case(context: Context, kernel: str, impl: Implementation) -> list[str]:
+    """Those that the spec gives no test, unless that is because they concern the suite's own code alone."""
+    subjects = [subject for subject in _subjects(context, kernel) if subject.impl is impl]
+    own = [dataclasses.replace(subject, impl=implementations.public(subject.spec)) for subject in subjects]
+    backends = [
+        dataclasses.replace(subject, impl=Implementation(declared, subject.spec.kernel, own=True))
+        for subject in subjects
+        for declared in subject.spec.backends
+    ]
+
+    def has_tests(check: Check, among: list[Subject]) -> bool:
+        return any(True for subject in among for _ in check.variants(subject))
+
+    return [check.name for check in all_checks() if not has_tests(check, [*subjects, *own, *backends])]
 
 
 @pytest.fixture

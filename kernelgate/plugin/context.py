@@ -11,16 +11,22 @@ import pytest
 import torch
 
 from kernelgate import suite
-from kernelgate.errors import SetupError
+from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.settings import Settings
 from kernelgate.runtime import devices
-from kernelgate.suite import implementations
+from kernelgate.suite import implementations, tolerances
 from kernelgate.suite.implementations import Implementation
 
 
 def is_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
+
+
+def root_of(config: pytest.Config) -> Path:
+    """The suite that holds the paths on the command line, or else the root folder."""
+    paths = (config.invocation_params.dir / str(arg).split("::")[0] for arg in config.args)
+    return suite.find_root([*paths, config.rootpath]).resolve()
 
 
 @dataclass
@@ -38,7 +44,7 @@ class Context:
     @classmethod
     def of(cls, config: pytest.Config) -> "Context":
         option, settings, here = config.option, Settings.of(config), config.invocation_params.dir
-        remote = not is_worker(config) and any(tx.split("*")[-1] != "popen" for tx in option.tx)
+        remote = not is_worker(config) and any(tx.split("*")[-1] != "popen" for tx in vars(option).get("tx", ()))
         kind = "cpu" if remote else devices.choose(settings.device)
         if option.benchmark_only and kind != "cuda":
             raise SetupError(
@@ -47,11 +53,11 @@ class Context:
         # Workers are called gw0, gw1 and so on, unless --tx names them.
         worker = re.sub(r"\D", "", getattr(config, "workerinput", {}).get("workerid", ""))
         device = devices.activate(kind, int(worker or 0))
-        root = suite.find_root([*(here / str(arg).split("::")[0] for arg in config.args), config.rootpath])
-        loaded = suite.load(root.resolve(), settings.tolerances and here / settings.tolerances, settings.kernel)
+        loaded = suite.load(root_of(config), settings.tolerances and here / settings.tolerances, settings.kernel)
         context = cls(loaded, device, Sidecar(settings.hang_timeout, option="--hang-timeout"), remote)
         if not remote:
             context._find_implementations(settings.impl, option.benchmark_only)
+            context._check_dtypes(settings.dtype)
         if kind == "cpu":
             from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 
@@ -67,6 +73,12 @@ class Context:
             found, absent = implementations.installed(spec, [*spec.backends, *(spec.peers if timing else [])])
             self.implementations[spec.name] = [implementations.public(spec), *found]
             self.absent += absent
+
+    def _check_dtypes(self, spellings: list[str]) -> None:
+        known = dict.fromkeys(name for kernel in self.implementations for name in self.suite.rows(kernel))
+        for spelling in spellings:
+            if (name := tolerances.dtype_name(spelling)) not in known:
+                raise SetupError(f"--dtype {spelling}: no selected kernel has a row for it; {suggest(name, known)}")
 
     @property
     def on_gpu(self) -> bool:

@@ -1,91 +1,105 @@
 """A run survives its kernels: a worker that hangs, crashes or loses its CUDA context is replaced, and one test fails.
 
-A worker that can't go on sends the cause on an extra report and exits. xdist then fails the test that it was
-running, and hands the rest to a new worker.
+A worker sends what would be the cause ahead of time, on extra reports. If it then exits, xdist fails the test that it
+was running, and hands the rest to a new worker.
 """
 
-import contextlib
 import dataclasses
-import faulthandler
+import functools
 import os
 import sys
-import threading
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import NoReturn
 
 import pytest
 import torch
 
-from kernelgate.plugin import recording
+from kernelgate.plugin import frames, recording, watchdog
 from kernelgate.plugin.collection import RECORD, TRIAL
 from kernelgate.plugin.context import CONTEXT, is_worker
-from kernelgate.plugin.settings import Settings
+from kernelgate.plugin.watchdog import WATCHDOG, Watchdog
 from kernelgate.records import Record
+from kernelgate.report import causes
 
-_GRACE_SECONDS = 10
-_STACK_DEPTH = 8
 _DIED = (
     "the process died, as from a segmentation fault or an abort, or hung without releasing Python's lock; "
     "its stack is printed above"
 )
-
-
 _ANNOUNCED = pytest.StashKey[str]()
-_WATCH = pytest.StashKey[contextlib.ExitStack]()
+_IN_CASE = "kernelgate_if_it_dies"
 
 
 def announce(item: pytest.Item, text: str) -> None:
     """Says what a test is about to do, to go before the cause if it then dies or hangs. Restarts the hang timer."""
     item.stash[_ANNOUNCED] = text
-    if _WATCH in item.stash:
-        item.stash[_WATCH].close()
-        item.stash[_WATCH].enter_context(_watchdog(item))
+    with watchdog.paused(item):
+        _send_ahead(item, _DIED, "the process died")
+
+
+def _send_ahead(item: pytest.Item, why: str, cause: str) -> Record:
+    """The record that the test gets if this process ends now."""
+    record = dataclasses.replace(
+        item.stash[RECORD],
+        outcome="failed",
+        message="\n".join(filter(None, [item.stash.get(_ANNOUNCED, ""), why])),
+        traceback="",
+        cause=cause,
+        rerun=recording.rerun_after_failure(item),
+    )
     if is_worker(item.config):
-        _send(item, dataclasses.replace(item.stash[RECORD], message=f"{text}\n{_DIED}" if text else ""))
-
-
-def _send(item: pytest.Item, record: Record) -> None:
-    report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
-    recording.attach(report, record)
-    item.ihook.pytest_runtest_logreport(report=report)
+        report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")
+        vars(report)[_IN_CASE] = dataclasses.asdict(record)
+        item.ihook.pytest_runtest_logreport(report=report)
+    return record
 
 
 def _give_up(item: pytest.Item, why: str) -> NoReturn:
-    record = item.stash[RECORD]
-    why = "\n".join(filter(None, [item.stash.get(_ANNOUNCED, ""), why]))
-    record.outcome, record.message = "failed", why
-    if is_worker(item.config):
-        _send(item, record)
-    else:
-        if capture := item.config.pluginmanager.get_plugin("capturemanager"):
-            capture.suspend_global_capture()
-        print(
-            f"\n{item.nodeid}: {why}\nThe run ends here, since it has no worker to replace.",
-            file=sys.stderr,
-            flush=True,
-        )
-    os._exit(1)
+    cause = f"hang{frames.place(why)}" if why.startswith("hang:") else causes.from_message(why)
+    record = _send_ahead(item, why, cause)
+    if not is_worker(item.config):
+        ending = "The run ends here, since it has no worker to replace."
+        watchdog.say(item.config, f"{item.nodeid}: {record.message}\n\nrerun: {record.rerun}\n{ending}")
+    _exit(item.config, pytest.ExitCode.TESTS_FAILED)
 
 
-@contextlib.contextmanager
-def _watchdog(item: pytest.Item) -> Iterator[None]:
-    seconds, thread = Settings.of(item.config).hang_timeout, threading.get_ident()
-
-    def time_out() -> None:
-        stack = "".join(traceback.format_stack(sys._current_frames()[thread], limit=_STACK_DEPTH))
-        _give_up(item, f"hang: no result after {seconds} s (see --hang-timeout). It was at:\n{stack}")
-
-    timer = threading.Timer(seconds, time_out)
-    timer.daemon = True
-    timer.start()
-    # Native code that holds the interpreter's lock keeps the timer from running, but not this.
-    faulthandler.dump_traceback_later(seconds + _GRACE_SECONDS, exit=True, file=sys.__stderr__ or sys.stderr)
+def _exit(config: pytest.Config, status: int) -> NoReturn:
     try:
-        yield
+        if CONTEXT in config.stash:
+            config.stash[CONTEXT].sidecar.close()
     finally:
-        timer.cancel()
-        faulthandler.cancel_dump_traceback_later()
+        os._exit(status)
+
+
+def importing(config: pytest.Config, what: str) -> Watchdog:
+    """No test can take the blame for this hang, so it ends the run."""
+
+    def give_up(why: str) -> NoReturn:
+        watchdog.say(config, f"importing {what}: {why}")
+        _exit(config, pytest.ExitCode.INTERRUPTED)
+
+    return Watchdog(config, give_up)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    if collector.config.option.usepdb or collector.config.option.trace:
+        return (yield)
+    with importing(collector.config, collector.nodeid or "the tests"):
+        return (yield)
+
+
+def _watched(item: pytest.Item) -> Generator[None, None, None]:
+    option = item.config.option
+    if RECORD not in item.stash or option.usepdb or option.trace:
+        return (yield)
+    try:
+        with Watchdog(item.config, functools.partial(_give_up, item)) as item.stash[WATCHDOG]:
+            return (yield)
+    finally:
+        del item.stash[WATCHDOG]
 
 
 def _device_error(item: pytest.Item) -> str:
@@ -98,40 +112,67 @@ def _device_error(item: pytest.Item) -> str:
     return ""
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    option = item.config.option
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+def pytest_runtest_setup_watched(item: pytest.Item) -> Generator[None, None, None]:
+    if RECORD in item.stash:
+        announce(item, "")
+    return (yield from _watched(item))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_call")
+def pytest_runtest_call_watched(item: pytest.Item) -> Generator[None, None, None]:
     # Benchmarks run in the sidecar, which has a timeout of its own.
-    if RECORD not in item.stash or option.benchmark_only or option.usepdb or option.trace:
+    return (yield) if item.config.option.benchmark_only else (yield from _watched(item))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_teardown")
+def pytest_runtest_teardown_watched(item: pytest.Item) -> Generator[None, None, None]:
+    return (yield from _watched(item))
+
+
+def _checked(item: pytest.Item) -> Generator[None, None, None]:
+    """Inside `_watched`, since waiting for the device may hang too."""
+    try:
         return (yield)
-    with item.stash.setdefault(_WATCH, contextlib.ExitStack()) as watch:
-        watch.enter_context(_watchdog(item))
-        try:
-            return (yield)
-        finally:
+    finally:
+        if WATCHDOG in item.stash and not item.config.option.benchmark_only:
             if TRIAL in item.stash and item.stash[TRIAL].spoiled_process:
                 _give_up(item, "".join(traceback.format_exception_only(sys.exception())))
             if error := _device_error(item):
                 _give_up(item, f"{error}\nThis ends the CUDA context. compute-sanitizer can name the access.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    return (yield from _checked(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    return (yield from _checked(item))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    return (yield from _checked(item))
+
+
 class _CrashReports:
     """On the controller: gives the report of a crashed test its record, and the cause."""
 
     def __init__(self) -> None:
-        self._running: dict[str, Record] = {}
+        self._by_worker: dict[object, tuple[str, dict[str, object]]] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "setup" and (record := recording.attached(report)):
-            self._running[report.nodeid] = record
-        elif report.when == "teardown":
-            self._running.pop(report.nodeid, None)
+        if _IN_CASE in vars(report):
+            self._by_worker[vars(report).get("node")] = report.nodeid, vars(report).pop(_IN_CASE)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
-        if record := self._running.pop(crashitem, None):
-            record.outcome, record.message = "failed", record.message or _DIED
-            report.longrepr = f"{record.message}\n\nrerun: {record.rerun}"
+        test, data = self._by_worker.pop(vars(report).get("node"), ("", {}))
+        if test == crashitem:
+            record = Record.from_dict(data)
+            report.longrepr = recording.failure_text(record)
             report.when, report.location = "call", (report.location[0], None, crashitem.partition("::")[2])
             recording.attach(report, record)
 

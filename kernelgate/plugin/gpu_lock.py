@@ -1,26 +1,38 @@
-"""Large tests lock a share of the GPU's memory, and are skipped with their size where they don't fit."""
+"""Large tests lock a share of the GPU's memory, and are skipped with their size where they don't fit.
+
+A skip because another process holds the memory fails the run, so what our own workers hold must never cause one.
+"""
 
 import contextlib
 import fcntl
+import functools
 import gc
 import math
 import os
 import tempfile
 import time
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import pytest
 import torch
 
+from kernelgate.plugin import watchdog
 from kernelgate.plugin.collection import PLAN, RECORD, Plan
 from kernelgate.plugin.context import CONTEXT
+from kernelgate.plugin.settings import Settings
+from kernelgate.records import SkipCause
 
 _GIB = 2**30
 _LARGE = 2**27
 _REFERENCE_WORKSPACE = 3 * _GIB
+_KEPT_CACHE = _GIB // 4
+_IDLE_PROCESS = 1.5 * _GIB
+"""The most that one of our processes holds between tests: its context, its libraries and the cache that it keeps."""
 _POLL_SECONDS = 0.02
+_PATIENCE_SECONDS = 30.0
+_PATIENCE = pytest.StashKey[float]()
 _LOCK = pytest.StashKey[contextlib.ExitStack]()
 
 
@@ -58,17 +70,52 @@ def holding(path: Path, wanted: int, capacity: int) -> Iterator[None]:
         yield
 
 
+def _path(device: torch.device, kind: str) -> Path:
+    uuid = torch.cuda.get_device_properties(device).uuid
+    return Path(tempfile.gettempdir(), f"kernelgate-{os.getuid()}-{uuid}.{kind}")
+
+
 @contextlib.contextmanager
 def _locked(device: torch.device, needed: float) -> Iterator[None]:
     """Large tests share half of the card, since their sizes are estimates. One that needs more runs alone."""
-    card = torch.cuda.get_device_properties(device)
-    path = Path(tempfile.gettempdir(), f"kernelgate-{os.getuid()}-{card.uuid}.lock")
-    with holding(path, math.ceil(needed / _GIB), max(1, card.total_memory // _GIB // 2)):
-        torch.cuda.empty_cache()
-        try:
-            yield
-        finally:
-            torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(device).total_memory
+    with holding(_path(device, "lock"), math.ceil(needed / _GIB), max(1, total // _GIB // 2)):
+        yield
+
+
+class Presence:
+    """Every test that uses a card holds this in common, so that one of them can have the card to itself.
+
+    Byte 0 of the file is held while a test runs. Byte 1 is the door, which keeps new tests out.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a+")
+        fcntl.lockf(self._file, fcntl.LOCK_SH, 2, 0)
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 1)
+
+    def wait_until_alone(self, seconds: float) -> None:
+        """Lets the tests that are running end, for at most this long, and starts no other until `close`."""
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 0)
+        fcntl.lockf(self._file, fcntl.LOCK_EX, 1, 1)
+
+        def alone() -> bool:
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, 0)
+                return True
+            return False
+
+        _wait_for(alone, seconds)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _wait_for(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    return met
 
 
 def require_memory(device: torch.device, needed: float) -> None:
@@ -77,18 +124,65 @@ def require_memory(device: torch.device, needed: float) -> None:
         pytest.skip(f"needs about {needed / _GIB:.1f} GiB; {free / _GIB:.1f} of the GPU's {total / _GIB:.1f} are free")
 
 
+def shortage(
+    device: torch.device, needed: float, processes: int, quieten: Callable[[], None], patience: float
+) -> SkipCause:
+    """Why `needed` bytes can't be had, if they can't, on a card that so many of our `processes` use."""
+
+    def fits() -> bool:
+        return needed <= torch.cuda.mem_get_info(device)[0]
+
+    if fits():
+        return ""
+    if needed > torch.cuda.mem_get_info(device)[1] - processes * _IDLE_PROCESS:
+        return "memory"
+    # What our other tests hold is no reason to fail, so they must end before the card is judged.
+    quieten()
+    return "" if _wait_for(fits, patience) else "memory held"
+
+
+def _processes(config: pytest.Config) -> int:
+    """On one card. The process that starts the workers has a context too."""
+    workers = getattr(config, "workerinput", {}).get("workercount", 0)
+    return math.ceil(workers / torch.cuda.device_count()) + 1
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    context = item.config.stash[CONTEXT]
-    shares_a_gpu = context.on_gpu and PLAN in item.stash and not item.config.option.benchmark_only
-    if shares_a_gpu and (needed := bytes_needed(item.stash[PLAN])):
-        item.stash[_LOCK] = contextlib.ExitStack()
-        item.stash[_LOCK].enter_context(_locked(context.device, needed))
-        try:
-            require_memory(context.device, needed)
-        except pytest.skip.Exception:
-            item.stash[RECORD].skip_cause = "memory"
-            raise
+    config, device = item.config, item.config.stash[CONTEXT].device
+    if device.type != "cuda" or RECORD not in item.stash or config.option.benchmark_only:
+        return
+    needed = bytes_needed(item.stash[PLAN]) if PLAN in item.stash else 0
+    stack = item.stash[_LOCK] = contextlib.ExitStack()
+    with watchdog.paused(item):
+        if needed:
+            torch.cuda.empty_cache()
+            stack.enter_context(_locked(device, needed))
+        presence = stack.enter_context(contextlib.closing(Presence(_path(device, "presence"))))
+        stack.callback(_give_memory_back, device, 0 if needed else _KEPT_CACHE)
+        if not needed:
+            return
+        quieten = functools.partial(presence.wait_until_alone, Settings.of(config).hang_timeout)
+        cause = shortage(device, needed, _processes(config), quieten, config.stash.get(_PATIENCE, _PATIENCE_SECONDS))
+    if cause == "memory held":
+        # The run has failed, and needn't wait as long for each further test.
+        config.stash[_PATIENCE] = 1.0
+    try:
+        if cause:
+            require_memory(device, needed)
+    except pytest.skip.Exception as skip:
+        item.stash[RECORD].skip_cause = cause
+        pytest.skip(f"{skip}, since another process holds the rest" if cause == "memory held" else str(skip))
+
+
+def _give_memory_back(device: torch.device, kept: float) -> None:
+    if torch.cuda.memory_reserved(device) > kept:
+        torch.cuda.empty_cache()
+
+
+def release(item: pytest.Item) -> None:
+    if _LOCK in item.stash:
+        item.stash[_LOCK].close()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -96,10 +190,11 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if _LOCK in item.stash and call.excinfo and call.excinfo.tb:
+    if _LOCK in item.stash and call.excinfo and call.excinfo.tb and not item.config.option.usepdb:
         # The frames of a failure or a skip hold its tensors, which the next test needs the room of.
         traceback.clear_frames(call.excinfo.tb)
-        gc.collect()
-    if _LOCK in item.stash and call.when == "teardown":
-        item.stash[_LOCK].close()
+        if torch.cuda.memory_allocated() > _KEPT_CACHE:
+            gc.collect()
+    if call.when == "teardown":
+        release(item)
     return report

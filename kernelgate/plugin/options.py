@@ -1,21 +1,27 @@
 """The command line, and the setting up of a run from it."""
 
 import argparse
+import contextlib
+import faulthandler
 import functools
 import os
-from collections.abc import Generator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from kernelgate.errors import SetupError
+from kernelgate.plugin import crash_recovery, history, neighbours, watchdog
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
-from kernelgate.plugin.settings import add_option
+from kernelgate.plugin.settings import Settings, add_option
+from kernelgate.records import Run
+from kernelgate.report import text
 from kernelgate.runtime import devices
 
 _MARKS = (
     "own_code: applies to the suite's own implementations, not to peers or an outside --impl",
-    "gpu: needs a GPU, and is skipped without one",
+    neighbours.GPU_MARK_LINE,
+    f"{neighbours.GPU}: the same, for a repository that has a gpu mark of its own",
     "dtypes(*dtypes): limits the `trial` fixture to these among the table's dtypes",
 )
 
@@ -49,44 +55,40 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         help="run these parameters through the checks, or time them; repeatable",
     )
     add("calling", metavar="TEXT", help="with --case: only the search, in this way of calling")
-    add("after", metavar="TESTS", help="if the test passes alone, repeat it after these; rerun commands give it")
+    add("after", type=history.checked, metavar="TESTS", help="from a rerun command: earlier tests to repeat if need be")
+    add("replay", help=argparse.SUPPRESS)
+    add("all-failures", action="store_true", help="show every failure, and not one of each cause")
     add("save-run", type=Path, metavar="FILE", help="save every result as JSON, for `kernelgate report`")
     add("save-failures", type=Path, metavar="DIR", help="write each failure's tensors, and a script that shows it")
     add("hang-timeout", type=_count, default=300, metavar="SECONDS", help="fail a test after this (default: 300)")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
-    """A wrapper, so that it comes before xdist's, in whatever order the plugins were loaded."""
-    # A timing in passing would mean nothing.
-    config.option.benchmark_skip = not config.option.benchmark_only
-    if not is_worker(config):
-        _use_workers(config.option)
-    return (yield)
-
-
-def _use_workers(option: argparse.Namespace) -> None:
-    """Even without -n, since a process can't outlive its own crash."""
-    in_this_process = option.benchmark_only or option.usepdb or option.trace or option.capture == "no"
-    if option.numprocesses is None and not option.tx and not in_this_process:
-        option.numprocesses = 1
-    if option.dist == "no" and (option.numprocesses or option.tx) and not option.usepdb:
-        # Neighbouring tests share compiled kernels, and this scheduler keeps them together.
-        option.dist = "worksteal"
-    if option.maxworkerrestart is None:
-        option.maxworkerrestart = str(10**6)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     for mark in _MARKS:
         config.addinivalue_line("markers", mark)
-    if config.option.help or config.option.markers:
+    if not config.stash.get(neighbours.WANTED, False):
         return
+    watchdog.keep_stderr(config)
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         Context.share_cores(workers)
     try:
-        config.stash[CONTEXT] = Context.of(config)
+        if (target := Settings.of(config).save_run) and not is_worker(config):
+            Run.check_target(config.invocation_params.dir / target)
+        with _watching_imports(config):
+            config.stash[CONTEXT] = Context.of(config)
     except SetupError as error:
-        raise pytest.UsageError(str(error)) from None
+        raise pytest.UsageError(text.plain(str(error))) from None
     config.add_cleanup(config.stash[CONTEXT].close)
+
+
+@contextlib.contextmanager
+def _watching_imports(config: pytest.Config) -> Iterator[None]:
+    """pytest's own handler of crashes starts later than this."""
+    with contextlib.ExitStack() as stack:
+        if not faulthandler.is_enabled():
+            faulthandler.enable(file=2)
+            stack.callback(faulthandler.disable)
+        if not (config.option.usepdb or config.option.trace):
+            stack.enter_context(crash_recovery.importing(config, "the kernels"))
+        yield

@@ -1,15 +1,18 @@
 """Keeps a record of each kernel test, and sends it along on pytest's reports, so that no shared disk is needed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Generator
 
 import pytest
 
 from kernelgate.errors import Fault, Unsupported
-from kernelgate.plugin import settings
-from kernelgate.plugin.collection import PLAN, RECORD, dtype_name
+from kernelgate.numerics import calling
+from kernelgate.plugin import frames, history, settings
+from kernelgate.plugin.collection import PLAN, RECORD, dtype_name, needs_gpu
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.records import Record
+from kernelgate.report import causes, text
 from kernelgate.runtime import devices
 
 COMMAND_VARIABLE = settings.COMMAND_VARIABLE
@@ -32,10 +35,16 @@ def command(item: pytest.Item, test: str = "", /, **options: object) -> str:
     return settings.command(config, item.path, test, context.kernel_of(item.path) or "", context.device.type, *words)
 
 
-def rerun_command(item: pytest.Item, kernel: str = "") -> str:
+def rerun_command(item: pytest.Item, kernel: str = "", after: str = "") -> str:
     given = settings.Settings.of(item.config)
     test = item.nodeid.partition("::")[2]
-    return command(item, test, seeds=given.seeds > 1 and given.seeds, case=given.case, calling=given.calling)
+    seeds = given.seeds > 1 and given.seeds
+    return command(item, test, seeds=seeds, case=given.case, calling=given.calling, after=after)
+
+
+def rerun_after_failure(item: pytest.Item) -> str:
+    """With the tests that ran before it, since the failure may need them."""
+    return rerun_command(item, after=history.earlier(item) or settings.value(item.config, "after"))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,7 +59,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
         device=devices.name(context.device),
         rerun=rerun_command(item, kernel),
     )
-    if item.get_closest_marker("gpu") and not context.on_gpu:
+    if needs_gpu(item) and not context.on_gpu:
         record.skip_cause = "no GPU"
     if plan := item.stash.get(PLAN, None):
         record.impl, record.dtype = plan.subject.impl.name, dtype_name(plan.subject.dtype)
@@ -62,6 +71,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     try:
         return (yield)
     except Unsupported as reason:
+        if RECORD not in item.stash:
+            raise
         item.stash[RECORD].outcome = "unsupported"
         pytest.skip(f"unsupported by {item.stash[RECORD].impl}: {reason}")
 
@@ -76,17 +87,13 @@ def pytest_runtest_makereport(
     record = item.stash[RECORD]
     record.seconds += report.duration
     if report.failed:
-        record.outcome, record.message, text = "failed", report.longreprtext, report.longreprtext
-        if call.excinfo and isinstance(call.excinfo.value, Fault):
-            record.message = text = str(call.excinfo.value)
-        elif call.excinfo:
-            record.message = call.excinfo.exconly()
-        report.longrepr = f"{text}\n\nrerun: {record.rerun}"
+        _note_failure(item, report, call.excinfo.value if call.excinfo else None)
+    elif hasattr(report, "wasxfail") and report.skipped:
+        reason = report.wasxfail.removeprefix("reason: ") or "no reason given"
+        record.outcome, record.message = "skipped", f"expected to fail: {reason}"
     elif report.skipped:
         record.outcome = "unsupported" if record.outcome == "unsupported" else "skipped"
-        reason = (
-            report.longrepr[2] if isinstance(report.longrepr, tuple) else f"expected to fail: {report.longreprtext}"
-        )
+        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
         record.message = reason.removeprefix("Skipped: ")
     elif record.outcome == "passed" and record.heat_maps:
         # The test wanted a comparison to fail, so its errors are not those of the implementation.
@@ -95,9 +102,47 @@ def pytest_runtest_makereport(
     return report
 
 
+def _note_failure(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> None:
+    record, whole = item.stash[RECORD], item.config.option.fulltrace
+    record.outcome, record.rerun = "failed", rerun_after_failure(item)
+    record.elements = record.elements or _elements(item)
+    if isinstance(error, Fault):
+        record.message = str(error) if whole else frames.trimmed(str(error))
+        record.cause = record.cause or causes.from_measures(record) or _cause_of_fault(error)
+    elif error is None or isinstance(error, pytest.FixtureLookupError):
+        record.message = report.longreprtext
+    else:
+        record.message = pytest.ExceptionInfo.from_exception(error).exconly()
+        record.traceback = frames.of(error)
+        place = frames.place(record.traceback)
+        record.cause = f"{type(error).__name__}{place}" if place else causes.from_message(record.message)
+    report.longrepr = failure_text(record, report.longreprtext if whole else "")
+
+
+def _cause_of_fault(fault: Fault) -> str:
+    """From what was first raised, before checks put their circumstances in front."""
+    while isinstance(fault.__context__, Fault) and str(fault).endswith(str(fault.__context__)):
+        fault = fault.__context__
+    message = frames.trimmed(str(fault))
+    return causes.from_message(message) + frames.place(message)
+
+
+def _elements(item: pytest.Item) -> int:
+    plan = item.stash.get(PLAN, None)
+    # Some variants stand for many cases, and the failure may be that the inputs can't be made.
+    with contextlib.suppress(Exception):
+        if plan and plan.variant:
+            return sum(tensor.numel() for tensor in calling.tensors(plan.subject.sketch(plan.variant.case)).values())
+    return 0
+
+
+def failure_text(record: Record, instead: str = "") -> str:
+    return text.plain(f"{instead or record.traceback or record.message}\n\nrerun: {record.rerun}")
+
+
 def attach(report: pytest.TestReport, record: Record) -> None:
     """xdist carries any attribute of a report that is plain data."""
-    vars(report)["kernelgate"] = dataclasses.asdict(record)
+    vars(report)["kernelgate"] = text.encodable(dataclasses.asdict(record))
 
 
 def attached(report: pytest.TestReport) -> Record | None:

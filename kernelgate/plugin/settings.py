@@ -3,6 +3,7 @@
 Each is registered as `--kernelgate-NAME`. The short `--NAME` is ours only if no other plugin or conftest.py wants it.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import os
@@ -48,6 +49,11 @@ def value(config: pytest.Config, name: str) -> Any:
     return getattr(config.option, _DEST + name.replace("-", "_"))
 
 
+def any_given(config: pytest.Config) -> bool:
+    """Whether an option of ours that selects, or asks for a file, was given."""
+    return any(value(config, name) for name in ("kernel", "impl", "dtype", "case", "after", "save-run"))
+
+
 def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name: str, **attributes: Any) -> None:
     group = parser.getgroup("kernelgate", f"kernelgate (--NAME is short for {_LONG}NAME, unless it is taken)")
     # Without the entry point, a plugin that a conftest.py loads has no later chance to claim the short spelling.
@@ -55,7 +61,8 @@ def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name:
         plugin.endswith("conftest.py") for plugin, _ in plugins.list_name_plugin()
     )
     short = [f"--{name}"] if last_chance and not _is_known(parser, f"--{name}", []) else []
-    attributes["help"] = f"--{name}: {attributes['help']}"
+    if attributes["help"] != argparse.SUPPRESS:
+        attributes["help"] = f"--{name}: {attributes['help']}"
     group.addoption(_LONG + name, *short, dest=_DEST + name.replace("-", "_"), **attributes)
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import pytest
 
+from kernelgate.errors import SetupError
 from kernelgate.isolation import trees
 from kernelgate.plugin import recording
+from kernelgate.plugin.collection import checks_without_a_case
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
 from kernelgate.plugin.settings import Settings
 from kernelgate.records import VERSION, Record, Run
-from kernelgate.report import terminal
+from kernelgate.report import terminal, text
 from kernelgate.runtime import devices
 
 _NOT_ON_A_CPU = (
@@ -19,6 +21,8 @@ _NOT_ON_A_CPU = (
     "the large cases, CUDA graphs and streams, or speed."
 )
 _NOTHING_COMPARED = "No numerical check ran, so this run proves nothing, and fails."
+_WEIGHTS = {"passed": 1, "failed": 2}
+_MEMORY_HELD = "Another process held the GPU's memory, so tests that this card can run were skipped, and the run fails."
 
 
 def _environment(context: Context) -> dict[str, str]:
@@ -37,12 +41,26 @@ def _not_covered(context: Context) -> list[str]:
     return [_NOT_ON_A_CPU, *gpu_only, *context.absent]
 
 
+def _no_case(config: pytest.Config) -> dict[str, list[str]]:
+    context = config.stash[CONTEXT]
+    if config.option.benchmark_only or Settings.of(config).case:
+        return {}
+    found = {
+        Record("", kernel, "", impl.name).subject: checks_without_a_case(context, kernel, impl)
+        for kernel, impls in context.implementations.items()
+        for impl in impls
+        if not impl.own
+    }
+    return {subject: checks for subject, checks in found.items() if checks}
+
+
 class _Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._records: dict[str, Record] = {}
         context = config.stash[CONTEXT]
         self._remote = context.remote
+        self._unsaved = ""
         self._run = Run({}, []) if context.remote else Run(_environment(context), [], 0, list(_not_covered(context)))
 
     def pytest_report_header(self) -> list[str]:
@@ -50,22 +68,27 @@ class _Summary:
             return ["kernelgate: each worker chooses its own device, which the summary names"]
         facts, option = dict(self._run.environment), Settings.of(self._config)
         device, table = facts.pop("device"), facts.pop("tolerances")
-        return [
+        lines = [
             f"kernelgate: {device}; {', '.join(f'{name} {version}' for name, version in facts.items())}",
             f"tolerances: {table}; seed: {option.seed}" + (f"; impl: {', '.join(option.impl)}" if option.impl else ""),
             *self._run.not_covered,
         ]
+        return [text.plain(line) for line in lines]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # A test that was only set up has no outcome yet.
         if (report.when == "call" or not report.passed) and (record := recording.attached(report)):
-            self._records[report.nodeid] = record
+            # With `--dist each`, every worker runs the test.
+            earlier = self._records.get(report.nodeid)
+            if earlier is None or _WEIGHTS.get(record.outcome, 0) > _WEIGHTS.get(earlier.outcome, 0):
+                self._records[report.nodeid] = record
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if theirs := getattr(node, "workeroutput", {}).get("kernelgate"):
             self._run.environment = self._run.environment or theirs["environment"]
             self._run.not_covered = list(dict.fromkeys([*self._run.not_covered, *theirs["not_covered"]]))
+            self._run.no_case |= theirs.get("no_case", {})
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run = self._run
@@ -76,13 +99,24 @@ class _Summary:
         if not proven and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             run.not_covered.append(_NOTHING_COMPARED)
+        if any(record.skip_cause == "memory held" for record in run.records):
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+            run.not_covered.append(_MEMORY_HELD)
+        if run.records and not self._remote:
+            run.no_case = _no_case(self._config)
         run.exit_status = int(session.exitstatus)
         run.environment["date"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         if path := Settings.of(self._config).save_run:
             in_a_tree = self._config.pluginmanager.has_plugin(trees.PLUGIN)
-            run.save(self._config.invocation_params.dir / path, trees.readable_run_version() if in_a_tree else VERSION)
+            version = trees.readable_run_version() if in_a_tree else VERSION
+            try:
+                run.save(self._config.invocation_params.dir / path, version)
+            except SetupError as error:
+                self._unsaved = text.plain(str(error))
+                if run.records:
+                    session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
         try:
             return (yield)
@@ -90,7 +124,9 @@ class _Summary:
             if self._run.records:
                 terminalreporter.section("kernelgate")
                 for line in terminal.summary(self._run):
-                    terminalreporter.line(line, red=line == _NOTHING_COMPARED)
+                    terminalreporter.line(line, red=line in (_NOTHING_COMPARED, _MEMORY_HELD))
+            if self._unsaved:
+                terminalreporter.line(self._unsaved, red=True)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -99,6 +135,6 @@ def pytest_configure(config: pytest.Config) -> None:
     context = config.stash[CONTEXT]
     if is_worker(config):
         facts = {"environment": _environment(context), "not_covered": _not_covered(context)}
-        vars(config)["workeroutput"]["kernelgate"] = facts
+        vars(config)["workeroutput"]["kernelgate"] = text.encodable(facts | {"no_case": _no_case(config)})
     else:
         config.pluginmanager.register(_Summary(config))

@@ -5,6 +5,7 @@ import contextlib
 import fnmatch
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,15 +54,19 @@ def find_root(starts: Iterable[Path]) -> Path:
 
 def kernel_files(root: Path) -> dict[str, Path]:
     """Each kernel's test module, anywhere under tests/, found without importing it."""
-    files: dict[str, Path] = {}
-    for path in _test_modules(root / "tests"):
-        name = path.stem.removeprefix("test_")
-        if _defines_spec(path, root) and files.setdefault(name, path) != path:
-            raise SetupError(f"{files[name]} and {path} both define the SPEC of '{name}': rename or remove one")
-    return dict(sorted(files.items()))
+    candidates: dict[str, dict[Path, int]] = {}
+    for path in test_modules(root / "tests"):
+        if likelihood := _likelihood_of_a_spec(path, root):
+            candidates.setdefault(path.stem.removeprefix("test_"), {})[path] = likelihood
+    files = {}
+    for name, paths in sorted(candidates.items()):
+        files[name], *rivals = (path for path in paths if paths[path] == max(paths.values()))
+        if rivals:
+            raise SetupError(f"{files[name]} and {rivals[0]} both define the SPEC of '{name}': rename or remove one")
+    return files
 
 
-def _test_modules(tests: Path) -> Iterator[Path]:
+def test_modules(tests: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(tests):
         # Another suite, such as a test's fixture, and a virtual environment are not part of this one.
         inner[:] = sorted(
@@ -73,26 +78,28 @@ def _test_modules(tests: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(fnmatch.filter(names, "test_*.py")))
 
 
-def _defines_spec(path: Path, root: Path) -> bool:
-    """A repository's other tests may have a SPEC of another kind, or hold a spec's source in a string."""
+def _likelihood_of_a_spec(path: Path, root: Path) -> int:
+    """0 for none. A repository's other tests may have a SPEC of another kind, or hold a spec's source in a string."""
     source, name = path.read_bytes() if path.is_file() else b"", path.stem.removeprefix("test_")
     if not re.search(rb"^SPEC\s*[:=]", source, re.MULTILINE):
-        return False
+        return 0
     try:
         statements = [ast.unparse(statement) for statement in ast.parse(source).body]
     except (SyntaxError, ValueError):
         # Importing it will say what is wrong.
         statements = re.findall(r"^SPEC.*", source.decode(errors="replace"), re.MULTILINE | re.DOTALL)
     if not (definitions := [text for text in statements if re.match(r"SPEC\s*[:=]", text)]):
-        return False
-    if path.parent == root / "tests" and re.search(rb"kernelgate|\bSpec\(", source):
-        return True
-    if re.search(rf"\bSpec\(\s*(kernel=)?[\w.]*\b{re.escape(name)}\b", definitions[-1]):
-        return True
+        return 0
+    names_us = b"kernelgate" in source
+    if names_us and re.match(rf"SPEC[^=]*=\s*[\w.]*Spec\(.*\b{re.escape(name)}\b", definitions[-1], re.DOTALL):
+        return 3
+    if names_us and path.parent == root / "tests":
+        return 2
     # One that a helper makes is known by its rows.
     with contextlib.suppress(SetupError):
-        return name.lower() in tolerances.load(root / tolerances.FILE_NAME)
-    return False
+        if name.lower() in tolerances.load(root / tolerances.FILE_NAME):
+            return 2 if "(" in definitions[-1] else 1
+    return 0
 
 
 def kernel_modules(root: Path, kernel: str) -> list[Path]:
@@ -145,6 +152,9 @@ def _import_spec(name: str, path: Path) -> "Spec":
     from kernelgate.suite.implementations import import_from_package
 
     try:
+        if not path.with_name("__init__.py").exists() and sys.path[:1] != [str(path.parent)]:
+            # As pytest does, so that a module of the same name in another folder isn't found first.
+            sys.path.insert(0, str(path.parent))
         spec = import_from_package(path).SPEC
     except Exception as error:
         raise SetupError(f"importing {path} failed{modules.blame(error)}") from None

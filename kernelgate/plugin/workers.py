@@ -1,0 +1,130 @@
+"""Starts xdist's workers, and sees that replacing them comes to an end."""
+
+import argparse
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from kernelgate.plugin import watchdog
+from kernelgate.plugin.context import is_worker
+from kernelgate.plugin.neighbours import WANTED
+from kernelgate.report import text
+
+_DIES_WITH_PARENT = "kernelgate_dies_with_parent"
+
+
+def use_by_default(option: argparse.Namespace) -> None:
+    """Even without -n, since a process can't outlive its own crash."""
+    in_this_process = option.benchmark_only or option.usepdb or option.trace or option.capture == "no"
+    if option.numprocesses is None and not option.tx and not in_this_process:
+        option.numprocesses = 1
+    if (option.numprocesses or option.tx) and not option.usepdb:
+        # pytest-benchmark times nothing in a worker, and would warn of that even if no test asked it to.
+        option.benchmark_disable = not option.benchmark_only
+        if option.dist == "no":
+            # Neighbouring tests share compiled kernels, and this scheduler keeps them together.
+            option.dist = "worksteal"
+    if option.maxworkerrestart is None:
+        # Each crash uses up a test, or counts toward the bound in `_Replacements`.
+        option.maxworkerrestart = str(10**6)
+
+
+class _Replacements:
+    """On the controller: ends the run when a new worker could only die in the same way."""
+
+    def __init__(self) -> None:
+        self._collected: set[object] = set()
+        self._spare_deaths = 0
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[object]) -> None:
+        self._spare_deaths = len(specs) + 1
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        # A worker on a socket is part of a server that others started.
+        node.workerinput[_DIES_WITH_PARENT] = bool(node.gateway.spec.popen or node.gateway.spec.ssh)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, node: object) -> None:
+        self._collected.add(node)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self) -> None:
+        self._spare_deaths += 1
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if not error or error == "keyboard-interrupt":
+            return
+        self._spare_deaths -= 1
+        if node not in self._collected:
+            when = "before it had collected the tests, as from a crash or a hang on import"
+        elif self._spare_deaths < 0:
+            when = "outside any test, as others did before it"
+        else:
+            return
+        last_line = str(error).strip().rpartition("\n")[2]
+        reason = f"worker {node.gateway.id} died {when}, so the run ends here: {last_line}"
+        pytest.exit(text.plain(reason), pytest.ExitCode.INTERRUPTED)
+
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_xdist_make_scheduler(self) -> Generator[None, Any, Any]:
+        from xdist.scheduler import EachScheduling, LoadScopeScheduling
+
+        scheduler = yield
+        if isinstance(scheduler, LoadScopeScheduling):
+            _never_repeat_a_crash(scheduler)
+        elif isinstance(scheduler, EachScheduling):
+            _let_replacements_crash(scheduler)
+        return scheduler
+
+
+def _never_repeat_a_crash(scheduler: Any) -> None:
+    """loadscope, loadfile and loadgroup would hand the test that crashed to the next worker, for ever."""
+    remove_node = scheduler.remove_node
+
+    def remove(node: object) -> str | None:
+        units = scheduler.assigned_work[node]
+        crashed = next((test for unit in units.values() for test, done in unit.items() if not done), None)
+        for scope, unit in list(units.items()):
+            if crashed in unit:
+                unit[crashed] = True
+            if all(unit.values()):
+                del units[scope]
+        remove_node(node)
+        return crashed
+
+    scheduler.remove_node = remove
+
+
+def _let_replacements_crash(scheduler: Any) -> None:
+    """`each` forgets what a replacement collected, and then fails if that one crashes or has nothing left to do."""
+    add_node_collection = scheduler.add_node_collection
+
+    def add(node: Any, collection: list[str], *more: object) -> None:
+        is_replacement = scheduler.collection_is_completed
+        add_node_collection(node, collection, *more)
+        if is_replacement and scheduler.node2pending[node]:
+            scheduler.node2collection[node] = list(collection)
+        elif is_replacement:
+            scheduler.remove_node(node)
+            node.shutdown()
+
+    scheduler.add_node_collection = add
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+    """A wrapper, so that it comes before xdist's, in whatever order the plugins were loaded."""
+    if not config.stash[WANTED]:
+        return (yield)
+    if is_worker(config):
+        config.option.benchmark_disable = True
+        if vars(config)["workerinput"].get(_DIES_WITH_PARENT):
+            watchdog.die_with_parent()
+    elif hasattr(config.option, "numprocesses"):
+        use_by_default(config.option)
+        config.pluginmanager.register(_Replacements())
+    return (yield)
