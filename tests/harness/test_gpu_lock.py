@@ -47,3 +47,42 @@ def test_a_lock_keeps_its_share_from_other_processes_until_it_ends(tmp_path, wan
     with gpu_lock.holding(tmp_path / "lock", wanted, capacity=12):
         assert free() == left
     assert free() == 12
+
+
+@pytest.mark.parametrize(
+    ("total", "free", "free_when_alone", "cause"),
+    [(80, 40, 40, ""), (24, 20, 20, "memory"), (32, 26, 26, "memory"), (80, 9, 9, "memory held"), (80, 9, 70, "")],
+)
+def test_memory_counts_as_held_only_on_a_large_enough_card_once_our_own_tests_have_ended(
+    monkeypatch, total, free, free_when_alone, cause
+):
+    readings = [free]
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (readings[-1] * 2**30, total * 2**30))
+    assert gpu_lock.shortage(None, 30 * 2**30, 5, lambda: readings.append(free_when_alone), patience=0.05) == cause
+
+
+RUNNING_TEST = """
+import fcntl, sys
+file = open(sys.argv[1], "a+")
+fcntl.lockf(file, fcntl.LOCK_SH, 1, 0)
+print(flush=True)
+while True:
+    fcntl.lockf(file, fcntl.LOCK_UN, 1, 1)
+    try:
+        fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 1)
+    except OSError:
+        open(sys.argv[2], "w")
+        break
+"""
+
+
+def test_a_starved_test_shuts_the_door_and_waits_for_those_that_are_running(tmp_path):
+    presence = gpu_lock.Presence(tmp_path / "lock")
+    command = [sys.executable, "-c", RUNNING_TEST, tmp_path / "lock", tmp_path / "ended"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        presence.wait_until_alone(20)
+        ended = (tmp_path / "ended").exists()
+        other.kill()
+    presence.close()
+    assert ended
