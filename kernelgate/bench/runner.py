@@ -1,19 +1,27 @@
-"""Checks implementations on one benchmark case, and then times them side by side. This runs in a sidecar."""
+"""Checks implementations on one benchmark case, and then times them: for `--benchmark-only` and for the gate alike.
 
+This runs in a process of its own, which holds one case at a time.
+"""
+
+import dataclasses
 import functools
+import gc
+import math
+import pickle
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+import torch._functorch.config
 
-from kernelgate.bench import timing
-from kernelgate.draw import Draw, stable_seed
-from kernelgate.errors import Fault, Unsupported
-from kernelgate.numerics import calling, compare
+from kernelgate.bench import plausibility, timing
+from kernelgate.bench.checked import CheckedCall, InvalidTiming
+from kernelgate.bench.workload import Workload
+from kernelgate.errors import Fault, SetupError, Unsupported
 from kernelgate.records import Record, Timing
 from kernelgate.runtime import devices
-from kernelgate.spec import Arguments, Case, Impl, Spec, Work
+from kernelgate.spec import Case, Impl, Spec
 from kernelgate.suite import Location, Suite, implementations
 from kernelgate.suite.implementations import Implementation
 from kernelgate.trial import Trial
@@ -23,7 +31,7 @@ _COPY = ""
 
 
 @dataclass(frozen=True)
-class Contest:
+class BenchmarkCase:
     """What is timed together."""
 
     where: Location
@@ -32,14 +40,74 @@ class Contest:
     dtype: torch.dtype
     backward: bool
     seed: int = 0
+    device: str = "cuda"
+    pickled_case: bytes = field(default=b"", compare=False)
+    """For a case that the spec's file doesn't list. It is read only then, and after the suite has been imported."""
+
+    def case(self) -> Case:
+        for case in _suite(self.where, self.kernel, self.device)[0].specs[self.kernel].benchmarks:
+            if case.id == self.case_id:
+                return case
+        if not self.pickled_case:
+            raise SetupError(f"{self.kernel} has no benchmark '{self.case_id}'")
+        return pickle.loads(self.pickled_case)
+
+    def trial(self, name: str, record: Record | None = None) -> Trial:
+        """Without a name, that of the public function."""
+        suite, device = _suite(self.where, self.kernel, self.device)
+        spec = suite.specs[self.kernel]
+        if name == COMPILED:
+            impl = compiled_rival(spec)
+        else:
+            impl = implementations.load(spec, name) if name else implementations.public(spec)
+        return Trial.of(suite, self.kernel, impl, self.dtype, device, self.case_id, self.seed, record)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
     """A call whose result has been checked."""
 
-    call: timing.Timed
+    call: CheckedCall
     source: str
+
+    @functools.cached_property
+    def watch(self) -> timing.Stopwatch:
+        return timing.Stopwatch(self.call)
+
+    @functools.cached_property
+    def first_seconds(self) -> float:
+        """From a few samples, which also show that unseen values take no longer."""
+        return plausibility.check_unseen_values(self.call, self.watch)
+
+    def sample(self) -> float:
+        """Device time. Like all that follows, it raises InvalidTiming if the call's result is wrong."""
+        watch = self.watch
+        self.call.prepare()
+        seconds = watch.sample()
+        self.call.judge()
+        return seconds
+
+    def host_samples(self, count: int) -> list[float]:
+        """Only the last is judged, since judging drives the call's code out of the CPU's caches."""
+        samples = []
+        for _ in range(count):
+            self.call.discard()
+            samples.append(timing.host_sample(self.call))
+        self.call.judge()
+        return samples
+
+    def peak_bytes(self) -> int:
+        self.call.load()
+        peak = timing.peak_bytes(self.call)
+        self.call.judge()
+        return peak
+
+    def check_reachable(self) -> None:
+        """For an entry that isn't timed beside a copy anyway."""
+        copy, factor = timing.copy_moving(plausibility.work_of(self.call).bytes)
+        watch = timing.Stopwatch(copy)
+        copy_seconds = min(watch.sample() for _ in range(timing.LEAST_ROUNDS)) * factor
+        plausibility.check_reachable(self.call, self.first_seconds, copy_seconds)
 
 
 def compiled_rival(spec: Spec) -> Implementation:
@@ -47,75 +115,65 @@ def compiled_rival(spec: Spec) -> Implementation:
     function = torch.compile(
         spec.low_precision or spec.reference, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs"
     )
-    declared = Impl(COMPILED, lambda: function, approximate="it rounds its intermediates to the input dtype")
+    declared = Impl(
+        COMPILED, lambda: function, repeatable=False, approximate="it rounds its intermediates to the input dtype"
+    )
     return Implementation(declared, function, own=False)
 
 
-class _Arena:
-    def __init__(self, contest: Contest) -> None:
-        self.device, self.suite = devices.activate("cuda"), _suite(contest.where, contest.kernel)
-        self.contest, self.spec = contest, self.suite.specs[contest.kernel]
-        self.case: Case = next(case for case in self.spec.benchmarks if case.id == contest.case_id)
-        self.seed = stable_seed(contest.kernel, contest.case_id, contest.seed)
-        self.args: Arguments = self.spec.make_inputs(Draw(contest.dtype, self.device, self.seed), **self.case.params)
-        self.entries: dict[str, Entry] = {}
-        self.grads: dict[str, torch.Tensor] = {}
-        self.work = Work(0, 0)
-
-    def enter(self, name: str, record: Record) -> None:
-        spec, backward = self.spec, self.contest.backward
-        impl = compiled_rival(spec) if name == COMPILED else implementations.load(spec, name)
-        row = self.suite.rows(spec.name)[record.dtype]
-        trial = Trial(spec, impl, self.contest.dtype, self.device, row, self.seed, record)
-        args = calling.with_leaves(spec, self.args) if backward else self.args
-        outputs = trial.forward(args)
-        call: timing.Timed = functools.partial(trial.forward, args)
-        if backward:
-            self.grads = self.grads or trial.gradients(outputs)
-            call = functools.partial(trial.backward, args, outputs, self.grads, retain=True)
-        # What is checked is the very call that is timed, and not its first run alone.
-        call()
-        found = call()
-        assert isinstance(found, dict)
-        if not found:
-            raise Unsupported("it has no backward pass")
-        results = calling.detached(outputs | found)
-        expected = trial.expect(self.args, results, self.grads, self.case.float64)
-        if impl.declared.approximate:
-            record.note(f"timed after a coarser check, since {impl.declared.approximate}")
-            trial.judge_by(compare.coarse, results, expected)
-        else:
-            trial.judge(results, expected, self.case.ordinary)
-        traffic = [*calling.tensors(self.args).values(), *results.values()]
-        self.work = spec.work(self.args, backward) if spec.work else Work(0, sum(tensor.nbytes for tensor in traffic))
-        self.entries[name] = Entry(call, impl.declared.source() if impl.declared.source else "")
+def tunes_slowly(impl: Implementation) -> bool:
+    """Whether a peer takes many seconds to tune itself for each shape. Its function says so with an attribute."""
+    return not impl.own and (impl.name == COMPILED or bool(getattr(impl.function, "tunes_slowly", False)))
 
 
 @functools.cache
-def _suite(where: Location, kernel: str) -> Suite:
-    # A compiled backward pass may otherwise free its saved tensors, and can then run only once.
+def _suite(where: Location, kernel: str, device: str) -> tuple[Suite, torch.device]:
+    activated = devices.activate(device)
+    # A compiled backward pass may otherwise free its saved tensors, and then refuses `retain_graph`.
     torch._functorch.config.donated_buffer = False
-    return where.load(kernel)
+    return where.load(kernel), activated
 
 
-_arenas: dict[Contest, _Arena] = {}
+_workloads: dict[BenchmarkCase, Workload] = {}
+_entries: dict[tuple[BenchmarkCase, str], Entry] = {}
 
 
-def _arena(contest: Contest) -> _Arena:
-    if contest not in _arenas:
-        _arenas.clear()
+def clear() -> None:
+    _entries.clear()
+    _workloads.clear()
+    # An exception's frames may hold tensors in a cycle. Older objects are too many to search for each case.
+    gc.collect(1)
+    torch.cuda.empty_cache()
+
+
+def check(job: BenchmarkCase, name: str, record: Record | None = None) -> Entry:
+    """Raises Fault if the result is wrong, or InvalidTiming if the first few samples don't time the work."""
+    both_passes = dataclasses.replace(job, backward=False)
+    if both_passes not in _workloads:
+        clear()
+        # Each shape is another graph of the same function, of which only a few are allowed.
         torch.compiler.reset()
-        torch.cuda.empty_cache()
-        _arenas[contest] = _Arena(contest)
-    return _arenas[contest]
+        _workloads[both_passes] = Workload(job.trial(""), job.case())
+    trial = job.trial(name, record)
+    source = trial.impl.declared.source
+    found = Entry(CheckedCall(_workloads[both_passes], trial, job.backward), source() if source else "")
+    _ = found.first_seconds
+    _entries[job, name] = found
+    return found
 
 
-def enter(contest: Contest, name: str, record: Record) -> Record:
-    """Checks an implementation, and keeps it for `race` if it is right. The record comes back with the outcome."""
+def entry(contest: BenchmarkCase, name: str) -> Entry:
+    return _entries[contest, name]
+
+
+def enter(contest: BenchmarkCase, name: str, record: Record) -> Record:
+    """Checks an implementation, and keeps it for `time_together` if it is right. The record gets the outcome."""
     try:
-        _arena(contest).enter(name, record)
+        check(contest, name, record)
     except Unsupported as reason:
         record.outcome, record.message = "unsupported", str(reason)
+    except InvalidTiming as fault:
+        record.outcome, record.message = "failed", f"not timed, since {fault}"
     except Fault as fault:
         record.outcome, record.message = "failed", f"not timed, since its result is wrong:\n{fault}"
     except torch.OutOfMemoryError as error:
@@ -123,29 +181,55 @@ def enter(contest: Contest, name: str, record: Record) -> Record:
     return record
 
 
-def entry(contest: Contest, name: str) -> Entry:
-    return _arena(contest).entries[name]
+@dataclass
+class _UntilInvalid:
+    """Lets the others go on when one entry fails."""
+
+    entry: Entry
+    cause: str = ""
+
+    def sample(self) -> float:
+        try:
+            return math.nan if self.cause else self.entry.sample()
+        except InvalidTiming as fault:
+            self.cause = str(fault)
+            return math.nan
 
 
-def race(contest: Contest, names: Sequence[str], seconds_each: float) -> dict[str, tuple[Timing, list[float]]]:
-    """Each entry's figures and samples."""
-    arena = _arena(contest)
-    copy, factor = timing.copy_moving(arena.work.bytes)
-    watches = {name: timing.Stopwatch(arena.entries[name].call) for name in names}
-    samples = timing.interleaved({**watches, _COPY: timing.Stopwatch(copy)}, seconds_each)
-    results = {}
-    for name, watch in watches.items():
+def time_together(
+    contest: BenchmarkCase, names: Sequence[str], seconds_each: float
+) -> dict[str, tuple[Timing, list[float]] | Fault]:
+    """Each entry's figures and samples, or why its time is not that of the work."""
+    samplers = {name: _UntilInvalid(entry(contest, name)) for name in names}
+    work = plausibility.work_of(entry(contest, names[0]).call)
+    copy, factor = timing.copy_moving(work.bytes)
+    samples = timing.interleaved({**samplers, _COPY: timing.Stopwatch(copy)}, seconds_each)
+    results: dict[str, tuple[Timing, list[float]] | Fault] = {}
+    for name, sampler in samplers.items():
+        timed, seconds = sampler.entry, statistics.median(samples[name])
+        try:
+            if sampler.cause:
+                raise InvalidTiming(sampler.cause)
+            plausibility.check_reachable(timed.call, seconds, min(samples[_COPY]) * factor)
+            peak = timed.peak_bytes()
+        except InvalidTiming as fault:
+            results[name] = Fault(f"not timed, since {fault}")
+            continue
         figures = Timing(
             case=contest.case_id,
             direction="backward" if contest.backward else "forward",
-            seconds=statistics.median(samples[name]),
-            host_seconds=watch.host_seconds,
-            peak_bytes=timing.peak_bytes(arena.entries[name].call),
-            flops=arena.work.flops,
-            bytes=arena.work.bytes,
+            seconds=seconds,
+            host_seconds=timed.watch.host_seconds,
+            peak_bytes=peak,
+            flops=work.flops,
+            bytes=work.bytes,
             copy_seconds=statistics.median(samples[_COPY]) * factor,
             matmul_rate=timing.matmul_rate(),
-            source=arena.entries[name].source,
+            source=timed.source,
         )
         results[name] = figures, samples[name]
     return results
+
+
+# Released under these names.
+Contest, race = BenchmarkCase, time_together

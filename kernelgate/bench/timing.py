@@ -1,10 +1,13 @@
 """Device time of a call: between two CUDA events, with a cold L2, and with the host's launch work hidden."""
 
+import contextlib
 import functools
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,7 +18,8 @@ _FLUSH_BYTES = 2**28
 _CYCLES_PER_SECOND = 2e9
 _MATMUL_SIDE = 8192
 _LARGEST_COPY = 2**32
-LEAST_ROUNDS, MOST_ROUNDS = 5, 200
+_HOST_SAMPLES, _HOST_SECONDS = 7, 0.05
+LEAST_ROUNDS, MOST_ROUNDS = 5, 50
 
 
 @functools.cache
@@ -23,34 +27,103 @@ def _flush_buffer(device: int) -> Tensor:
     return torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
 
 
-class Stopwatch:
-    """Times one call, which it first warms up."""
+class Staged:
+    """A call with work around it that isn't timed. Here there is none."""
 
     def __init__(self, call: Timed) -> None:
         self._call = call
-        call()
-        self.host_seconds = statistics.median(self._host_seconds() for _ in range(3))
-        """How long the call takes to return."""
 
-    def _host_seconds(self) -> float:
+    def prepare(self) -> None:
+        """Comes first, and may wait for the device."""
+
+    def load(self) -> None:
+        """Queues what must happen at the last moment before the call."""
+
+    def __call__(self) -> object:
+        return self._call()
+
+    def snapshot(self) -> None:
+        """Queues what must happen at the first moment after the call."""
+
+
+class Sampler(Protocol):
+    def sample(self) -> float: ...
+
+
+def synchronize() -> None:
+    """Waits for every stream."""
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        self._call()
-        return time.perf_counter() - start
+
+
+def host_sample(call: Staged) -> float:
+    """Seconds that the call takes to return, with the device idle."""
+    call.prepare()
+    call.load()
+    synchronize()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+class Stopwatch:
+    """Times one call. A plain function is warmed up first, and a staged call must be warm."""
+
+    def __init__(self, call: Timed) -> None:
+        if not isinstance(call, Staged):
+            call()
+            call = Staged(call)
+        self._call = call
+        samples: list[float] = []
+        deadline = time.perf_counter() + _HOST_SECONDS
+        while not samples or (len(samples) < _HOST_SAMPLES and time.perf_counter() < deadline):
+            samples.append(host_sample(call))
+            synchronize()
+        self.host_seconds = statistics.median(samples)
+        """How long the call takes to return."""
 
     def sample(self) -> float:
         """Seconds. The device spins until the host has queued the whole call, so no launch gap is counted."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(int(min(2 * self.host_seconds + 2e-4, 0.01) * _CYCLES_PER_SECOND))
+        self._call.prepare()
+        spin(min(2 * self.host_seconds + 4e-4, 0.01))
+        self._call.load()
         _flush_buffer(torch.cuda.current_device()).zero_()
         start.record()
         self._call()
         end.record()
+        self._call.snapshot()
         end.synchronize()
         return start.elapsed_time(end) / 1e3
 
 
-def interleaved(watches: Mapping[str, Stopwatch], seconds_each: float) -> dict[str, list[float]]:
+def spin(seconds: float) -> None:
+    """Holds up the current stream for at least about that long."""
+    torch.cuda._sleep(int(seconds * _CYCLES_PER_SECOND))
+
+
+@contextlib.contextmanager
+def delaying_other_streams(seconds: float) -> Iterator[None]:
+    """Holds up each stream that `torch.cuda.stream` switches to, so that work which isn't joined is sure to be late."""
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    switch, seen = torch.cuda.set_stream, {torch.cuda.current_stream().cuda_stream}
+
+    def switch_and_delay(stream: torch.cuda.Stream) -> None:
+        switch(stream)
+        if (current := torch.cuda.current_stream().cuda_stream) not in seen:
+            seen.add(current)
+            if not torch.cuda.is_current_stream_capturing():
+                spin(seconds)
+
+    # A kernel's first launch may wait for the whole device.
+    spin(0)
+    with mock.patch.object(torch.cuda, "set_stream", switch_and_delay):
+        yield
+
+
+def interleaved(watches: Mapping[str, Sampler], seconds_each: float) -> dict[str, list[float]]:
     """One sample of each in every round, in a shuffled order, so that clocks and heat treat all alike."""
     samples: dict[str, list[float]] = {name: [] for name in watches}
     order, shuffler = list(watches), random.Random(0)

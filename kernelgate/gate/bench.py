@@ -1,84 +1,88 @@
-"""One side of a timing comparison. It runs in that tree's process, and holds one checked problem at a time."""
+"""One side of a timing comparison. It runs in that tree's process, and holds one checked problem at a time.
 
-import copy
+The gate that calls these functions may be of another release, so their names and arguments stay as they are.
+"""
+
+import contextlib
 import functools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
-from kernelgate.bench import timing
+from kernelgate.bench import runner
 from kernelgate.errors import SetupError
-from kernelgate.gate import worker
-from kernelgate.gate.messages import Glance, Pace, Problem
-from kernelgate.numerics import calling
-from kernelgate.spec import Arguments
-from kernelgate.trial import Grads
+from kernelgate.gate.messages import Estimate, Pace, Problem
+from kernelgate.suite import Location, tolerances
 
-
-class _Bench:
-    def __init__(self, device: str, problem: Problem, differentiate: bool) -> None:
-        trial = self._trial = worker.trial_of(device, problem)
-        case = next(case for case in trial.spec.benchmarks if case.id == problem.case)
-        call = trial.attempt(trial.inputs(**case.params), trial.gradients if differentiate else None)
-        trial.assess(call, case.ordinary, case.float64)
-        self._args, self._grads = call.args, call.grads
-        self._spin: int | None = None
-
-    def arm(self, backward: bool) -> Glance:
-        self._backward = backward
-        self._call = self._bind(self._args, self._grads)
-        self._watch = timing.Stopwatch(self._run)
-        # A process's first sample also sets up the stopwatch.
-        seconds = min(self._watch.sample(), self._watch.sample())
-        return Glance(seconds, self._watch.host_seconds, timing.peak_bytes(self._call))
-
-    def block(self, pace: Pace) -> list[float]:
-        self._watch.host_seconds, self._spin = pace.host_seconds, pace.spin
-        if not pace.afresh:
-            return [self._watch.sample() for _ in range(pace.samples)]
-        # Where tensors lie changes a kernel's time, and would favour one process for as long as they stayed there.
-        # A deep copy keeps strides, offsets and shared storage.
-        settled = self._call
-        self._call = self._bind(self._args | copy.deepcopy(calling.tensors(self._args)), copy.deepcopy(self._grads))
-        samples = [self._watch.sample() for _ in range(1 + pace.samples)]
-        self._call = settled
-        torch.cuda.empty_cache()
-        return samples[1:]
-
-    def _bind(self, args: Arguments, grads: Grads) -> timing.Timed:
-        if not self._backward:
-            return functools.partial(self._trial.forward, args)
-        leaves = calling.with_leaves(self._trial.spec, args)
-        return functools.partial(self._trial.backward, leaves, self._trial.forward(leaves), grads, retain=True)
-
-    def _run(self) -> None:
-        self._call()
-        if self._spin is not None:
-            torch.cuda._sleep(self._spin)
-
-
-_current: list[_Bench] = []
+_passes: dict[bool, runner.Entry] = {}
+"""By whether it is backward."""
+_armed: list[runner.Entry] = []
 
 
 def clear() -> None:
-    for bench in _current:
-        # It is part of a cycle, through its stopwatch, and the room is needed at once.
-        vars(bench).clear()
-    _current.clear()
-    torch.cuda.empty_cache()
+    _passes.clear()
+    _armed.clear()
+    runner.clear()
 
 
 def enter(device: str, problem: Problem, differentiate: bool) -> None:
-    """Raises Fault if the result is wrong."""
+    """Raises Fault if the result is wrong, or if the time is not that of the work."""
+    where, dtype = Location(Path.cwd(), Path.cwd() / tolerances.FILE_NAME), getattr(torch, problem.dtype)
     try:
-        _current.append(_Bench(device, problem, differentiate))
+        # Backward goes first, since its reference serves for forward too.
+        for backward in (True, False) if differentiate else (False,):
+            job = runner.BenchmarkCase(where, problem.kernel, problem.case, dtype, backward, device=device)
+            _passes[backward] = runner.check(job, problem.impl)
+            if device == "cuda":
+                _passes[backward].check_reachable()
     except torch.OutOfMemoryError:
         raise SetupError("it doesn't fit in the GPU's memory beside the other side") from None
     torch.cuda.empty_cache()
 
 
-def arm(backward: bool) -> Glance:
-    return _current[-1].arm(backward)
+def arm(backward: bool) -> Estimate:
+    entry = _passes[backward]
+    _armed[:] = [entry]
+    entry.call.epilogue = None
+    return Estimate(entry.first_seconds, entry.watch.host_seconds, entry.peak_bytes(), times_host=True)
 
 
 def block(pace: Pace) -> list[float]:
-    return _current[-1].block(pace)
+    (entry,) = _armed
+    entry.watch.host_seconds = pace.host_seconds
+    entry.call.epilogue = None if pace.spin is None else functools.partial(torch.cuda._sleep, pace.spin)
+    if not pace.afresh:
+        return [entry.sample() for _ in range(pace.samples)]
+    # Where tensors lie changes a kernel's time, and would favour one process for as long as they stayed there.
+    entry.call.workload.move()
+    samples = [entry.sample() for _ in range(1 + pace.samples)]
+    torch.cuda.empty_cache()
+    return samples[1:]
+
+
+def host_block(samples: int, core: int, delay: float = 0.0) -> list[float]:
+    """Seconds that calls take to return on that core. `delay` is the self-test's planted slowdown."""
+    (entry,) = _armed
+    entry.call.epilogue = functools.partial(_busy_wait, delay) if delay else None
+    # Backward would otherwise run in another thread, on any core, and its time would be mostly that of waking it.
+    with _pinned(core), torch.autograd.set_multithreading_enabled(False):
+        return entry.host_samples(samples)
+
+
+@contextlib.contextmanager
+def _pinned(core: int) -> Iterator[None]:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {core} & allowed or allowed)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+def _busy_wait(seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass

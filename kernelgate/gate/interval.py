@@ -53,9 +53,13 @@ class Comparison:
         return "within" if high <= self.threshold else "unsure"
 
     def __str__(self) -> str:
-        before, after = (statistics.median(side) * 1e3 for side in (self.base, self.head))
+        return self.described("ms")
+
+    def described(self, unit: Literal["ms", "µs"]) -> str:
+        before, after = (statistics.median(side) * (1e3 if unit == "ms" else 1e6) for side in (self.base, self.head))
         low, high = self.interval
-        return f"{before:.4g} → {after:.4g} ms, {self.change:+.1%} ({low:+.1%} to {high:+.1%}, {len(self.base)} rounds)"
+        change = f"{self.change:+.1%} ({low:+.1%} to {high:+.1%}, {len(self.base)} rounds)"
+        return f"{before:.4g} → {after:.4g} {unit}, {change}"
 
 
 def _rank(count: int) -> int:
@@ -85,12 +89,17 @@ def compare(
     seconds: float,
     shuffler: random.Random,
     clock: Callable[[], float] = time.monotonic,
+    least_seconds: float = 0.0,
 ) -> Comparison:
-    """Measures more while unsure, but begins no further look once `seconds` have passed."""
+    """Measures more while unsure, but begins no further look once `seconds` have passed.
+
+    The threshold is raised, if need be, to allow a growth of `least_seconds`.
+    """
     deadline, so_far = clock() + seconds, Comparison([], [], threshold)
     for rounds in LOOKS:
         more = measure(base, head, rounds - len(so_far.base), shuffler)
-        so_far = Comparison([*so_far.base, *more[0]], [*so_far.head, *more[1]], threshold)
+        before, after = [*so_far.base, *more[0]], [*so_far.head, *more[1]]
+        so_far = Comparison(before, after, max(threshold, least_seconds / statistics.median(before)))
         if so_far.outcome != "unsure" or clock() > deadline:
             break
     return so_far

@@ -52,12 +52,19 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Glance:
+class Estimate:
     """A first look at a call."""
 
     seconds: float
     host_seconds: float
     peak_bytes: int
+    times_host: bool = False
+    """Whether that side has `bench:host_block`. The first release sends no such field."""
+
+
+# Pickle sends a class by name, and every release knows this one.
+Glance = Estimate
+Estimate.__qualname__ = "Glance"
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,21 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import interval, speed
+from kernelgate.gate import host_time, interval, speed
 from kernelgate.gate.messages import Pace, Problem
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.isolation import trees
 from kernelgate.records import write_atomically
 
-FORMAT, VERSION = "kernelgate-gate-self-test", 1
+FORMAT, VERSION = "kernelgate-gate-self-test", 2
 REPEATS, MISSES_ALLOWED = 20, 1
-PLANTED = 0.05
+IDENTICAL_REPEATS = 100
+PLANTED, PLANTED_HOST_SECONDS = 0.05, 20e-6
 _FIRST_GUESS_HERTZ = 1.7e9
 # Both sides spin, since launching even an empty kernel takes more than 5% of a call of 20 µs.
 _LEAST_SPIN = 200
@@ -46,12 +47,22 @@ def run(root: Path, kernels: Sequence[str], settings: Settings) -> bool:
                     _save(results, settings.output / "self-test.json")
         except (Fault, Unsupported) as error:
             raise SetupError(f"the self-test needs kernels that work: {error}") from None
-    return all(trusted(found["identical"], found["planted"]) for found in results.values())
+    return all(
+        trusted(found["identical"], found["planted"])
+        and trusted_on_host(found["host identical"], found["host planted"])
+        for found in results.values()
+    )
 
 
 def trusted(identical: Sequence[interval.Comparison], planted: Sequence[interval.Comparison]) -> bool:
     misses = sum(comparison.outcome != "slower" for comparison in planted)
     return misses <= MISSES_ALLOWED and all(comparison.outcome == "within" for comparison in identical)
+
+
+def trusted_on_host(identical: Sequence[interval.Comparison], planted: Sequence[interval.Comparison]) -> bool:
+    """An alarm is whatever would block a change."""
+    misses = sum(comparison.outcome != "slower" for comparison in planted)
+    return misses <= MISSES_ALLOWED and all(comparison.change <= comparison.threshold for comparison in identical)
 
 
 def _headline(sides: Sequence[Side], device: str, kernel: str) -> Problem:
@@ -69,21 +80,37 @@ def _try(
     on_all(sides, "bench:clear")
     for side in sides:
         side.call("bench:enter", device, problem, False)
-    glances = [side.call("bench:arm", False) for side in sides]
-    pace, shuffler = speed.pace_for(glances), random.Random()
+    estimates = [side.call("bench:arm", False) for side in sides]
+    pace, shuffler = speed.pace_for(estimates), random.Random()
     print(f"{problem.kernel} {problem.case} {problem.dtype}: {pace.samples} samples a block", flush=True)
     quick = dataclasses.replace(pace, spin=_LEAST_SPIN)
-    slow = _calibrated(sides[0], quick, glances[0].seconds, shuffler)
+    slow = _calibrated(sides[0], quick, estimates[0].seconds, shuffler)
     print(f"  realised slowdown, within one process: {_within(sides[1], quick, slow, 60, shuffler)}")
+
+    def on_device(base_pace: Pace, head_pace: Pace) -> Callable[[Side, Side], interval.Comparison]:
+        return lambda base, head: interval.compare(
+            speed.block_of(base, base_pace),
+            speed.block_of(head, head_pace),
+            settings.threshold,
+            settings.patience,
+            shuffler,
+        )
+
+    def on_host(delay: float) -> Callable[[Side, Side], interval.Comparison]:
+        return lambda base, head: host_time.compare(base.call, head.call, estimates, settings, shuffler, delay)
+
+    experiments = {
+        "identical": (on_device(pace, pace), IDENTICAL_REPEATS),
+        "planted": (on_device(quick, slow), REPEATS),
+        "host identical": (on_host(0.0), IDENTICAL_REPEATS),
+        "host planted": (on_host(PLANTED_HOST_SECONDS), REPEATS),
+    }
     found = {}
-    for name, (base_pace, head_pace) in {"identical": (pace, pace), "planted": (quick, slow)}.items():
-        started, comparisons = time.monotonic(), []
-        for repeat in range(REPEATS):
-            # The processes swap roles, so that a bias between them counts both ways.
-            base, head = speed.block_of(sides[repeat % 2], base_pace), speed.block_of(sides[1 - repeat % 2], head_pace)
-            comparisons.append(interval.compare(base, head, settings.threshold, settings.patience, shuffler))
-        found[name] = comparisons
-        print(f"  {name}: {_summary(comparisons)}; {time.monotonic() - started:.1f} s", flush=True)
+    for name, (compare, repeats) in experiments.items():
+        started = time.monotonic()
+        # The processes swap roles, so that a bias between them counts both ways.
+        found[name] = [compare(sides[repeat % 2], sides[1 - repeat % 2]) for repeat in range(repeats)]
+        print(f"  {name}: {_summary(found[name])}; {time.monotonic() - started:.1f} s", flush=True)
     return found
 
 
@@ -107,9 +134,11 @@ def _summary(comparisons: Sequence[interval.Comparison]) -> str:
     changes = [comparison.change for comparison in comparisons]
     rounds = [len(comparison.base) for comparison in comparisons]
     lower, _, upper = statistics.quantiles(change for comparison in comparisons for change in comparison.changes)
+    call = statistics.median(seconds for comparison in comparisons for seconds in comparison.base)
     bias = (statistics.median(changes[::2]) - statistics.median(changes[1::2])) / 2
     return (
         f"{outcomes['slower']} slower, {outcomes['within']} within, {outcomes['unsure']} unsure; "
+        f"a call {call * 1e6:,.1f} µs; threshold {statistics.median(found.threshold for found in comparisons):.1%}; "
         f"change {statistics.median(changes):+.2%} ({min(changes):+.2%} to {max(changes):+.2%}); "
         f"bias between the processes {bias:+.2%}; a round's quartiles {lower:+.2%} and {upper:+.2%}; "
         f"{min(rounds)} to {max(rounds)} rounds"

@@ -15,5 +15,5 @@ class Settings:
     skipped_benchmarks: Sequence[str] = ()
     workers: int | None = None
     output: Path | None = None
-    host_threshold: float = 0.1
+    host_threshold: float = 0.05
     """The fraction by which the time that a call takes to return may grow."""

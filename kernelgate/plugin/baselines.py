@@ -4,6 +4,7 @@ from typing import Any
 
 import pytest
 
+from kernelgate.plugin.benchmarks import awaits_tuning
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.runtime import devices
 
@@ -45,7 +46,9 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     # What the user left out on purpose is named, but fails nothing.
     narrowed = config.option.kernel or config.option.impl or config.option.keyword or config.option.file_or_dir
     selected = {item.nodeid for item in session.items}
-    if config.option.benchmark_compare_fail and any(name in selected or not narrowed for name in lost):
+    untuned = {item.nodeid for item in session.items if awaits_tuning(item)}
+    missed = [name for name in lost if name not in untuned and (name in selected or not narrowed)]
+    if config.option.benchmark_compare_fail and missed:
         session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
 

@@ -1,14 +1,17 @@
 """`--benchmark-only`: a test for each case, pass and implementation, which hands device times to pytest-benchmark."""
 
 import dataclasses
+import pickle
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pytest
+import torch
 
-from kernelgate.bench import runner
-from kernelgate.bench.runner import Contest
+from kernelgate.bench import precompile, runner
+from kernelgate.bench.runner import BenchmarkCase
 from kernelgate.checks import Subject, Variant
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.isolation.sidecar import Died
@@ -39,11 +42,48 @@ class _Result:
     samples: list[float] = dataclasses.field(default_factory=list)
 
 
+class _Progress:
+    """A line now and then, since pytest's own shows nothing while a case is compiled or timed."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._terminal = config.pluginmanager.get_plugin("terminalreporter")
+        self._started = self._last = time.monotonic()
+
+    def say(self, text: str, always: bool = False) -> None:
+        now = time.monotonic()
+        if self._terminal and (always or now - self._last >= _PROGRESS_SECONDS):
+            self._last = now
+            self._terminal.write(f"\n[{now - self._started:4.0f} s] {text} ", flush=True)
+
+
+_PROGRESS_SECONDS = 10
+# Inputs, their float32 draws, results and gradients.
+_MEMORY_PER_TRAFFIC = 4
 _CLOCK = _Clock()
-_RESULTS = pytest.StashKey[dict[tuple[Contest, str], _Result]]()
+_PROGRESS = pytest.StashKey[_Progress]()
+_RESULTS = pytest.StashKey[dict[tuple[BenchmarkCase, str], _Result]]()
 
 
-def _field(config: pytest.Config, spec: Spec, case: Case, backward: bool) -> list[Implementation]:
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("kernelgate").addoption
+    add(
+        "--tune-peers",
+        action="store_true",
+        help="with --benchmark-only, also time the peers that tune slowly for each shape, such as `compiled`",
+    )
+    add(
+        "--no-precompile",
+        action="store_true",
+        help="with --benchmark-only, don't compile on all cores first: quicker when the caches are warm",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.tune_peers and not config.option.benchmark_only:
+        raise pytest.UsageError("--tune-peers needs --benchmark-only: no other run times anything")
+
+
+def _implementations(config: pytest.Config, spec: Spec, case: Case, backward: bool) -> list[Implementation]:
     """Who is timed on a case. Our back ends share one backward pass, which is timed once."""
     ours = implementations.public(spec)
     others = [impl for impl in config.stash[CONTEXT].implementations[spec.name] if not impl.public]
@@ -63,8 +103,8 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
         for case in spec.benchmarks
         for dtype in case.dtypes or dtypes[:1]
         if dtype in dtypes
-        for direction in ["forward", "backward"][: 1 + spec.differentiable]
-        for impl in _field(config, spec, case, direction == "backward")
+        for direction in (["forward", "backward"] if spec.differentiable else ["forward"])
+        for impl in _implementations(config, spec, case, direction == "backward")
     ]
 
     @pytest.mark.benchmark(timer=_CLOCK.device_time)
@@ -74,23 +114,78 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     return add_test(collector, "benchmark", test, plans)
 
 
-def _contest(item: pytest.Item) -> Contest:
+def _job(item: pytest.Item) -> BenchmarkCase:
     plan, where = item.stash[PLAN], item.config.stash[CONTEXT].suite.location
     assert plan.variant is not None
-    backward = plan.variant.label == "backward"
-    return Contest(where, plan.subject.spec.name, plan.variant.case.id, plan.subject.dtype, backward, plan.seed)
+    subject, case, backward = plan.subject, plan.variant.case, plan.variant.label == "backward"
+    try:
+        pickled = pickle.dumps(case)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        # Only a case from the spec's file can hold such a parameter, and the sidecar finds it there.
+        pickled = b""
+    return BenchmarkCase(where, subject.spec.name, case.id, subject.dtype, backward, plan.seed, pickled_case=pickled)
+
+
+def _is_benchmark(item: pytest.Item) -> bool:
+    return getattr(item, "originalname", "") == "test_benchmark" and PLAN in item.stash
+
+
+def awaits_tuning(item: pytest.Item) -> bool:
+    """Whether this benchmark is left out for lack of --tune-peers. A peer that --impl names is always timed."""
+    asked = item.config.option.tune_peers or item.config.option.impl
+    return _is_benchmark(item) and not asked and runner.tunes_slowly(item.stash[PLAN].subject.impl)
+
+
+def _to_time(session: pytest.Session) -> list[pytest.Item]:
+    return [item for item in session.items if _is_benchmark(item) and not awaits_tuning(item)]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtestloop(session: pytest.Session) -> None:
+    config = session.config
+    if not config.option.benchmark_only or config.option.collectonly:
+        return
+    config.stash[_PROGRESS] = _Progress(config)
+    if config.stash[CONTEXT].on_gpu and not session.testsfailed and not config.option.no_precompile:
+        _precompile(session)
+
+
+def _precompile(session: pytest.Session) -> None:
+    """Peers that tune slowly are left to the process that times, since they need the GPU to themselves."""
+    config, jobs = session.config, []
+    # Peers go first: the longest compilations are theirs.
+    for item in sorted(_to_time(session), key=lambda item: item.stash[PLAN].subject.impl.own):
+        subject, variant = item.stash[PLAN].subject, item.stash[PLAN].variant
+        if variant and not runner.tunes_slowly(subject.impl):
+            nbytes = _MEMORY_PER_TRAFFIC * subject.traffic(variant.case)
+            jobs.append(precompile.Job(_job(item), subject.impl.request, nbytes))
+    free, progress = torch.cuda.mem_get_info(config.stash[CONTEXT].device)[0], config.stash[_PROGRESS]
+    processes = precompile.process_count(len(jobs), free)
+    if processes < 2:
+        return
+
+    def count(finished: int) -> None:
+        progress.say(f"compiled {finished} of {len(jobs)} benchmarks")
+
+    progress.say(f"compiling {len(jobs)} benchmarks in {processes} processes", always=True)
+    precompile.run(jobs, processes, free, config.option.hang_timeout, count)
+    progress.say("all are compiled, and the timing starts", always=True)
 
 
 def _report(item: pytest.Item, benchmark: Any) -> None:
-    contest, impl, record = _contest(item), item.stash[PLAN].subject.impl, item.stash[RECORD]
+    job, impl, record = _job(item), item.stash[PLAN].subject.impl, item.stash[RECORD]
+    if awaits_tuning(item):
+        pytest.skip(f"{impl.name} tunes slowly for each shape, and is timed only with --tune-peers")
     results = item.config.stash.setdefault(_RESULTS, {})
-    if (contest, impl.request) not in results:
-        rivals = [other for other in item.session.items if getattr(other, "originalname", "") == "test_benchmark"]
-        names = [other.stash[PLAN].subject.impl.request for other in rivals if _contest(other) == contest]
+    if (job, impl.request) not in results:
+        items = _to_time(item.session)
+        if progress := item.config.stash.get(_PROGRESS, None):
+            progress.say(f"timed {len(results)} of {len(items)} benchmarks; next is {job.kernel} {record.variant}")
+        names = [other.stash[PLAN].subject.impl.request for other in items if _job(other) == job]
         seconds = float(item.config.option.benchmark_max_time)
-        for name, result in _hold(item.config.stash[CONTEXT], contest, names, seconds).items():
-            results[contest, name] = result
-    found, samples = results[contest, impl.request].record, results[contest, impl.request].samples
+        for name, result in _check_and_time(item.config.stash[CONTEXT], job, names, seconds).items():
+            results[job, name] = result
+    found, samples = results[job, impl.request].record, results[job, impl.request].samples
     record.measures, record.notes, record.heat_maps = found.measures, found.notes, found.heat_maps
     if found.outcome == "unsupported":
         raise Unsupported(found.message)
@@ -100,17 +195,17 @@ def _report(item: pytest.Item, benchmark: Any) -> None:
     if found.timing is None:
         pytest.skip(f"{impl.name}: {' '.join(found.message.splitlines()[:2])}")
     record.timing = found.timing
-    benchmark.group = f"{contest.kernel} {record.dtype} {record.variant}"
+    benchmark.group = f"{job.kernel} {record.dtype} {record.variant}"
     benchmark.extra_info.update(kernel=record.kernel, impl=record.impl, dtype=record.dtype, notes=record.notes)
     benchmark.extra_info.update(dataclasses.asdict(found.timing))
     benchmark.pedantic(_CLOCK.advance, args=(iter(samples),), rounds=len(samples))
 
 
-def _hold(context: Context, contest: Contest, names: list[str], seconds_each: float) -> dict[str, _Result]:
+def _check_and_time(context: Context, job: BenchmarkCase, names: list[str], seconds_each: float) -> dict[str, _Result]:
     """Checks each in the sidecar, then times those that are right. If one wrecks the sidecar, the rest start again."""
 
     def blank(name: str) -> Record:
-        return Record("", contest.kernel, "benchmark", name, dtype_name(contest.dtype))
+        return Record("", job.kernel, "benchmark", name, dtype_name(job.dtype))
 
     def failed(name: str, fault: Fault) -> _Result:
         return _Result(dataclasses.replace(blank(name), outcome="failed", message=_gist(fault)))
@@ -118,15 +213,18 @@ def _hold(context: Context, contest: Contest, names: list[str], seconds_each: fl
     results = {}
     for name in names:
         try:
-            results[name] = _Result(context.sidecar.call(runner.enter, contest, name, blank(name)))
+            results[name] = _Result(context.sidecar.call(runner.enter, job, name, blank(name)))
         except Fault as fault:
             context.sidecar.close()
-            rest = _hold(context, contest, [other for other in names if other != name], seconds_each)
+            rest = _check_and_time(context, job, [other for other in names if other != name], seconds_each)
             return {**rest, name: failed(name, fault)}
     if fit := [name for name in names if results[name].record.outcome == "passed"]:
         try:
-            for name, (figures, samples) in context.sidecar.call(runner.race, contest, fit, seconds_each).items():
-                results[name].record.timing, results[name].samples = figures, samples
+            for name, timed in context.sidecar.call(runner.time_together, job, fit, seconds_each).items():
+                if isinstance(timed, Fault):
+                    results[name].record.outcome, results[name].record.message = "failed", str(timed)
+                else:
+                    results[name].record.timing, results[name].samples = timed
         except Fault as fault:
             context.sidecar.close()
             results |= {name: failed(name, fault) for name in fit}

@@ -48,13 +48,19 @@ def absent():
 def broken(x):
     raise RuntimeError("out of order")
 
+def slow(x):
+    return (x + x).detach()
+
+slow.tunes_slowly = True
+
 SPEC = Spec(
     kernel=double, inputs=[Input("x", ("i",), grad="dx")], outputs=[Output("y", ("i",), differentiable=True)],
     make_inputs=lambda draw: {"x": draw.normal(64)}, cases=[Case("small", probe=True)], reference=double,
-    benchmarks=[Case("large", rivals=("forward", "wrong", "broken", "absent"))],
+    benchmarks=[Case("large", rivals=("forward", "wrong", "broken", "absent", "slow"))],
     peers=[
         Impl("forward", lambda: lambda x: (x + x).detach(), source=lambda: "v1"),
         Impl("broken", lambda: broken), Impl("wrong", lambda: lambda x: x * 2.1), Impl("absent", absent),
+        Impl("slow", lambda: slow),
     ],
 )
 """
@@ -87,6 +93,12 @@ def test_only_right_results_are_timed_and_the_rest_are_listed(baseline):
     assert timed == {("triton", "large-forward"), ("triton", "large-backward"), ("forward", "large-forward")}
     for text in ("0.4000", "25% of copy", "its result is wrong", "out of order", "absent is absent", "no backward"):
         assert text in process.stdout.partition("= kernelgate =")[2]
+
+
+def test_a_peer_that_tunes_slowly_is_named_and_timed_only_on_request(folder, baseline):
+    assert "slow tunes slowly for each shape, and is timed only with --tune-peers" in baseline[0].stdout
+    _, run = saved_run(folder, *OPTIONS, "--tune-peers", "-k", "slow", cwd=folder)
+    assert [record.variant for record in run.records if record.timing] == ["large-forward"]
 
 
 def test_pytest_benchmark_saves_device_times_with_the_gpu_and_versions(folder, baseline):

@@ -1,29 +1,32 @@
-"""The timing comparison in two real processes, whose stopwatches are fakes."""
+"""The timing comparison in two real processes, on the stand-in GPU."""
 
 import contextlib
 import dataclasses
 import json
+import pickle
+import random
 
 import pytest
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import interval, selftest, speed
-from kernelgate.gate.messages import Pace, Problem
+from kernelgate.gate import host_time, interval, selftest, speed
+from kernelgate.gate.messages import Estimate, Pace, Problem
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.isolation import trees
 
-from ._gated import FAKE_GPU, Repository
+from ._gated import Repository
+from ._timed import STAND_IN
 
-KERNELS = ("same", "slower", "hungry", "wrong")
+KERNELS = ("same", "slower", "hungry", "wrong", "lingering", "cached", "tiring", "impossible")
 
 
 def timed_suite(folder, *kernels):
     repository = Repository.create(folder, *kernels)
-    repository.write("kernels/_fake.py", FAKE_GPU)
+    repository.write("kernels/_fake.py", STAND_IN)
     for name in kernels:
-        repository.edit(f"kernels/{name}.py", "import torch", "import torch\nfrom ._fake import spend")
-        repository.edit(f"kernels/{name}.py", "    return", "    spend(2e-5, x)\n    return")
+        repository.edit(f"kernels/{name}.py", "import torch", "import torch\nfrom ._fake import linger, spend")
+        repository.edit(f"kernels/{name}.py", "    return", "    spend(2e-5, x)\n    linger(1.5e-4)\n    return")
     return repository
 
 
@@ -31,16 +34,30 @@ def timed_suite(folder, *kernels):
 def race(tmp_path_factory):
     folder = tmp_path_factory.mktemp("race")
     repository = timed_suite(folder / "user", *KERNELS)
+    repository.edit(
+        "tests/test_impossible.py",
+        "    bench",
+        "    work=lambda args, backward: Work(0, 0 if backward else 8e7),\n    bench",
+    )
+    repository.edit("tests/test_impossible.py", "Output, Spec", "Output, Spec, Work")
     base = trees.copy_working_tree(repository.root, folder / "base")
-    repository.edit("kernels/slower.py", "2e-5", "2.1e-5")
+    repository.edit("kernels/slower.py", "2e-5", "2.11e-5")
     repository.edit("kernels/hungry.py", "x * 2", "torch.cat([x * 2, x.new_zeros(2**21)])[: len(x)]")
     repository.edit("kernels/wrong.py", "x * 2", "x * 2.1")
+    repository.edit("kernels/lingering.py", "1.5e-4", "1.7e-4")
+    for name in ("cached", "tiring"):
+        repository.edit(f"kernels/{name}.py", "def ", "kept = []\n\ndef ")
+    repository.edit(
+        "kernels/cached.py", "return x * 2", "kept.append(x.detach() * 2)\n    return kept[0] + (x - x.detach()) * 2"
+    )
+    repository.edit("kernels/tiring.py", "return x * 2", "kept.append(0)\n    return x * (2 if len(kept) < 80 else 0)")
+    repository.edit("kernels/impossible.py", "2e-5", "2e-6")
     head = trees.copy_working_tree(repository.root, folder / "head")
     with contextlib.closing(Side(base)) as one, contextlib.closing(Side(head)) as other:
 
         def make(kernel, **settings):
             inventories = on_all([one, other], "worker:describe", "cpu", kernel)
-            return speed.Race(kernel, (one, other), tuple(inventories), "cpu", Settings(**settings))
+            return speed.Benchmarks(kernel, (one, other), tuple(inventories), "cuda", Settings(**settings))
 
         yield make
 
@@ -50,7 +67,11 @@ def statuses(race):
 
 
 def test_identical_code_passes_in_both_directions(race):
-    expected = {(topic, direction): "passed" for topic in ("speed", "memory") for direction in ("forward", "backward")}
+    expected = {
+        (topic, direction): "passed"
+        for topic in ("speed", "host time", "memory")
+        for direction in ("forward", "backward")
+    }
     assert statuses(race("same")) == expected
 
 
@@ -61,6 +82,57 @@ def test_a_slowdown_of_five_percent_fails_in_the_pass_that_has_it(race):
 
 def test_a_higher_threshold_lets_that_slowdown_through(race):
     assert statuses(race("slower", threshold=0.08))["speed", "forward"] == "passed"
+
+
+def test_twenty_microseconds_on_the_host_fail_if_new_processes_agree(race, monkeypatch):
+    closed = []
+    monkeypatch.setattr(Side, "close", lambda side: closed.append(side))
+    found = statuses(race("lingering"))
+    assert [found["host time", "forward"], found["host time", "backward"]] == ["failed", "passed"]
+    assert (found["speed", "forward"], len(closed)) == ("passed", 2)
+    assert statuses(race("lingering", host_threshold=0.2))["host time", "forward"] == "passed"
+
+
+def test_host_time_is_not_measured_against_the_first_release(race, monkeypatch):
+    call = Side.call
+
+    def as_released(side, function, *args):
+        assert function != "bench:host_block"
+        result = call(side, function, *args)
+        if function == "bench:arm":
+            assert b"Glance" in pickle.dumps(result)
+            del vars(result)["times_host"]
+        return result
+
+    monkeypatch.setattr(Side, "call", as_released)
+    found = statuses(race("lingering"))
+    assert (found["speed", "forward"], found["host time", "forward"]) == ("passed", "not measured")
+
+
+@pytest.mark.parametrize(("head", "status"), [([0.9, 1.0, 1.2], "not measured"), ([0.9, 1.1, 1.2], "not judged")])
+def test_an_unsure_host_time_blocks_only_if_it_looks_slower(head, status):
+    assert host_time.finding("kernel", "case", interval.Comparison([1.0] * 12, head * 4, 0.05)).status == status
+
+
+@pytest.mark.parametrize(
+    ("device", "growth", "outcome"), [(2e-5, 6e-6, "within"), (2e-5, 1e-5, "slower"), (0.1, 5e-4, "within")]
+)
+def test_host_time_may_always_grow_a_little(device, growth, outcome):
+    base, head = (lambda name, samples, *_, time=time: [time] * samples for time in (2e-5, 2e-5 + growth))
+    comparison = host_time.compare(base, head, [Estimate(device, 2e-5, 0)] * 2, Settings(), random.Random(0))
+    assert comparison.outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [("cached", "that of an earlier call"), ("tiring", "wrong in a later call"), ("impossible", "can't reach")],
+)
+def test_a_fooled_timing_fails_with_its_cause_and_in_base_is_not_measured(race, kernel, cause):
+    fooled = race(kernel)
+    last = list(fooled.benchmarks())[-1]
+    assert (last.status, last.topic, cause in last.summary) == ("failed", "speed", True), last
+    last = list(dataclasses.replace(fooled, sides=fooled.sides[::-1]).benchmarks())[-1]
+    assert last.status == "not measured"
 
 
 def test_clearly_higher_peak_memory_fails(race):
@@ -78,7 +150,7 @@ def test_the_first_sample_on_new_tensors_is_thrown_away(race):
     side = race("same").sides[0]
     side.call("bench:enter", "cpu", Problem("same", "headline", "bfloat16"), False)
     side.call("bench:arm", False)
-    assert side.call("bench:block", Pace(3, 1e-4, afresh=True)) == pytest.approx([2e-5] * 3, rel=0.1)
+    assert side.call("bench:block", Pace(3, 1e-4, afresh=True)) == pytest.approx([2.2e-5] * 3, rel=0.1)
 
 
 def test_a_benchmark_that_is_left_out_or_redefined_is_not_shown_as_passed(race):
@@ -109,12 +181,16 @@ def test_a_benchmark_that_one_side_cannot_run_never_passes(base, head, status):
     assert speed.refusal("kernel", "case", base, head).status == status
 
 
-def test_the_self_test_plants_five_percent_and_tells_it_from_none(tmp_path, capsys):
+def test_the_self_test_plants_five_percent_and_tells_it_from_none(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(selftest, "IDENTICAL_REPEATS", 4)
+    monkeypatch.setattr(selftest, "REPEATS", 4)
     repository = timed_suite(tmp_path / "user", "same")
     assert selftest.run(repository.root, ["same"], Settings(device="cpu", output=tmp_path))
-    assert "identical: 0 slower, 20 within" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    for line in ("  identical: 0 slower, 4 within", "host identical: 0 slower, 4 within", "host planted: 4 slower"):
+        assert line in printed
     planted = json.loads((tmp_path / "self-test.json").read_text())["kernels"]["same"]["planted"]
-    assert [interval.Comparison(**found).change for found in planted] == pytest.approx([0.05] * 20, abs=0.012)
+    assert [interval.Comparison(**found).change for found in planted] == pytest.approx([0.05] * 4, abs=0.012)
 
 
 def test_the_self_test_allows_one_miss_and_no_false_alarm():
@@ -122,3 +198,6 @@ def test_the_self_test_allows_one_miss_and_no_false_alarm():
     assert selftest.trusted([within] * 20, [slower] * 19 + [within])
     assert not selftest.trusted([within] * 20, [slower] * 18 + [within] * 2)
     assert not selftest.trusted([within] * 19 + [slower], [slower] * 20)
+    assert selftest.trusted_on_host([within] * 20, [slower] * 19 + [within])
+    assert not selftest.trusted_on_host([within] * 20, [slower] * 18 + [within] * 2)
+    assert not selftest.trusted_on_host([within] * 19 + [slower], [slower] * 20)

@@ -22,6 +22,7 @@ def load_flash_attn_res() -> Function:
         require(max(len(values), len(queries)) * values[0].numel() < 2**31, "uses 32-bit offsets")
         return phase_1_batched_attention_triton_op(values, queries, eps)
 
+    vars(flash_attn_res)["tunes_slowly"] = True
     return flash_attn_res
 
 
