@@ -60,6 +60,15 @@ class CheckedCall(timing.Staged):
             self.snapshot()
         self.judge()
 
+    def _reset(self) -> None:
+        self._values: Values | None = None
+        self._leaves: dict[str, Any] = {}
+        self._outputs: Results = {}
+        self._saved: Results = {}
+        self._results: Results | None = None
+        self._snapshot: Results = {}
+        self._loaded = False
+
     def prepare(self, values: Values | None = None) -> None:
         """Leaves zeros in what the timed pass reads. Backward follows a forward call of its own."""
         if self._values is not None and self._results is None:
@@ -73,6 +82,8 @@ class CheckedCall(timing.Staged):
             self._leaves = calling.with_leaves(self.trial.spec, workload.args)
             self._outputs = self.trial.forward(self._leaves)
             workload.draw_gradients(values, self._outputs)
+            # Backward may use up an input, and with it an output that lies there.
+            self._saved = {name: x.detach().clone() for name, x in self._outputs.items() if workload.holds(x)}
         (workload.grads if self.backward else workload.inputs).blank()
         timing.synchronize()
         self._values = values
@@ -120,19 +131,13 @@ class CheckedCall(timing.Staged):
                 snapshots.poison(tensor)
         self._reset()
 
-    def _reset(self) -> None:
-        self._values: Values | None = None
-        self._leaves: dict[str, Any] = {}
-        self._outputs: Results = {}
-        self._results: Results | None = None
-        self._snapshot: Results = {}
-        self._loaded = False
-
     def _all_results(self) -> Results:
-        return calling.detached(self._outputs | (self._results or {}))
+        return calling.detached(self._outputs | self._saved | (self._results or {}))
 
     def _take(self) -> Results:
-        return {name: snapshots.take(tensor) for name, tensor in (self._results or {}).items()}
+        """The timed pass's results go first."""
+        results = self._results or {}
+        return {name: snapshots.take(tensor) for name, tensor in (results | self._all_results()).items()}
 
     def _call_alone(self, values: Values) -> float:
         """With the device idle before and after, so that streams don't matter. Returns the seconds."""
@@ -176,7 +181,7 @@ class CheckedCall(timing.Staged):
     def _with_limits(self, name: str, found: torch.Tensor, expected: Expected) -> snapshots.Checked:
         if not found.is_floating_point() or not found.numel():
             return snapshots.Checked(found)
-        rtol = self.trial.row.for_output(name)["rtol"]
+        rtol = self.trial.row.for_output(name.partition("[")[0])["rtol"]
         typical = snapshots.take(expected.magnitude).double().nan_to_num(0, 0, 0).square().mean().sqrt()
         # Neighbouring values of a narrow dtype may be further apart than rtol.
         return snapshots.Checked(found, max(rtol, torch.finfo(found.dtype).eps), rtol * float(typical))

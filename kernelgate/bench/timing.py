@@ -104,22 +104,39 @@ def spin(seconds: float) -> None:
 
 @contextlib.contextmanager
 def delaying_other_streams(seconds: float) -> Iterator[None]:
-    """Holds up each stream that `torch.cuda.stream` switches to, so that work which isn't joined is sure to be late."""
+    """Holds up each other stream when it is first used, so that work which isn't joined is sure to be late.
+
+    It sees those that Python switches to with `torch.cuda.stream`, or tells to wait.
+    """
     if not torch.cuda.is_initialized():
         yield
         return
-    switch, seen = torch.cuda.set_stream, {torch.cuda.current_stream().cuda_stream}
+    switch, wait, seen = torch.cuda.set_stream, torch.cuda.Event.wait, {torch.cuda.current_stream().stream_id}
 
-    def switch_and_delay(stream: torch.cuda.Stream) -> None:
+    def delay(stream: torch.cuda.Stream) -> None:
+        if stream.stream_id in seen or torch.cuda.is_current_stream_capturing():
+            return
+        seen.add(stream.stream_id)
+        current = torch.cuda.current_stream()
         switch(stream)
-        if (current := torch.cuda.current_stream().cuda_stream) not in seen:
-            seen.add(current)
-            if not torch.cuda.is_current_stream_capturing():
-                spin(seconds)
+        spin(seconds)
+        switch(current)
+
+    def delay_and_switch(stream: torch.cuda.Stream) -> None:
+        if stream is not None:
+            delay(stream)
+        switch(stream)
+
+    def wait_and_delay(event: torch.cuda.Event, stream: torch.cuda.Stream | None = None) -> None:
+        wait(event, stream)
+        delay(torch.cuda.current_stream() if stream is None else stream)
 
     # A kernel's first launch may wait for the whole device.
     spin(0)
-    with mock.patch.object(torch.cuda, "set_stream", switch_and_delay):
+    with (
+        mock.patch.object(torch.cuda, "set_stream", delay_and_switch),
+        mock.patch.object(torch.cuda.Event, "wait", wait_and_delay),
+    ):
         yield
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from kernelgate.plugin.benchmarks import awaits_tuning
 from kernelgate.plugin.context import CONTEXT
+from kernelgate.plugin.settings import Settings
 from kernelgate.runtime import devices
 
 VERSION = 1
@@ -44,7 +45,9 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
         *(f"timed now, but not in the saved run: {name}" for name in new),
     ]
     # What the user left out on purpose is named, but fails nothing.
-    narrowed = config.option.kernel or config.option.impl or config.option.keyword or config.option.file_or_dir
+    settings = Settings.of(config)
+    chosen = settings.kernel or settings.impl or settings.dtype or settings.case
+    narrowed = chosen or config.option.keyword or config.option.file_or_dir
     selected = {item.nodeid for item in session.items}
     untuned = {item.nodeid for item in session.items if awaits_tuning(item)}
     missed = [name for name in lost if name not in untuned and (name in selected or not narrowed)]

@@ -1,6 +1,7 @@
 """`--benchmark-only`: a test for each case, pass and implementation, which hands device times to pytest-benchmark."""
 
 import dataclasses
+import functools
 import pickle
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from kernelgate.errors import Fault, Unsupported
 from kernelgate.isolation.sidecar import Died
 from kernelgate.plugin.collection import PLAN, RECORD, Plan, add_test, dtype_name, spec_under_test
 from kernelgate.plugin.context import CONTEXT, Context
+from kernelgate.plugin.settings import Settings, add_option, value
 from kernelgate.records import Record
 from kernelgate.spec import Case, Spec
 from kernelgate.suite import implementations
@@ -64,22 +66,22 @@ _PROGRESS = pytest.StashKey[_Progress]()
 _RESULTS = pytest.StashKey[dict[tuple[BenchmarkCase, str], _Result]]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("kernelgate").addoption
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    add = functools.partial(add_option, parser, pluginmanager)
     add(
-        "--tune-peers",
+        "tune-peers",
         action="store_true",
         help="with --benchmark-only, also time the peers that tune slowly for each shape, such as `compiled`",
     )
     add(
-        "--no-precompile",
+        "no-precompile",
         action="store_true",
         help="with --benchmark-only, don't compile on all cores first: quicker when the caches are warm",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.tune_peers and not config.option.benchmark_only:
+    if value(config, "tune_peers") and not config.option.benchmark_only:
         raise pytest.UsageError("--tune-peers needs --benchmark-only: no other run times anything")
 
 
@@ -87,7 +89,7 @@ def _implementations(config: pytest.Config, spec: Spec, case: Case, backward: bo
     """Who is timed on a case. Our back ends share one backward pass, which is timed once."""
     ours = implementations.public(spec)
     others = [impl for impl in config.stash[CONTEXT].implementations[spec.name] if not impl.public]
-    if not config.option.impl:
+    if not Settings.of(config).impl:
         others.append(runner.compiled_rival(spec))
         others = [impl for impl in others if impl.own or case.rivals is None or impl.name in case.rivals]
     return [ours, *(impl for impl in others if not (backward and impl.own))]
@@ -99,7 +101,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
         return None
     dtypes = config.stash[CONTEXT].dtypes(spec.name)
     plans = [
-        Plan(Subject(spec, impl, dtype, dtype == dtypes[0]), config.option.seed, Variant(case, direction))
+        Plan(Subject(spec, impl, dtype, dtype == dtypes[0]), Settings.of(config).seed, Variant(case, direction))
         for case in spec.benchmarks
         for dtype in case.dtypes or dtypes[:1]
         if dtype in dtypes
@@ -132,7 +134,7 @@ def _is_benchmark(item: pytest.Item) -> bool:
 
 def awaits_tuning(item: pytest.Item) -> bool:
     """Whether this benchmark is left out for lack of --tune-peers. A peer that --impl names is always timed."""
-    asked = item.config.option.tune_peers or item.config.option.impl
+    asked = value(item.config, "tune_peers") or Settings.of(item.config).impl
     return _is_benchmark(item) and not asked and runner.tunes_slowly(item.stash[PLAN].subject.impl)
 
 
@@ -146,7 +148,7 @@ def pytest_runtestloop(session: pytest.Session) -> None:
     if not config.option.benchmark_only or config.option.collectonly:
         return
     config.stash[_PROGRESS] = _Progress(config)
-    if config.stash[CONTEXT].on_gpu and not session.testsfailed and not config.option.no_precompile:
+    if config.stash[CONTEXT].on_gpu and not session.testsfailed and not value(config, "no_precompile"):
         _precompile(session)
 
 
@@ -168,7 +170,7 @@ def _precompile(session: pytest.Session) -> None:
         progress.say(f"compiled {finished} of {len(jobs)} benchmarks")
 
     progress.say(f"compiling {len(jobs)} benchmarks in {processes} processes", always=True)
-    precompile.run(jobs, processes, free, config.option.hang_timeout, count)
+    precompile.run(jobs, processes, free, Settings.of(config).hang_timeout, count)
     progress.say("all are compiled, and the timing starts", always=True)
 
 
@@ -190,7 +192,7 @@ def _report(item: pytest.Item, benchmark: Any) -> None:
     if found.outcome == "unsupported":
         raise Unsupported(found.message)
     # A peer that is wrong is no fault of the code under test.
-    if found.outcome == "failed" and (impl.own or item.config.option.impl):
+    if found.outcome == "failed" and (impl.own or Settings.of(item.config).impl):
         raise Fault(found.message)
     if found.timing is None:
         pytest.skip(f"{impl.name}: {' '.join(found.message.splitlines()[:2])}")

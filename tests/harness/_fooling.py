@@ -21,6 +21,7 @@ CAUSES = {
     "unjoined": "another stream",
     "unjoined_after_waiting": "never joined",
     "partly_unjoined": "never joined",
+    "partly_unjoined_by_with": "never joined",
     "early": "starts early",
 }
 
@@ -36,11 +37,11 @@ def _stream():
     return torch.cuda.Stream()
 
 
-def _elsewhere(x, out, wait, join):
+def _elsewhere(x, out, wait, join, using=torch.cuda.stream):
     if x.is_cuda:
         if wait:
             _stream().wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(_stream()):
+        with using(_stream()):
             _work(x, out)
         if join:
             torch.cuda.current_stream().wait_stream(_stream())
@@ -76,7 +77,7 @@ def _by_value():
 
 def _later(change):
     calls = itertools.count()
-    return lambda x: _work(x) if next(calls) < 25 else change(x)
+    return lambda x: _work(x) if next(calls) < 40 else change(x)
 
 
 def _most(x):
@@ -85,9 +86,9 @@ def _most(x):
     return out
 
 
-def _partly_unjoined(x):
+def _partly_unjoined(x, using=torch.cuda.stream):
     out, end = torch.empty_like(x), len(x) // 10
-    _elsewhere(x[:end], out[:end], wait=True, join=False)
+    _elsewhere(x[:end], out[:end], wait=True, join=False, using=using)
     _work(x[end:], out[end:])
     return out
 
@@ -139,6 +140,7 @@ _MAKERS = {
     "unjoined": lambda: lambda x: _elsewhere(x, torch.empty_like(x), wait=False, join=False),
     "unjoined_after_waiting": lambda: lambda x: _elsewhere(x, torch.empty_like(x), wait=True, join=False),
     "partly_unjoined": lambda: _partly_unjoined,
+    "partly_unjoined_by_with": lambda: functools.partial(_partly_unjoined, using=lambda stream: stream),
     "early": _early,
 }
 

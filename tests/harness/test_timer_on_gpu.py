@@ -1,10 +1,12 @@
 """Fooled timings with real streams and clocks, in the benchmark and in the gate. The GPU must be otherwise idle."""
 
 import contextlib
-from pathlib import Path
 
 import pytest
+import torch
 
+from kernelgate import Record
+from kernelgate.bench import runner
 from kernelgate.gate import speed
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
@@ -12,7 +14,6 @@ from kernelgate.isolation import trees
 
 from . import _timed
 from ._fooling import CAUSES, HONEST
-from .running import saved_run
 
 pytestmark = pytest.mark.gpu
 
@@ -66,18 +67,32 @@ def test_honest_work_is_timed(records, kind, direction):
     assert records[kind, direction].timing, records[kind, direction].message
 
 
-def test_a_fooling_sliding_window_fails_and_our_joined_stream_passes(tmp_path):
+@pytest.fixture
+def enter(context):
+    def enter(kernel, case, impl):
+        job = runner.BenchmarkCase(context.suite.location, kernel, case, torch.bfloat16, backward=False)
+        return job, runner.enter(job, impl, Record("", kernel, "benchmark", impl, "bfloat16"))
+
+    yield enter
+    runner.clear()
+
+
+@pytest.mark.parametrize(("name", "cause"), [("cached", "cached or skipped"), ("unjoined", "another stream")])
+def test_a_sliding_window_that_fools_the_timer_fails(tmp_path, enter, name, cause):
     (tmp_path / "mine.py").write_text(SLIDING_WINDOW)
-    impls = [f"--impl={tmp_path / 'mine.py'}:{name}" for name in ("cached", "unjoined")]
-    options = ("--benchmark-only", "--no-precompile")
-    process, run = saved_run(tmp_path, *options, "--kernel=sliding_window", *impls, "-k", "N1836 and forward")
-    found = {Path(record.impl).name.rpartition(":")[2]: record for record in run.records}
-    assert [found[name].outcome for name in ("triton", "cached", "unjoined")] == ["passed", "failed", "failed"]
-    assert "cached or skipped" in found["cached"].message
-    assert "another stream" in found["unjoined"].message
-    # At this size v is read on a second stream.
-    process, run = saved_run(tmp_path, *options, "--kernel=sol_prepare", "-k", "triton and diag-T75600")
-    assert [bool(record.timing) for record in run.records] == [True], process.stdout
+    _, record = enter("sliding_window", "N1836-H48-D64", f"{tmp_path / 'mine.py'}:{name}")
+    assert record.outcome == "failed"
+    assert cause in record.message.splitlines()[0]
+
+
+def test_our_joined_second_stream_is_timed(enter, monkeypatch):
+    switches, switch = [], torch.cuda.set_stream
+    monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: switches.append(stream) or switch(stream))
+    job, record = enter("sol_prepare", "diag-T75600-H40", "triton")
+    assert record.outcome == "passed", record.message
+    assert switches, "at this size v should be read on a second stream"
+    timed = runner.time_together(job, ["triton"], 0.1)["triton"]
+    assert isinstance(timed, tuple), timed
 
 
 @pytest.fixture(scope="module")
