@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from kernelgate import _moved
 
 if TYPE_CHECKING:
+    from kernelgate.assertion import assert_correct
+    from kernelgate.choices import Nearest, Threshold, TopK
     from kernelgate.domain import Domain, Maybe, OneOf, Several, Size
     from kernelgate.draw import Draw
     from kernelgate.errors import Fault, SetupError, Unsupported
@@ -32,6 +34,7 @@ __all__ = [
     "Input",
     "Invalid",
     "Maybe",
+    "Nearest",
     "OneOf",
     "Output",
     "Query",
@@ -43,14 +46,17 @@ __all__ = [
     "Several",
     "Size",
     "Spec",
+    "Threshold",
+    "TopK",
     "Trial",
     "Unsupported",
     "Work",
     "__version__",
+    "assert_correct",
 ]
 
 # Lightest first: a name is taken from the first of these that has it.
-_PUBLIC_MODULES = ("errors", "records", "domain", "draw", "expected", "spec", "trial")
+_PUBLIC_MODULES = ("errors", "records", "domain", "draw", "choices", "expected", "spec", "trial", "assertion")
 
 sys.meta_path.insert(0, _moved.Finder())
 

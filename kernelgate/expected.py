@@ -2,12 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
 
-_ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11}
+_ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float8_e4m3fn: 2.0**-4, torch.float8_e5m2: 2.0**-3}
+_FLOOR = {torch.float16: 2.0**-14, torch.float8_e4m3fn: 2.0**-6, torch.float8_e5m2: 2.0**-14}
+
+
+def is_float8(dtype: torch.dtype) -> bool:
+    """PyTorch has hardly any operator for these but casts and copies."""
+    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Rounding:
     @property
     def floor(self) -> float:
         """t: values below this may underflow."""
-        return 2.0**-14 if self.dtype == torch.float16 else 2.0**-50
+        return _FLOOR.get(self.dtype, 2.0**-50)
 
 
 @dataclass(frozen=True)
@@ -64,3 +70,10 @@ class Expected:
     magnitude: Tensor
     terms: int = 1
     sample: Sample | None = None
+    _: KW_ONLY
+    scores: "Expected | None" = None
+    """For a choice, the numbers by which it is made. By default they come from perturbing the choice's function."""
+    kept: Tensor | None = None
+    """For an input that is updated in place, a mask of what must keep its bits. By default, what has its old value."""
+    precision: torch.dtype | None = None
+    """The dtype in whose roundoffs errors are measured, if not the result's own. A trial takes it from the spec."""

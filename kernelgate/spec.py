@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from kernelgate.choices import Choice
 from kernelgate.domain import Domain
 from kernelgate.expected import Expected
 
@@ -16,21 +17,64 @@ Arguments = dict[str, Any]
 Function = Callable[..., Any]
 """Takes the kernel's arguments, and returns a tensor or a tuple of them in the order of `Spec.outputs`."""
 
+Precision = torch.dtype | Literal["inputs"] | None
+"""The dtype whose rounding a result carries, if that is coarser than its own. "inputs" is the dtype under test."""
+
+
+def declared_name(name: str) -> str:
+    """`xs` for `xs[0]`, which is one tensor of a list."""
+    return name.partition("[")[0]
+
+
+def _check_precision(name: str, precision: Precision) -> None:
+    if precision not in (None, "inputs") and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
+        raise ValueError(f'the precision of {name} must be "inputs" or a floating-point dtype, not {precision!r}')
+
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor argument. `grad` names its gradient in the table and in messages, if it has one."""
+    """A tensor argument, or a list of them. `grad` names its gradient in the table and in messages, if it has one."""
 
     name: str
     axes: tuple[str, ...]
     grad: str | None = None
     dtype: torch.dtype | None = None
     """Its dtype and its gradient's, if that isn't the dtype under test."""
+    _: KW_ONLY
+    in_place: bool = False
+    """The forward pass updates it. The new value is a result of this name, and what isn't written keeps its bits."""
+    write_only: bool = False
+    """The forward pass fills it, as with `out=`. The new value is a result of this name; the old means nothing."""
+    used_up_by: Literal["forward", "backward"] | None = None
+    """From this pass on, it may hold anything."""
+    range: tuple[float, float] | Literal["fixed"] | None = None
+    """The least and the most that it may hold. "fixed" is for values with a structure, which no check may alter."""
+    precision: Precision = None
+    """Of its gradient and its new value."""
+
+    def __post_init__(self) -> None:
+        _check_precision(self.name, self.precision)
+        if self.used_up_by not in (None, "forward", "backward"):
+            raise ValueError(f'{self.name}: used_up_by must be "forward" or "backward", not {self.used_up_by!r}')
+        if self.in_place + self.write_only + (self.used_up_by == "forward") > 1:
+            raise ValueError(f'{self.name} can be only one of in_place, write_only and used_up_by="forward"')
+        if self.write_only and self.grad:
+            raise ValueError(f"{self.name} is write_only, so it has no gradient")
+        match self.range:
+            case None | "fixed":
+                pass
+            case (int() | float() as least, int() | float() as most) if least <= most:
+                pass
+            case _:
+                raise ValueError(f'the range of {self.name} must be (least, most) or "fixed", not {self.range!r}')
 
 
 @dataclass(frozen=True)
 class Output:
-    """A returned tensor, in the input dtype unless `dtype` says otherwise."""
+    """A returned tensor, in the input dtype unless `dtype` says otherwise.
+
+    One with the name of an input that is `in_place` or `write_only` is that input, returned.
+    """
 
     name: str
     axes: tuple[str, ...]
@@ -38,6 +82,34 @@ class Output:
     differentiable: bool = False
     only_if: str | None = None
     """The argument that asks for this output, if it isn't always returned."""
+    _: KW_ONLY
+    is_list: bool = False
+    """A list or tuple of such tensors, which are called `name[0]`, `name[1]` and so on."""
+    precision: Precision = None
+    """For a `choice`, that of its scores, which is otherwise float32's."""
+    choice: Choice | None = None
+    """How an integer or boolean output is decided. Without this, it must equal the reference's."""
+    grad_used_up: bool = False
+    """The backward pass may overwrite the incoming gradient."""
+
+    def __post_init__(self) -> None:
+        _check_precision(self.name, self.precision)
+        if self.choice is not None:
+            if not isinstance(self.choice, Choice) or type(self.choice) is Choice or not callable(self.choice.scores):
+                raise ValueError(f"the choice of {self.name} must be a TopK, Threshold or Nearest of a function")
+            if self.dtype is None or self.dtype.is_floating_point or self.is_list:
+                raise ValueError(f"{self.name} is a choice, so it must be one tensor with an integer or boolean dtype")
+        if self.grad_used_up and not self.differentiable:
+            raise ValueError(f"{self.name} isn't differentiable, so it has no gradient to use up")
+
+
+class _ByName(dict[str, Output]):
+    """Each tensor of a list has the list's entry."""
+
+    def __missing__(self, name: str) -> Output:
+        if declared_name(name) == name:
+            raise KeyError(name)
+        return self[declared_name(name)]
 
 
 @dataclass(frozen=True)
@@ -161,6 +233,8 @@ class Spec:
     """Inputs whose NaN must come out wherever the reference's does."""
     waives: Mapping[str, str] = field(default_factory=dict)
     """Checks that every implementation is excused from, each with the reason."""
+    compile_for: tuple[int, ...] = (80, 90)
+    """The architectures for which a run without a GPU compiles `kernel`. Each of `backends` names its own."""
 
     @property
     def name(self) -> str:
@@ -175,7 +249,38 @@ class Spec:
         return [case for case in self.cases if case.probe]
 
     @property
+    def updated(self) -> list[str]:
+        """The inputs whose new values are results."""
+        return [tensor.name for tensor in self.inputs if tensor.in_place or tensor.write_only]
+
+    @property
+    def in_place(self) -> list[str]:
+        """The inputs that the forward pass may change."""
+        return self.updated + [tensor.name for tensor in self.inputs if tensor.used_up_by == "forward"]
+
+    @property
+    def used_up_inputs(self) -> list[str]:
+        return [tensor.name for tensor in self.inputs if tensor.used_up_by]
+
+    @property
+    def used_up(self) -> list[str]:
+        """The inputs that the backward pass may destroy, and the outputs whose incoming gradients it may."""
+        return self.used_up_inputs + [output.name for output in self.outputs if output.grad_used_up]
+
+    @property
+    def writable(self) -> list[str]:
+        """The inputs that either pass may change."""
+        return list(dict.fromkeys(self.updated + self.used_up_inputs))
+
+    @property
     def results(self) -> dict[str, Output]:
-        """Every output and gradient by name."""
-        gradients = [Output(tensor.grad, tensor.axes, tensor.dtype) for tensor in self.inputs if tensor.grad]
-        return {result.name: result for result in (*self.outputs, *gradients)}
+        """Every output, new value of an input, and gradient by name."""
+        results = _ByName({output.name: output for output in self.outputs})
+        for tensor in self.inputs:
+            for name in filter(None, [(tensor.in_place or tensor.write_only) and tensor.name, tensor.grad]):
+                results.setdefault(str(name), Output(str(name), tensor.axes, tensor.dtype, precision=tensor.precision))
+        return results
+
+    def input(self, name: str) -> Input | None:
+        """The declaration of an argument, or of the list that holds a tensor such as `xs[0]`."""
+        return next((tensor for tensor in self.inputs if tensor.name in (name, declared_name(name))), None)

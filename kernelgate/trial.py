@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,28 +13,25 @@ from torch import Tensor
 from kernelgate.draw import Draw, stable_seed
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
-from kernelgate.numerics import calling, compare, locate
+from kernelgate.numerics import calling, compare, expecting, in_place, judging
 from kernelgate.numerics.calling import Results
-from kernelgate.numerics.perturbation import expected_by_perturbation
-from kernelgate.numerics.precision import true_float32
+from kernelgate.numerics.judging import Rule
 from kernelgate.records import Record
 from kernelgate.spec import Arguments, Case, Query, Spec
 from kernelgate.suite import Suite
 from kernelgate.suite.implementations import Implementation
-from kernelgate.suite.tolerances import Limits, Row, dtype_name
+from kernelgate.suite.tolerances import Row, dtype_name
 
 Grads = Mapping[str, Tensor]
 """Incoming gradients by output name."""
 
-Rule = Callable[[str, Tensor, Expected, Limits], compare.Comparison]
-
-# Larger inputs aren't copied to see whether a call changes them.
-_WATCHED_ELEMENTS = 2**24
+_NO_BACKWARD = "backward is unsupported"
 
 
 @dataclass(frozen=True)
 class Call:
     args: Arguments
+    """With the values from before the call."""
     grads: Grads
     results: Results
 
@@ -81,42 +79,69 @@ class Trial:
 
     def gradients(self, results: Results) -> dict[str, Tensor]:
         """Random incoming gradients for the differentiable outputs."""
-        outputs = {
-            out.name: results[out.name] for out in self.spec.outputs if out.differentiable and out.name in results
-        }
-        return {
+        outputs = calling.among(results, [output.name for output in self.spec.outputs if output.differentiable])
+        grads = {
             name: Draw(tensor.dtype, self.device, stable_seed(self.seed, name)).normal(*tensor.shape)
             for name, tensor in outputs.items()
         }
+        return calling.lacking(grads, calling.absent_from(results))
 
     def run(self, args: Arguments, grads: Grads | None = None) -> Results:
         """The outputs, and with `grads` also the gradients."""
         return self.attempt(args, (lambda _: grads) if grads else None).results
 
-    def attempt(self, args: Arguments, make_grads: Callable[[Results], Grads] | None) -> Call:
-        """One forward call, then one backward call if `make_grads` gives gradients for its outputs."""
-        differentiate = make_grads is not None and self.spec.differentiable
-        leaves = calling.with_leaves(self.spec, args) if differentiate else args
+    def attempt(
+        self, args: Arguments, make_grads: Callable[[Results], Grads] | None, trainable: Collection[str] | None = None
+    ) -> Call:
+        """One forward call, then one backward call if `make_grads` gives gradients for its outputs.
+
+        All differentiable inputs ask for a gradient, or those that are `trainable`. Whatever the call may change has
+        its old values again afterwards.
+        """
+        spec = self.spec
+        given = leaves = in_place.without_overlap(spec, args)
+        differentiate = make_grads is not None and spec.differentiable
+        if differentiate:
+            leaves = calling.with_leaves(spec, given, trainable)
+            differentiate = any(leaf.requires_grad for leaf in calling.differentiable_inputs(spec, leaves).values())
         grads: Grads = {}
-        with self._unchanged(args), contextlib.ExitStack() as stack:
+        with in_place.lending_inputs(spec, given) as inputs, contextlib.ExitStack() as stack:
             for observer in self.observers:
-                stack.enter_context(observer(args))
-            results = self.forward(leaves)
+                stack.enter_context(observer(given))
+            outputs = self.forward(leaves)
+            results, absent = inputs.after_forward(outputs), dict(calling.absent_from(outputs))
             if make_grads is not None and differentiate:
-                grads = make_grads(results)
-                with self._unchanged({f"the gradient of {name}": grad for name, grad in grads.items()}):
-                    found = self.backward(leaves, results, grads)
-                results, grads = results | found, grads if found else {}
-        return Call(args, grads, calling.detached(results))
+                grads = make_grads(outputs)
+                with in_place.lending_gradients(spec, grads) as incoming:
+                    found = self.backward(leaves, outputs, grads)
+                    results = results | inputs.apart(incoming.apart(found))
+                if not found:
+                    absent |= calling.absent_from(found)
+                    grads = calling.lacking({}, dict.fromkeys(spec.results, _NO_BACKWARD))
+        return Call(args, grads, calling.lacking(results, absent))
 
     def forward(self, args: Arguments) -> Results:
-        """The bare call, which never waits for the device."""
-        try:
-            return calling.call(self.spec, self.impl.function, args)
-        except NotImplementedError as error:
-            if self.impl.partial:
-                raise Unsupported(str(error) or "no reason given") from None
-            raise
+        """The bare call, which may change inputs and never waits for the device.
+
+        Someone else's function that declines is asked again without its optional outputs.
+        """
+        asked = [] if self.impl.own else [out for out in calling.asked_outputs(self.spec, args) if out.only_if]
+        options = list(dict.fromkeys(output.only_if for output in asked))
+        for dropped in (some for count in range(len(options) + 1) for some in itertools.combinations(options, count)):
+            fewer = {name: False if name in dropped else value for name, value in args.items()}
+            try:
+                results = calling.call(self.spec, self.impl.function, fewer, self.impl.cannot_ask)
+            except NotImplementedError as error:
+                if not self.impl.partial:
+                    raise
+                reason = str(error) or "no reason given"
+                continue
+            missing = [output.name for output in asked if not calling.among(results, [output.name])]
+            absent = {name: f"{name} is unsupported" for name in missing}
+            for note in absent.values():
+                self.record.note(note)
+            return calling.lacking(results, absent)
+        raise Unsupported(reason)
 
     def backward(self, leaves: Arguments, outputs: Results, grads: Grads, retain: bool = False) -> Results:
         """The bare backward pass. Empty, with a note in the record, if the implementation has none."""
@@ -129,7 +154,8 @@ class Trial:
         if not found:
             if not self.impl.partial:
                 raise Fault(f"{' and '.join(grads)} carries no gradient")
-            self.record.note("backward is unsupported")
+            self.record.note(_NO_BACKWARD)
+            return calling.lacking({}, {tensor.grad: _NO_BACKWARD for tensor in self.spec.inputs if tensor.grad})
         return found
 
     def expect(
@@ -138,10 +164,9 @@ class Trial:
         def widened(tensors: Mapping[str, Any]) -> Arguments:
             return calling.map_floats(tensors, lambda tensor: tensor.to(torch.float64 if float64 else torch.float32))
 
-        outputs = {output.name: results[output.name] for output in self.spec.outputs if output.name in results}
-        query = Query(widened(args), widened(grads or {}), self.dtype, outputs, self.seed)
-        with true_float32():
-            return self.spec.expected(query) if self.spec.expected else expected_by_perturbation(self.spec, query)
+        outputs = calling.among(results, [*(output.name for output in self.spec.outputs), *self.spec.updated])
+        actual = calling.lacking(outputs, calling.absent_from(results))
+        return expecting.answer(self.spec, Query(widened(args), widened(grads or {}), self.dtype, actual, self.seed))
 
     def judge(
         self,
@@ -156,6 +181,8 @@ class Trial:
     def judge_by(
         self, rule: Rule, results: Results, expected: Mapping[str, Expected], dtype: torch.dtype | None = None
     ) -> None:
+        if unknown := [name for name in results if name not in expected]:
+            raise ValueError(f"`expected` gives no value for {', '.join(unknown)}")
         problems = [self._problem(rule, name, actual, expected[name], dtype) for name, actual in results.items()]
         if any(problems):
             raise Fault("\n".join(filter(None, problems)))
@@ -181,32 +208,8 @@ class Trial:
             return f"{name} is {actual.dtype}, but should be {dtype}"
         if actual.device.type != self.device.type:
             return f"{name} is on {actual.device}, but the inputs are on {self.device}"
-        comparison = rule(name, sample.take(actual) if sample else actual, expected, self.row.for_output(name))
-        for measure in comparison.measures:
-            self.record.add(measure)
-        if not comparison.passed:
-            axes = locate.axes_of(result.axes, shape, sample)
-            self.record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
-            return locate.explain(name, axes, comparison)
-        if sample and actual.numel():
-            extremes = torch.stack([actual.amin(), actual.amax()])
-            if extremes.isnan().any() or (extremes.isinf().any() and not expected.value.isinf().any()):
-                return f"{name} holds NaN or ±∞ outside the part that was compared"
-        return ""
-
-    @contextlib.contextmanager
-    def _unchanged(self, args: Mapping[str, Any]) -> Iterator[None]:
-        watched = {
-            name: tensor for name, tensor in calling.tensors(args).items() if tensor.numel() <= _WATCHED_ELEMENTS
-        }
-        before = {name: tensor.detach().clone() for name, tensor in watched.items()}
-        yield
-        names = {tensor.name: tensor.axes for tensor in self.spec.inputs}
-        for name, tensor in watched.items():
-            changed = ~compare.same_bits(tensor.detach(), before[name])
-            if changed.any():
-                axes = locate.axes_of(names.get(name, ()), tensor.shape)
-                raise Fault(f"the call changed {name}: {locate.whereabouts(axes, changed)}")
+        expected = judging.with_precision(expected, result, actual.dtype, self.dtype)
+        return judging.problem(rule, name, result, actual, expected, self.row.for_output(result.name), self.record)
 
 
 @contextlib.contextmanager

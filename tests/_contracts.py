@@ -26,10 +26,10 @@ def judge_against(trial, args, values):
     """Holds the outputs in `values` to what a property says that they are, within the strict limits."""
     results = trial.run(args)
     expected = trial.expect(args, results)
-    trial.judge(
-        {name: results[name] for name in values},
-        {
-            name: dataclasses.replace(expected[name], value=value.to(expected[name].value))
-            for name, value in values.items()
-        },
-    )
+    wanted = {
+        name: dataclasses.replace(expected[name], value=value.to(expected[name].value))
+        for name, value in values.items()
+    }
+    # What is there is judged first, since an optional output that isn't ends the test as unsupported.
+    for name in sorted(values, key=lambda name: name not in results):
+        trial.judge({name: results[name]}, wanted)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 
 from kernelgate.checks import RunContext, Subject, Variant, check
-from kernelgate.errors import Fault
+from kernelgate.errors import Fault, SetupError
 from kernelgate.runtime import compiling
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
@@ -16,6 +16,9 @@ def variants(subject: Subject) -> Iterator[Variant]:
     cases = [*subject.spec.benchmarks, *subject.probes] if subject.first_dtype else subject.probes
     for case in cases[:1] if subject.impl.own else []:
         for capability in subject.impl.declared.compile_for:
+            if capability not in compiling.SHARED_MEMORY:
+                known = ", ".join(map(str, compiling.SHARED_MEMORY))
+                raise SetupError(f"{subject.spec.name}: compile_for has {capability!r}, which is none of {known}")
             yield Variant(Case(case.id), f"sm_{capability}", {"capability": capability})
 
 

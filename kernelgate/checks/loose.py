@@ -2,10 +2,11 @@
 
 import functools
 
+import pytest
 import torch
 
 from kernelgate.checks import Subject, Variant, check
-from kernelgate.expected import Expected
+from kernelgate.expected import Expected, is_float8
 from kernelgate.numerics import calling, compare
 from kernelgate.numerics.precision import Compiled, true_float32
 from kernelgate.spec import Case, Function, Spec
@@ -26,7 +27,11 @@ def loose(trial: Trial, case: Case) -> None:
     args = trial.inputs(**case.params)
     with torch.no_grad(), true_float32():
         results = trial.run(args)
-        theirs = calling.call(trial.spec, compiled_reference(trial.spec), args)
+        theirs = calling.call_reference(trial.spec, compiled_reference(trial.spec), args)
+    # A rounded intermediate rightly tips a choice, or an FP8 value to its neighbour, which is up to 25% away.
+    results = {name: tensor for name, tensor in calling.floats(results).items() if not is_float8(tensor.dtype)}
+    if not results:
+        pytest.skip("its results are integers or FP8, which only the strict check judges")
     trial.judge_by(
         lambda name, actual, expected, limits: compare.loose(name, actual, expected.value, limits),
         results,

@@ -1,9 +1,6 @@
 """NaN around every input and in every fresh buffer, and guard bands around everything."""
 
-from torch import Tensor
-
 from kernelgate.checks import Subject, Variant, check
-from kernelgate.errors import Fault
 from kernelgate.numerics import calling
 from kernelgate.runtime import layouts, memory
 from kernelgate.spec import Case
@@ -21,19 +18,10 @@ def variants(subject: Subject) -> list[Variant]:
 def guarded_memory(trial: Trial, case: Case) -> None:
     """On a CPU this also checks each load and store: bounds, memory that was never written, and races."""
     args = trial.inputs(**case.params)
-    args |= {name: layouts.surrounded(tensor) for name, tensor in calling.tensors(args).items()}
+    args = calling.with_tensors(args, {name: layouts.surrounded(x) for name, x in calling.tensors(args).items()})
     with memory.watched(trial):
         call = trial.attempt(args, lambda results: calling.map_floats(trial.gradients(results), layouts.surrounded))
-    for name, tensor in calling.tensors({**args, **{f"the gradient of {k}": g for k, g in call.grads.items()}}).items():
-        if not _surroundings_intact(tensor):
-            raise Fault(f"the call wrote next to {name}")
+    memory.check_surroundings(args, call.grads)
     with explaining("with NaN around every input and in every fresh buffer"):
         memory.check_written(trial, call.results)
         trial.assess(call, case.ordinary, case.float64)
-
-
-def _surroundings_intact(tensor: Tensor) -> bool:
-    whole = tensor.new_empty(0).set_(tensor.untyped_storage())
-    start = int(tensor.storage_offset())
-    intact = memory.is_poison(whole) if tensor.element_size() > 1 else whole == whole[:2].repeat(len(whole) // 2)
-    return bool(intact[:start].all() and intact[start + tensor.numel() :].all())

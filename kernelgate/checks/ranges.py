@@ -1,10 +1,16 @@
 """Values far from the standard normal, against the reference in float64."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
+
+import pytest
+import torch
+from torch import Tensor
 
 from kernelgate.checks import Subject, Variant, check
+from kernelgate.expected import is_float8
 from kernelgate.numerics import calling
-from kernelgate.spec import Arguments, Case, Spec
+from kernelgate.spec import Arguments, Case, Spec, declared_name
 from kernelgate.trial import Trial
 
 # With 16 channels or more and the usual scale, a product of two such vectors is a logit beyond ±5·10⁴.
@@ -13,24 +19,58 @@ _OFFSET = 128
 Change = Callable[[Arguments], Arguments]
 
 
+def _altered(spec: Spec, args: Arguments, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> Arguments:
+    """An input that would leave its range stays as it was drawn: clamping might break what else holds for it."""
+    new = {}
+    for name, tensor in calling.among(calling.floats(args), changes).items():
+        bounds = declared.range if (declared := spec.input(name)) else None
+        if bounds == "fixed":
+            continue
+        values = changes[declared_name(name)](tensor)
+        if isinstance(bounds, tuple | list) and not _within(tensor, *bounds):
+            raise ValueError(f"make_inputs gives {name} values outside its declared range {bounds}")
+        if not isinstance(bounds, tuple | list) or _within(values, *bounds):
+            new[name] = values
+    return calling.with_tensors(args, new)
+
+
+def _within(tensor: Tensor, least: float, most: float) -> bool:
+    """A value at a bound may have been rounded past it."""
+    ends = torch.tensor([least, most], dtype=torch.float64)
+    rounded = ends.to(tensor.dtype).double().tolist()
+    return not bool(((tensor.double() < min(least, rounded[0])) | (tensor.double() > max(most, rounded[1]))).any())
+
+
+def _affine(tensor: Tensor, factor: float = 1, shift: float = 0) -> Tensor:
+    if not is_float8(tensor.dtype):
+        return tensor + shift if shift else tensor * factor
+    limits = torch.finfo(tensor.dtype)
+    return (tensor.float() * max(factor, limits.tiny) + shift).clamp(limits.min, limits.max).to(tensor.dtype)
+
+
+def _everywhere(spec: Spec, args: Arguments, factor: float = 1, shift: float = 0) -> Arguments:
+    return _altered(spec, args, dict.fromkeys(args, functools.partial(_affine, factor=factor, shift=shift)))
+
+
 def _tiny(spec: Spec, args: Arguments) -> Arguments:
     """The squares are about float32's epsilon. Numeric options go back to their defaults, since one may be an eps."""
     parameters = calling.signature(spec.kernel).parameters
     optional = {name for name, parameter in parameters.items() if parameter.default is not parameter.empty}
     kept = {name: value for name, value in args.items() if not (name in optional and isinstance(value, float))}
-    return calling.map_floats(kept, lambda tensor: tensor * 2**-12)
+    return _everywhere(spec, kept, factor=2**-12)
 
 
 def _changes(spec: Spec) -> dict[str, Change]:
     changes: dict[str, Change] = {
-        "times-8": lambda args: calling.map_floats(args, lambda tensor: tensor * 8),
-        "mean-3": lambda args: calling.map_floats(args, lambda tensor: tensor + 3),
+        "times-8": lambda args: _everywhere(spec, args, factor=8),
+        "mean-3": lambda args: _everywhere(spec, args, shift=3),
         "tiny": lambda args: _tiny(spec, args),
     }
     if spec.factors:
         left, right = spec.factors
-        changes["high-logits"] = lambda args: args | {left: args[left] + _OFFSET, right: args[right] + _OFFSET}
-        changes["low-logits"] = lambda args: args | {left: args[left] + _OFFSET, right: args[right] - _OFFSET}
+        up, down = (functools.partial(_affine, shift=shift) for shift in (_OFFSET, -_OFFSET))
+        changes["high-logits"] = lambda args: _altered(spec, args, {left: up, right: up})
+        changes["low-logits"] = lambda args: _altered(spec, args, {left: up, right: down})
     return changes
 
 
@@ -42,4 +82,8 @@ def variants(subject: Subject) -> Iterator[Variant]:
 
 @check(variants)
 def value_range(trial: Trial, case: Case, change: Change) -> None:
-    trial.verify(change(trial.inputs(**case.params)), float64=True)
+    drawn = trial.inputs(**case.params)
+    args = change(drawn)
+    if all(tensor is calling.tensors(drawn)[name] for name, tensor in calling.tensors(args).items()):
+        pytest.skip("no input's range allows these values")
+    trial.verify(args, float64=True)

@@ -69,6 +69,7 @@ def cuda_graph(trial: Trial, case: Case) -> None:
     args = trial.inputs(**case.params)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     grads = trial.attempt(args, trial.gradients).grads
+    fresh_grads = calling.map_floats(grads, lambda grad: grad.float().neg().to(grad.dtype))
 
     def step() -> calling.Results:
         leaves = calling.with_leaves(trial.spec, args) if grads else args
@@ -87,12 +88,12 @@ def cuda_graph(trial: Trial, case: Case) -> None:
             results = step()
             graph.capture_end()
         trial.spoiled_process = False
-    refill(args, redrawn(trial, case.params, args))
-    for grad in grads.values():
-        grad.neg_()
+    fresh = redrawn(trial, case.params, args)
+    refill(args, fresh)
+    refill(dict(grads), fresh_grads)
     graph.replay()
     with explaining("in the replay of a CUDA graph with new values: is every kernel launched on the current stream?"):
-        trial.assess(Call(args, grads, results), case.ordinary)
+        trial.assess(Call(fresh, fresh_grads, results), case.ordinary)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,11 @@ import pytest
 from torch import Tensor
 
 from kernelgate.checks import Subject, Variant, check
+from kernelgate.errors import SetupError, Unsupported
 from kernelgate.numerics import calling
 from kernelgate.runtime import layouts
 from kernelgate.runtime.memory import span
-from kernelgate.spec import Case
+from kernelgate.spec import Case, declared_name
 from kernelgate.trial import Trial, explaining
 
 
@@ -20,10 +21,14 @@ def _operands(subject: Subject, case: Case) -> Iterator[tuple[str, tuple[str, ..
     sizes: dict[str, int] = {}
     declared = {tensor.name: tensor.axes for tensor in subject.spec.inputs}
     for name, sketch in calling.tensors(args).items():
-        axes = declared.get(name.partition("[")[0], tuple(f"axis{dim}" for dim in range(sketch.dim())))
+        axes = declared.get(declared_name(name), tuple(f"axis{dim}" for dim in range(sketch.dim())))
+        if len(axes) != sketch.dim():
+            raise SetupError(
+                f"{subject.spec.name}: {name} has {sketch.dim()} axes in {case.id}, but is declared with {axes}"
+            )
         sizes |= dict(zip(axes, sketch.shape, strict=True))
         yield name, axes, sketch
-    for output in subject.spec.outputs:
+    for output in calling.asked_outputs(subject.spec, args):
         if output.differentiable:
             like = next(iter(calling.floats(args).values()))
             sketch = like.new_empty([sizes.get(axis, 2) for axis in output.axes], dtype=output.dtype)
@@ -34,9 +39,10 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
     placed: list[Tensor] = []
 
     def place(name: str, tensor: Tensor) -> Tensor:
-        if name == operand:
-            placed.append(layout(tensor))
-        return placed[-1] if name == operand else tensor
+        if operand not in (name, declared_name(name)):
+            return tensor
+        placed.append(layout(tensor))
+        return placed[-1]
 
     def make_grads(results: calling.Results) -> dict[str, Tensor]:
         return {name: place(f"grad_{name}", grad) for name, grad in trial.gradients(results).items()}
@@ -47,6 +53,8 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
         call = trial.attempt(calling.with_tensors(args, inputs), make_grads)
     if not call.grads and operand not in inputs:
         pytest.skip("there is no backward pass to give a gradient to")
+    if not placed:
+        raise Unsupported(f"{operand.removeprefix('grad_')} is unsupported")
     with explaining(f"with {operand} at strides {placed[0].stride()}, {placed[0].data_ptr() % 16} bytes off alignment"):
         trial.assess(call, ordinary)
 
@@ -60,7 +68,7 @@ def layout_variants(subject: Subject) -> Iterator[Variant]:
     for case in _structural(subject):
         for name, _, sketch in _operands(subject, case):
             extra = [layouts.constant] if name.startswith("grad_") else []
-            for arrange in [*layouts.distinct_layouts(sketch), *extra]:
+            for arrange in [*layouts.allowed_layouts(subject.spec, name, sketch), *extra]:
                 if subject.first_dtype or not subject.impl.own or arrange in (layouts.fused, layouts.odd_offset):
                     yield Variant(case, f"{name}-{arrange.__name__}", {"operand": name, "arrange": arrange})
 

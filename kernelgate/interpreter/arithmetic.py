@@ -1,4 +1,4 @@
-"""As shipped, the interpreter computes on bfloat16 bit patterns, truncates casts and ignores TF32."""
+"""As shipped, the interpreter computes on bfloat16 bit patterns, truncates casts, ignores TF32 and misrounds FP8."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kernelgate.interpreter import bfloat16
+from kernelgate.interpreter import bfloat16, float8
 from kernelgate.interpreter.patching import Handle, Original, cast_to, is_bfloat16, narrow, replace, widen
 
 
@@ -25,11 +25,18 @@ def mend() -> None:
 
     @replace(builder, "cast_impl")
     def cast(original: Original, self: Any, source: Handle, target: Any) -> Handle:
-        source = widen(source)
+        source = _decoded(source)
+        if target.scalar.name in float8.DTYPES:
+            return stock.TensorHandle(float8.from_float(source.data, target.scalar.name), target.scalar)
         return narrow(source.data) if target.scalar.is_bf16() else original(self, source, target)
 
     @replace(builder, "create_fp_to_fp")
     def cast_with_rounding_mode(original: Original, self: Any, source: Handle, target: Any, mode: Any) -> Handle:
+        if source.dtype.scalar.name in float8.DTYPES:
+            return self.cast_impl(source, target)
+        if target.scalar.name in float8.DTYPES:
+            bits = float8.from_float(widen(source).data, target.scalar.name, mode == stock._ir.ROUNDING_MODE.RTZ)
+            return stock.TensorHandle(bits, target.scalar)
         if source.dtype.scalar.is_fp8() or target.scalar.is_fp8():
             return original(self, source, target, mode)
         if target.scalar.is_bf16():
@@ -42,7 +49,7 @@ def mend() -> None:
     ) -> Any:
         if left.dtype.scalar.is_fp32() and precision == stock._ir.INPUT_PRECISION.TF32:
             left, right = (stock.TensorHandle(bfloat16.to_tf32(side.data), tl.float32) for side in (left, right))
-        return original(self, widen(left), widen(right), total, precision, *rest)
+        return original(self, _decoded(left), _decoded(right), total, precision, *rest)
 
     @replace(stock.ReduceOps, "apply_impl")
     def reduce(original: Original, self: Any, operands: tuple[Any, ...]) -> Any:
@@ -51,6 +58,13 @@ def mend() -> None:
         return _in_float32(original, self, operands)
 
     replace(stock.ScanOps, "apply_impl")(_in_float32)
+
+
+def _decoded(value: Handle) -> Handle:
+    """In float32, if NumPy holds only its bits."""
+    if (name := value.dtype.scalar.name) in float8.DTYPES:
+        return stock.TensorHandle(float8.to_float32(value.data, name), tl.float32)
+    return widen(value)
 
 
 def _in_float32(original: Original, operation: Any, operands: tuple[Any, ...]) -> Any:

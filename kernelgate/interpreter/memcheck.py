@@ -8,7 +8,7 @@ import contextlib
 import ctypes
 import linecache
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -41,6 +41,7 @@ class _Buffer:
 class _State:
     inputs: Mapping[str, Tensor] | None = None
     """The call's own inputs, while the checks are exact."""
+    writable: Collection[str] = ()
     grids: list[tuple[int, ...]] | None = None
     """Collects the grids, while launches aren't run."""
     kernel: str = ""
@@ -55,8 +56,8 @@ _state = _State()
 
 
 @contextlib.contextmanager
-def exact(inputs: Mapping[str, Tensor]) -> Iterator[None]:
-    _state.inputs = inputs
+def exact(inputs: Mapping[str, Tensor], writable: Collection[str] = ()) -> Iterator[None]:
+    _state.inputs, _state.writable = inputs, set(writable)
     try:
         yield
     finally:
@@ -82,9 +83,12 @@ def launch(kernel: str, tensors: Sequence[tuple[str, Tensor]]) -> Iterator[None]
         buffers.setdefault(start, _Buffer(name, tensor, start, start + storage.nbytes()))
     if _state.inputs is not None:
         for buffer in buffers.values():
-            views = [view for view in _state.inputs.values() if view.untyped_storage().data_ptr() == buffer.start]
+            views = {name: x for name, x in _state.inputs.items() if x.untyped_storage().data_ptr() == buffer.start}
+            writable = [view for name, view in views.items() if name in _state.writable]
             memory = (ctypes.c_uint8 * (buffer.end - buffer.start)).from_address(buffer.start)
-            buffer.shadow = Shadow(np.ctypeslib.as_array(memory), buffer.tensor.element_size(), views)
+            buffer.shadow = Shadow(
+                np.ctypeslib.as_array(memory), buffer.tensor.element_size(), [*views.values()], writable
+            )
     _state.kernel, _state.buffers, _state.lost, _state.synchronised = kernel, list(buffers.values()), False, ()
     try:
         with contextlib.suppress(_NotRun):

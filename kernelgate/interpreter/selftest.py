@@ -16,6 +16,7 @@ _CHECKS = (
     "reduction",
     "loop",
     "declared type",
+    "FP8",
 )
 
 
@@ -25,7 +26,7 @@ def _exercise(
 ) -> None:
     offsets = tl.arange(0, _SIDE)[:, None] * _SIDE + tl.arange(0, _SIDE)[None, :]
     narrow, wide = tl.load(narrow_ptr + offsets), tl.load(wide_ptr + offsets)
-    out_ptr += offsets * 8
+    out_ptr += offsets * 9
     tl.store(out_ptr, narrow * narrow + narrow)
     tl.store(out_ptr + 1, narrow < narrow.T)
     tl.store(out_ptr + 2, wide.to(tl.bfloat16))
@@ -35,6 +36,7 @@ def _exercise(
     for step in range(steps):
         tl.store(out_ptr + 6, step * 2**30)
     tl.store(out_ptr + 7, stride * 2**30)
+    tl.store(out_ptr + 8, wide.to(tl.float8e4nv).to(tl.float32) + narrow.to(tl.float8e5).to(tl.bfloat16))
 
 
 def problems() -> list[str]:
@@ -52,6 +54,7 @@ def problems() -> list[str]:
         narrow.amax(1, keepdim=True).float() + side,
         torch.tensor(-(2**31)),
         torch.tensor(2**32),
+        wide.to(torch.float8_e4m3fn).float() + narrow.to(torch.float8_e5m2).float(),
     )
     found = [
         f"wrong {name}"

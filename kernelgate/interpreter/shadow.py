@@ -27,19 +27,16 @@ class Problem:
 
 
 class Shadow:
-    def __init__(self, memory: NDArray[np.uint8], width: int, inputs: Sequence[Tensor]) -> None:
-        """`inputs` are the call's inputs in this storage. Only their elements may be read, none written."""
+    def __init__(
+        self, memory: NDArray[np.uint8], width: int, inputs: Sequence[Tensor], writable: Sequence[Tensor] = ()
+    ) -> None:
+        """`inputs` are the call's inputs in this storage. Only they may be read, and only the `writable` written."""
         self._width = width
         self._words = memory[: len(memory) // width * width].view(f"u{width}")
         self._poison = int.from_bytes(POISON.to_bytes(2, "little") * (width // 2), "little") if width > 1 else None
         self._is_input = bool(inputs)
-        owned = torch.full((len(self._words),), not inputs)
-        for view in inputs:
-            if view.element_size() == width:
-                owned.as_strided(view.shape, view.stride(), view.storage_offset()).numpy()[...] = True
-            else:
-                owned.fill_(True)
-        self._owned = owned.numpy()
+        self._owned = self._cells_of(inputs) if inputs else np.ones(len(self._words), np.bool_)
+        self._writable = self._cells_of(writable)
         self._writer = np.full(len(self._words), _NOBODY, np.int32)
         self._reader = self._writer.copy()
         self._atomic = np.zeros(len(self._words), np.bool_)
@@ -49,7 +46,7 @@ class Shadow:
         writer, reader = self._writer[cells], self._reader[cells]
         rules: list[tuple[str, Any, Any]] = [("out of bounds", ~self._owned[cells], None)]
         if self._is_input and kind != "load":
-            rules.append(("an input is changed", self._changes(cells, values), None))
+            rules.append(("an input is changed", self._changes(cells, values) & ~self._writable[cells], None))
         if not self._is_input and kind != "store" and self._poison is not None:
             rules.append(("never written", (self._words[cells] == self._poison) & (writer == _NOBODY), None))
         if not synchronised:
@@ -70,6 +67,15 @@ class Shadow:
             self._writer[cells] = program
             self._atomic[cells] = kind == "atomic"
         return None
+
+    def _cells_of(self, views: Sequence[Tensor]) -> NDArray[np.bool_]:
+        cells = torch.zeros(len(self._words), dtype=torch.bool, device="cpu")
+        for view in views:
+            if view.element_size() == self._width:
+                cells.as_strided(view.shape, view.stride(), view.storage_offset()).numpy()[...] = True
+            else:
+                cells.fill_(True)
+        return cells.numpy()
 
     def _changes(self, cells: Any, values: Any) -> Any:
         if values is None or values.itemsize != self._width:

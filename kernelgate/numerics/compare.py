@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kernelgate.expected import Expected, Rounding
+from kernelgate.expected import Expected, Rounding, is_float8
 from kernelgate.records import HUGE, Measure
 from kernelgate.suite.tolerances import Limits
 
@@ -19,7 +19,7 @@ class Comparison:
     """Each element's error as a share of the limit on one element. Infinite where NaN or ±∞ is out of place."""
     measures: list[Measure] = field(default_factory=list)
     misplaced: str = ""
-    """Says which NaN or ±∞ are out of place, if any."""
+    """Says what is wrong whatever the limits, such as NaN or ±∞ out of place."""
 
     @property
     def passed(self) -> bool:
@@ -28,7 +28,7 @@ class Comparison:
 
 def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordinary: bool) -> Comparison:
     """`actual` is the part that `expected` covers. `rms` and `bias` apply to ordinary cases alone."""
-    rounding = Rounding(actual.dtype, expected.terms)
+    rounding = Rounding(expected.precision or actual.dtype, expected.terms)
     reference = expected.value.to(actual.device)
     error, misplaced = _error(actual, reference)
     finite = reference.isfinite()
@@ -66,16 +66,32 @@ def coarse(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Com
     return _comparison(actual, reference, _share(error, allowed), [measure], misplaced)
 
 
+def bits(tensor: Tensor) -> Tensor:
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
+
+
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
     """Elementwise, so that a NaN equals itself and 0 differs from −0."""
-    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[first.element_size()]
-    return first.view(integers) == second.view(integers)
+    return bits(first) == bits(second)
+
+
+def same_values(first: Tensor, second: Tensor) -> Tensor:
+    """As `same_bits`, for tensors whose dtypes may differ. All NaN are alike."""
+    if not first.is_floating_point() and not second.is_floating_point():
+        return first.long() == second.long()
+    first, second = first.double(), second.double()
+    return same_bits(first, second) | (first.isnan() & second.isnan())
 
 
 def _error(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
     """The difference where both are finite, and where NaN or ±∞ is out of place."""
     got, want = actual.double(), reference.double()
-    if actual.is_floating_point():
+    if is_float8(actual.dtype):
+        # Beyond the range, a GPU's cast saturates, where PyTorch's gives NaN or infinity.
+        largest = torch.finfo(actual.dtype).max
+        overflowed = got.isnan() | (got * want.sign() >= largest)
+        got = torch.where(overflowed & (want.abs() > largest), want, got)
+    elif actual.is_floating_point():
         # A value at the edge of the dtype's range may round to infinity, and one beyond it must.
         largest = torch.finfo(actual.dtype).max
         toward = want * got.sign()
@@ -91,7 +107,8 @@ def _comparison(
 ) -> Comparison:
     if not bool(misplaced.any()):
         return Comparison(actual, reference, excess, measures)
-    kinds = {"NaN": actual.isnan(), "infinite": actual.isinf(), "finite": actual.isfinite()}
+    wide = actual.double()
+    kinds = {"NaN": wide.isnan(), "infinite": wide.isinf(), "finite": wide.isfinite()}
     counts = {kind: int((where & misplaced).sum()) for kind, where in kinds.items()}
     text = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     excess = excess.masked_fill(misplaced, math.inf)

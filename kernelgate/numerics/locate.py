@@ -45,14 +45,15 @@ def whereabouts(axes: Sequence[Axis], wrong: Tensor) -> str:
 
 def explain(name: str, axes: Sequence[Axis], comparison: Comparison) -> str:
     problems = [comparison.misplaced] if comparison.misplaced else []
-    problems += [_over_limit(measure) for measure in comparison.measures if measure.share > 1]
+    if comparison.actual.is_floating_point():
+        problems += [_over_limit(measure) for measure in comparison.measures if measure.share > 1]
     worst = _argmax(comparison.excess)
-    got, want = float(comparison.actual[worst]), float(comparison.reference[worst])
+    got, want = _number(comparison.actual[worst]), _number(comparison.reference[worst])
     over = int((comparison.excess > 1).sum())
     spread = _clusters(axes, _weights(comparison.excess)) or ["no cluster along any axis"]
     return (
         f"{name}: {'; '.join(problems)}\n"
-        f"  worst at {position(axes, worst)}: got {got:.7g}, expected {want:.7g}\n"
+        f"  worst at {position(axes, worst)}: got {got}, expected {want}\n"
         f"  {over:,} of {comparison.excess.numel():,} elements are over the limit on their own; {'; '.join(spread)}"
     )
 
@@ -75,6 +76,10 @@ def heat_map(name: str, axes: Sequence[Axis], excess: Tensor) -> HeatMap:
         sizes=[axes[dim].size for dim in kept],
         cells=[[float(f"{cell:.3g}") for cell in row] for row in cells.tolist()],
     )
+
+
+def _number(element: Tensor) -> str:
+    return f"{float(element.double()):.7g}" if element.is_floating_point() else str(int(element))
 
 
 def _over_limit(measure: Measure) -> str:

@@ -16,10 +16,11 @@ from kernelgate.draw import Draw
 from kernelgate.errors import Unsupported
 from kernelgate.numerics import calling
 from kernelgate.runtime import launches
+from kernelgate.spec import Arguments, Case, Spec
 from kernelgate.suite import implementations
 from kernelgate.suite.overrides import Gpu, overrides
 
-SHARED_MEMORY = {80: 166_912, 90: 232_448}
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 """The bytes that one program may use. The compiler doesn't check this; the launch would."""
 
 _MULTIPROCESSORS = {80: 108, 90: 132}
@@ -70,16 +71,24 @@ def resources(kernel: Any) -> Resources:
     return Resources(kernel.name, kernel.metadata.shared)
 
 
+def _stand_ins(spec: Spec, case: Case, dtype: torch.dtype) -> Arguments:
+    """Floating-point tensors are left empty. Integers are valid, since a launcher may check them or size by them."""
+    args = spec.make_inputs(Draw(dtype, "meta", 0), **case.params)
+    sketches = {name: tensor for name, tensor in calling.tensors(args).items() if tensor.is_meta}
+    if not all(tensor.is_floating_point() for tensor in sketches.values()):
+        # These integers were worked out from random values.
+        return spec.make_inputs(Draw(dtype, "cpu", 0), **case.params)
+    return calling.with_tensors(args, {name: torch.empty_like(x, device="cpu") for name, x in sketches.items()})
+
+
 def compile_case(
     where: suite.Location, kernel: str, name: str, dtype: torch.dtype, case_id: str, capability: int
 ) -> list[Resources]:
-    """Compiles what one case launches, forward and backward. Its tensors are never touched, so any size will do."""
+    """Compiles what one case launches, forward and backward. No kernel runs, so any size will do."""
     spec = where.load(kernel).specs[kernel]
     impl = implementations.load(spec, name)
     case = next(case for case in (*spec.benchmarks, *spec.cases) if case.id == case_id)
-    args = spec.make_inputs(Draw(dtype, "meta", 0), **case.params)
-    args |= {key: torch.empty_like(tensor, device="cpu") for key, tensor in calling.tensors(args).items()}
-    leaves = calling.with_leaves(spec, args)
+    leaves = calling.with_leaves(spec, _stand_ins(spec, case, dtype))
     with compile_only(capability) as compiled:
         try:
             outputs = calling.call(spec, impl.function, leaves)
@@ -87,6 +96,6 @@ def compile_case(
             if not impl.partial:
                 raise
             raise Unsupported(str(error)) from None
-        names = [output.name for output in spec.outputs if output.differentiable and output.name in outputs]
+        names = calling.among(outputs, [output.name for output in spec.outputs if output.differentiable])
         calling.backward(spec, leaves, outputs, {name: torch.empty_like(outputs[name]) for name in names})
     return [resources(kernel) for kernel in compiled]

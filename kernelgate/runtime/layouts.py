@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.runtime.memory import GUARD_BYTES, poisoned, span
+from kernelgate.spec import Spec
 
 _ALIGNMENT = 16
 
@@ -31,6 +32,12 @@ def _placed(tensor: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
 def surrounded(tensor: Tensor) -> Tensor:
     """Contiguous, so that a kernel that copies other layouts works on this very memory."""
     return _placed(tensor, _dense(tensor.shape))
+
+
+def surrounded_as_it_is(tensor: Tensor) -> Tensor:
+    """With its own strides and alignment."""
+    once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return _placed(once, tensor.stride(), tensor.data_ptr() % 256 // tensor.element_size()).expand(tensor.shape)
 
 
 def fused(tensor: Tensor) -> Tensor:
@@ -80,7 +87,7 @@ broadcast = broadcast_along(0)
 
 def constant(tensor: Tensor) -> Tensor:
     """One value with every stride 0, as the gradient of `out.sum()` has."""
-    return surrounded(tensor.flatten()[:1])[0].expand(tensor.shape)
+    return surrounded(tensor.flatten()[:1])[0].expand(tensor.shape) if tensor.numel() else tensor
 
 
 def repeats_values(layout: Layout) -> bool:
@@ -94,6 +101,13 @@ def distinct_layouts(tensor: Tensor) -> list[Layout]:
     if tensor.is_floating_point():
         found += [broadcast_along(dim) for dim, size in enumerate(tensor.shape) if dim == 0 or size > 1]
     return found
+
+
+def allowed_layouts(spec: Spec, name: str, tensor: Tensor) -> list[Layout]:
+    """Of the `distinct_layouts`. Nobody can write to a broadcast input, and one with fixed values can't be one."""
+    declared = spec.input(name)
+    own_values = declared is not None and (declared.name in spec.writable or declared.range == "fixed")
+    return [layout for layout in distinct_layouts(tensor) if not (own_values and repeats_values(layout))]
 
 
 def huge_strides(shape: Sequence[int], dim: int) -> list[int]:

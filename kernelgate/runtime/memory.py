@@ -1,7 +1,7 @@
 """Poisoned and guarded memory, on any device."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -113,7 +113,9 @@ def watched(trial: "Trial") -> Iterator[None]:
 
     @contextlib.contextmanager
     def observer(args: dict[str, Any]) -> Iterator[None]:
-        exact = memcheck.exact(calling.tensors(args)) if trial.device.type == "cpu" else contextlib.nullcontext()
+        inputs = calling.tensors(args)
+        writable = calling.among(inputs, trial.spec.writable)
+        exact = memcheck.exact(inputs, writable) if trial.device.type == "cpu" else contextlib.nullcontext()
         with exact, GuardedAllocations() as mode:
             yield
         for allocation in mode.allocations:
@@ -129,8 +131,20 @@ def watched(trial: "Trial") -> Iterator[None]:
 def check_written(trial: "Trial", results: calling.Results) -> None:
     """For results made inside `watched`."""
     for name, tensor in results.items():
-        if tensor.element_size() > 1 and (untouched := is_poison(tensor)).any():
+        # In a narrow integer or in FP8, poison is a value like any other. The comparison finds it there.
+        if tensor.element_size() > (1 if tensor.is_floating_point() else 2) and (untouched := is_poison(tensor)).any():
             axes = locate.axes_of(trial.spec.results[name].axes, tensor.shape)
             raise Fault(
                 f"{name} was never written, or copied from memory that wasn't: {locate.whereabouts(axes, untouched)}"
             )
+
+
+def check_surroundings(args: Mapping[str, Any], grads: Mapping[str, Tensor]) -> None:
+    """For tensors that each lie alone in poisoned memory, as `layouts` leaves them."""
+    for name, tensor in calling.tensors({**args, **{f"the gradient of {k}": g for k, g in grads.items()}}).items():
+        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+        damaged, width = whole != poisoned(len(whole), tensor.device), tensor.element_size()
+        strides = [stride * width for stride in tensor.stride()]
+        damaged.as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width).fill_(False)
+        if damaged.any():
+            raise Fault(f"the call wrote next to {name}")

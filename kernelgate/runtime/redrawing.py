@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kernelgate.numerics import calling
+from kernelgate.numerics import calling, in_place
 from kernelgate.spec import Arguments
 from kernelgate.trial import Trial
 
@@ -39,11 +39,9 @@ def redrawn(trial: Trial, params: Mapping[str, Any], args: Arguments, step: int 
 
 
 def refill(args: Arguments, fresh: Arguments) -> None:
-    """Through `data`, so that not even the version counter tells, as with a write by another kernel."""
     values = calling.tensors(fresh)
     for name, tensor in calling.tensors(args).items():
-        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-        tensor.data[once].copy_(values[name][once])
+        in_place.overwrite(tensor, values[name])
 
 
 def _rotations(params: Mapping[str, Any], step: int) -> Iterator[dict[str, Any]]:

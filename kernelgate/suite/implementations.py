@@ -3,16 +3,15 @@
 import dataclasses
 import importlib
 import importlib.util
-import inspect
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from kernelgate.errors import SetupError, suggest
 from kernelgate.spec import Function, Impl, Spec
+from kernelgate.suite import signatures
 from kernelgate.suite.modules import blame
 
 DEFAULT = "default"
@@ -32,6 +31,8 @@ class Implementation:
     """Only picks among back ends that are tested on their own."""
     location: str | None = None
     """FILE.py:FUNCTION or MODULE:FUNCTION, for one from outside."""
+    cannot_ask: tuple[str, ...] = ()
+    """The arguments that ask for an optional output, and that its signature lacks."""
 
     @property
     def request(self) -> str:
@@ -51,7 +52,7 @@ def public(spec: Spec) -> Implementation:
     if spec.backends:
         declared = Impl(DEFAULT, lambda: spec.kernel, partial=False)
     else:
-        declared = Impl("triton", lambda: spec.kernel, partial=False, compile_for=(80, 90))
+        declared = Impl("triton", lambda: spec.kernel, partial=False, compile_for=spec.compile_for)
     return Implementation(declared, spec.kernel, own=True, public=True, dispatcher=bool(spec.backends))
 
 
@@ -65,9 +66,10 @@ def load(spec: Spec, name: str) -> Implementation:
         function = _outside_function(name)
         repeatable = bool(getattr(function, "repeatable", True))
         waives = _waivers(name, function)
-        function = _with_defaults_of(spec.kernel, function)
+        cannot_ask = signatures.lacking(spec.kernel, function, [out.only_if for out in spec.outputs if out.only_if])
+        function = signatures.fitted(spec.kernel, function, optional=cannot_ask)
         declared = Impl(Path(name).name, lambda: function, repeatable=repeatable, waives=waives)
-        return Implementation(declared, function, own=False, location=name)
+        return Implementation(declared, function, own=False, location=name, cannot_ask=cannot_ask)
     if name == public(spec).name:
         return public(spec)
     declared = next(impl for impl in (*spec.backends, *spec.peers) if impl.name == name)
@@ -140,27 +142,6 @@ def _waivers(request: str, function: Function) -> dict[str, str]:
     ):
         raise SetupError(f"--impl {request}: `waives` must give a reason for each check, as in {{'cuda_graph': 'why'}}")
     return dict(waives)
-
-
-def _with_defaults_of(kernel: Function, function: Function) -> Function:
-    """Someone else's function may require an argument that ours leaves optional. It then gets our default."""
-    try:
-        theirs = inspect.signature(function)
-    except ValueError:
-        return function
-    defaults = {
-        name: ours.default
-        for name, ours in inspect.signature(kernel).parameters.items()
-        if ours.default is not ours.empty
-        and name in theirs.parameters
-        and theirs.parameters[name].default is ours.empty
-    }
-
-    def completed(*args: Any, **kwargs: Any) -> Any:
-        given = theirs.bind_partial(*args, **kwargs).arguments
-        return function(*args, **kwargs, **{name: value for name, value in defaults.items() if name not in given})
-
-    return completed if defaults else function
 
 
 def _import_module(name: str) -> ModuleType:

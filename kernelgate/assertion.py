@@ -1,0 +1,258 @@
+"""`assert_correct`: the strict rule on one call, in any test, with no plugin, spec or table."""
+
+import contextlib
+import dataclasses
+import inspect
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from kernelgate import interpreter
+from kernelgate.choices import Choice
+from kernelgate.errors import Fault, suggest
+from kernelgate.expected import Rounding, is_float8
+from kernelgate.numerics import calling
+from kernelgate.records import Record
+from kernelgate.runtime import layouts, memory
+from kernelgate.spec import Function, Impl, Input, Output, Precision, Spec
+from kernelgate.suite.implementations import Implementation
+from kernelgate.suite.tolerances import Row
+from kernelgate.trial import Trial
+
+_LIMITS = {"rms": 0.6, "max": 4.0, "bias": 0.1}
+
+
+def assert_correct(
+    kernel: Function,
+    reference: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    in_place: Collection[str] = (),
+    write_only: Collection[str] = (),
+    used_up: Collection[str] = (),
+    choices: Mapping[str, Choice] | None = None,
+    precision: Precision = None,
+    ordinary: bool = True,
+    limits: Mapping[str, float] | None = None,
+    check_dtype: bool = True,
+    seed: int = 0,
+) -> None:
+    """Asserts that `kernel(*args, **kwargs)` differs from `reference` by no more than a correct kernel's rounding.
+
+    The gradients of inputs that require one are checked too. The kernel works on copies in guarded memory, so the
+    caller's tensors stay as they are. Inputs have the names of the kernel's parameters, and outputs are called `out`,
+    or `out[0]`, `out['lse']` and so on.
+
+    Args:
+        kernel: returns a tensor, None, or tuples, lists and dicts of them.
+        reference: the formula in plain PyTorch. It is given float64 tensors, and must keep to their dtype.
+        args: the positional arguments of both.
+        kwargs: their keyword arguments.
+        in_place: inputs that the kernel updates, as the reference does too. What it leaves alone must keep its bits.
+        write_only: inputs that both fill, as with `out=`.
+        used_up: inputs that may hold anything afterwards, and outputs whose incoming gradients may.
+        choices: a `TopK`, `Threshold` or `Nearest` for integer or boolean outputs. The others must be exact.
+        precision: "inputs" if float32 results carry the rounding of narrower inputs, or the dtype that they carry.
+        ordinary: False for structured inputs, whose errors aren't independent. Only `max` then applies.
+        limits: other values for `rms`, `max` or `bias`, in roundoffs.
+        check_dtype: False accepts outputs in any dtype, and judges them in it.
+        seed: for the incoming gradients.
+
+    Raises:
+        AssertionError: says which result is wrong, by how much and where.
+    """
+    __tracebackhide__ = True
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple or list of arguments, such as (x,), not {type(args).__name__}")
+    if any(isinstance(names, str) for names in (in_place, write_only, used_up)):
+        raise TypeError("in_place, write_only and used_up each take a list of names, such as ['x']")
+    for key in (limits or {}).keys() - _LIMITS.keys():
+        raise ValueError(f"limits: unknown key '{key}'; {suggest(key, _LIMITS)}")
+    call = _FlatCall(kernel, args, kwargs or {})
+    wanted = call.outputs_of(reference, [*in_place, *write_only])
+    changes = {"in_place": in_place, "write_only": write_only, "used_up": used_up}
+    spec = _spec(call, reference, wanted, changes, choices or {}, precision)
+    dtypes = [tensor.dtype for tensor in calling.floats(call.inputs).values() if not is_float8(tensor.dtype)]
+    dtype = max(dtypes, key=lambda dtype: Rounding(dtype).unit, default=torch.bfloat16)
+    device = max((tensor.device for tensor in call.inputs.values()), key=lambda device: device.type != "cpu")
+    function = call.flat(kernel, list(wanted))
+    impl = Implementation(Impl("kernel", lambda: function, partial=False), function, own=True)
+    trial = Trial(spec, impl, dtype, device, Row({**_LIMITS, **(limits or {})}, {}), seed, Record("", "", ""))
+    try:
+        with _ready(device):
+            _verify(trial, call, call.dtypes_of(reference) if check_dtype else {}, ordinary)
+        return
+    except Fault as fault:
+        message = str(fault)
+    failed = {measure.metric for measure in trial.record.measures if measure.share > 1}
+    if failed and "max" not in failed:
+        message += "\nIf the inputs aren't random, their errors may go together: pass ordinary=False."
+    raise AssertionError(f"{getattr(kernel, '__name__', 'the kernel')} differs from its reference:\n{message}")
+
+
+class _FlatCall:
+    """A call with nested arguments and results, seen as named tensors in and a tuple of tensors out."""
+
+    def __init__(self, kernel: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        try:
+            parameters = list(inspect.signature(kernel).parameters.values())
+        except ValueError:
+            parameters = []
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional = [names[at] if at < len(names) else f"arg{at}" for at in range(len(args))]
+        named = {**dict(zip(self._positional, args, strict=True)), **kwargs}
+        paths, self._structure = pytree.tree_flatten_with_path(named)
+        self._leaves = {f"{path[0].key}{pytree.keystr(path[1:])}": leaf for path, leaf in paths}  # type: ignore[attr-defined]
+        self.inputs = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
+        if not self.inputs:
+            raise ValueError("there is no tensor among the arguments")
+        self._root = "result" if "out" in named else "out"
+        self._returned: dict[str, str] = {}
+        """The input that each output is, where the reference returns the new values in place of writing them."""
+
+    def apply(self, function: Function, inputs: Mapping[str, Tensor]) -> Any:
+        named = pytree.tree_unflatten(list({**self._leaves, **inputs}.values()), self._structure)
+        return function(*[named.pop(name) for name in self._positional], **named)
+
+    def named(self, returned: Any) -> dict[str, Tensor]:
+        leaves = {f"{self._root}{pytree.keystr(path)}": x for path, x in pytree.tree_flatten_with_path(returned)[0]}
+        for name, leaf in leaves.items():
+            if leaf is not None and not isinstance(leaf, Tensor):
+                raise TypeError(f"{name} is a {type(leaf).__name__}, but only tensors can be compared")
+        return {self._returned.get(name, name): leaf for name, leaf in leaves.items() if leaf is not None}
+
+    def flat(self, function: Function, names: Sequence[str]) -> Function:
+        def flattened(**inputs: Tensor) -> tuple[Tensor, ...]:
+            found = self.named(self.apply(function, inputs)) or {name: inputs[name] for name in self._returned.values()}
+            if found.keys() != set(names):
+                raise Fault(f"it returned ({', '.join(found)}), but the reference returns ({', '.join(names)})")
+            return tuple(found[name] for name in names)
+
+        return flattened
+
+    def outputs_of(self, reference: Function, updated: Collection[str]) -> dict[str, Tensor]:
+        wide = calling.map_floats(self.inputs, Tensor.double)
+        copies = {name: tensor.clone() for name, tensor in wide.items()}
+        try:
+            returned = self.apply(reference, copies)
+        except RuntimeError as error:
+            error.add_note("The reference is given float64 tensors, and must keep to the dtype of its inputs.")
+            raise
+        outputs, new = self.named(returned), calling.among(copies, updated)
+        alike = [tensor.shape for tensor in outputs.values()] == [tensor.shape for tensor in new.values()]
+        if alike and all(calling.is_untouched(tensor, wide[name]) for name, tensor in new.items()):
+            self._returned = dict(zip(outputs, new, strict=True))
+        return self.named(returned)
+
+    def dtypes_of(self, reference: Function) -> dict[str, torch.dtype]:
+        """What it returns for the inputs as they are. Empty if PyTorch lacks an operator for their dtypes."""
+        try:
+            with torch.no_grad():
+                returned = self.apply(reference, {name: x.clone() for name, x in self.inputs.items()})
+        except RuntimeError:
+            return {}
+        return {name: tensor.dtype for name, tensor in self.named(returned).items()}
+
+
+def _by_keyword(**inputs: Tensor) -> None:
+    """The signature of a flattened function."""
+
+
+def _spec(
+    call: _FlatCall,
+    reference: Function,
+    wanted: Mapping[str, Tensor],
+    changes: Mapping[str, Collection[str]],
+    choices: Mapping[str, Choice],
+    precision: Precision,
+) -> Spec:
+    def selected(option: str, names: Collection[str], known: Mapping[str, Tensor]) -> Collection[str]:
+        for name in names:
+            if not calling.among(known, [name]):
+                raise ValueError(f"{option}: there is no tensor '{name}'; {suggest(name, known)}")
+        return calling.among(known, names)
+
+    in_place, write_only = (selected(option, changes[option], call.inputs) for option in ("in_place", "write_only"))
+    used_up = selected("used_up", changes["used_up"], {**call.inputs, **wanted})
+    selected("choices", choices, wanted)
+    if not (wanted or in_place or write_only):
+        raise ValueError("the reference returns no tensor, and no input is in_place or write_only: nothing to compare")
+
+    def flat_choice(choice: Choice) -> Choice:
+        return dataclasses.replace(choice, scores=lambda **inputs: call.apply(choice.scores, inputs))
+
+    inputs = [
+        Input(
+            name,
+            (),
+            f"the gradient of {name}" if tensor.requires_grad and name not in write_only else None,
+            tensor.dtype,
+            in_place=name in in_place,
+            write_only=name in write_only,
+            used_up_by="forward" if name in used_up else None,
+            precision=precision,
+        )
+        for name, tensor in call.inputs.items()
+    ]
+    outputs = [
+        Output(
+            name,
+            (),
+            tensor.dtype,
+            tensor.requires_grad,
+            precision=precision,
+            choice=flat_choice(choices[name]) if name in choices else None,
+            grad_used_up=name in used_up and tensor.requires_grad,
+        )
+        for name, tensor in wanted.items()
+    ]
+    flat = call.flat(reference, list(wanted))
+    return Spec(kernel=_by_keyword, inputs=inputs, outputs=outputs, make_inputs=dict, cases=(), reference=flat)
+
+
+@contextlib.contextmanager
+def _ready(device: torch.device) -> Iterator[None]:
+    if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
+        from kernelgate.runtime import launches
+
+        interpreter.install()
+        with launches.stand_in_timer(run=False):
+            yield
+    else:
+        yield
+
+
+def _verify(trial: Trial, call: _FlatCall, dtypes: Mapping[str, torch.dtype], ordinary: bool) -> None:
+    def make_grads(outputs: calling.Results) -> calling.Results:
+        # An output such as `lse` may be meant to carry no gradient. That none carries one is a fault.
+        grads = trial.gradients(outputs)
+        grads = {name: grad for name, grad in grads.items() if outputs[name].requires_grad} or grads
+        return calling.map_floats(grads, layouts.surrounded)
+
+    args = {name: layouts.surrounded_as_it_is(tensor.detach()) for name, tensor in call.inputs.items()}
+    with memory.watched(trial):
+        made = trial.attempt(args, make_grads)
+    memory.check_surroundings(args, made.grads)
+    memory.check_written(trial, made.results)
+    outputs = []
+    for output in trial.spec.outputs:
+        got = made.results[output.name].dtype
+        if not _may_stand_for(got, want := dtypes.get(output.name, got), [x.dtype for x in call.inputs.values()]):
+            raise Fault(
+                f"{output.name} is {got}, but the reference's is {want}. If that is meant, pass check_dtype=False"
+            )
+        outputs.append(dataclasses.replace(output, dtype=got))
+    trial.spec = dataclasses.replace(trial.spec, outputs=outputs)
+    trial.assess(made, ordinary, float64=True)
+
+
+def _may_stand_for(got: torch.dtype, want: torch.dtype, inputs: Collection[torch.dtype]) -> bool:
+    """A reference may leave out the last cast: to the dtype of an input, or to or from FP8."""
+    if not got.is_floating_point or not want.is_floating_point:
+        return got.is_floating_point == want.is_floating_point
+    return got == want or (got.itemsize < want.itemsize and (got in inputs or any(map(is_float8, [got, *inputs]))))

@@ -1,0 +1,86 @@
+"""Fits someone else's function to a kernel's signature."""
+
+import inspect
+from collections.abc import Collection, Iterable
+from inspect import Parameter
+from typing import Any
+
+from kernelgate.spec import Function
+
+_BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def lacking(kernel: Function, function: Function, names: Iterable[str]) -> tuple[str, ...]:
+    """Those of the kernel's parameters for which `function` has none of its own."""
+    theirs = _parameters(function)
+    return () if theirs is None else tuple(name for name in names if name not in _counterparts(kernel, theirs))
+
+
+def fitted(kernel: Function, function: Function, optional: Collection[str] = ()) -> Function:
+    """Takes the kernel's arguments, and declines a call that needs a parameter which `function` lacks.
+
+    An argument that has our default isn't needed, nor is one that is `optional`. Where `function` requires an
+    argument that the call leaves out, it gets our default.
+    """
+    ours, theirs = inspect.signature(kernel).parameters, _parameters(function)
+    if theirs is None or any(parameter.kind is Parameter.VAR_POSITIONAL for parameter in ours.values()):
+        return function
+    kinds = {parameter.kind for parameter in theirs.values()}
+    counterparts = _counterparts(kernel, theirs)
+    slots = [name for name, parameter in theirs.items() if parameter.kind in _BY_POSITION]
+    defaults = {
+        name: ours[name].default
+        for name, counterpart in counterparts.items()
+        if ours[name].default is not Parameter.empty and theirs[counterpart].default is Parameter.empty
+    }
+
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(ours, args, strict=False)) | kwargs
+        given |= {name: value for name, value in defaults.items() if name not in given}
+        keywords, rest = {}, []
+        for position, (name, value) in enumerate(given.items()):
+            if name in counterparts:
+                keywords[counterparts[name]] = value
+            elif Parameter.VAR_POSITIONAL in kinds and position < len(args):
+                rest.append(value)
+            elif Parameter.VAR_KEYWORD in kinds:
+                keywords[name] = value
+            elif name not in optional and not (name in ours and _is_default(value, ours[name])):
+                raise NotImplementedError(f"it has no parameter `{name}`")
+        positional = []
+        for slot in slots:
+            if slot not in keywords:
+                break
+            positional.append(keywords.pop(slot))
+        return function(*positional, *rest, **keywords)
+
+    same = [(p.name, p.kind) for p in ours.values()] == [(p.name, p.kind) for p in theirs.values()]
+    return function if same and not defaults else adapted
+
+
+def _parameters(function: Function) -> dict[str, Parameter] | None:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:
+        return None
+
+
+def _counterparts(kernel: Function, theirs: dict[str, Parameter]) -> dict[str, str]:
+    """Their name for each of our parameters. Required ones go by position; options by name, or else by position."""
+    ours = inspect.signature(kernel).parameters
+    named = [name for name, p in theirs.items() if p.kind in (*_BY_POSITION, Parameter.KEYWORD_ONLY)]
+    slots = [name for name in named if theirs[name].kind in _BY_POSITION]
+    options = {name for name, p in ours.items() if p.default is not p.empty or p.kind is Parameter.KEYWORD_ONLY}
+    found: dict[str, str] = {}
+    for position, (name, parameter) in enumerate(ours.items()):
+        slot = slots[position] if position < len(slots) and parameter.kind in _BY_POSITION else None
+        if slot is not None and slot not in options and not (name in options and name in named):
+            found[name] = slot
+        elif name in named and name not in found.values():
+            found[name] = name
+    return found
+
+
+def _is_default(value: Any, parameter: Parameter) -> bool:
+    plain = isinstance(value, bool | int | float | str | tuple)
+    return value is parameter.default or (plain and value == parameter.default)
