@@ -1,13 +1,12 @@
 """A forked process that runs tests on one mutant, or on none. It may die at any moment, so it reports as it goes."""
 
 import functools
-import os
 import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from kernelgate.audit import planting, sources
 from kernelgate.audit.messages import Failure, Job, Outcome
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import Fault
+from kernelgate.isolation.pipes import Channel, Died
 
 Tests = Mapping[str, Callable[[], BaseException | None]]
 """By id. Each gives the error with which it failed."""
@@ -25,34 +25,30 @@ class Child:
         self.mutant = mutant
         self.imported: list[str] = []
         """The modules that it has had to import."""
-        self._pipe, theirs = Pipe()
-        self._pid = os.fork()
-        if not self._pid:
+
+        def serve(pipe: Connection) -> None:
             try:
-                self._pipe.close()
-                _Inside(theirs, root, files, mutant).serve(tests)
+                _Inside(pipe, root, files, mutant).serve(tests)
             except EOFError:
                 pass
             except BaseException:
-                theirs.send(("broken", traceback.format_exc()))
-            finally:
-                os._exit(0)
-        theirs.close()
+                pipe.send(("broken", traceback.format_exc()))
+
+        self._channel = Channel.fork(serve)
 
     def run(self, job: Job) -> Outcome:
         """After a failure the child is gone."""
         outcome = Outcome()
         try:
-            self._pipe.send((job.test, job.cpu_seconds))
-            while (message := self._pipe.recv())[0] == "launch":
+            message = self._channel.ask((job.test, job.cpu_seconds))
+            while message[0] == "launch":
                 outcome.launches[message[1]] = message[2]
-        except (EOFError, ConnectionError):
-            status = self.close()
-            if status == -signal.SIGPROF:
+                message = self._channel.receive()
+        except Died as error:
+            if error.status == -signal.SIGPROF:
                 outcome.failure, outcome.message = "hang", f"no result after {job.cpu_seconds:.0f} CPU-seconds"
             else:
-                outcome.failure = "crash"
-                outcome.message = f"the process died: {signal.strsignal(-status) if status < 0 else f'status {status}'}"
+                outcome.failure, outcome.message = "crash", str(error)
             return outcome
         if message[0] == "broken":
             raise RuntimeError(f"the audit itself failed, not a test:\n{message[1]}")
@@ -63,12 +59,10 @@ class Child:
 
     @property
     def alive(self) -> bool:
-        return not self._pipe.closed
+        return self._channel.open
 
     def close(self) -> int:
-        self._pipe.close()
-        os.kill(self._pid, signal.SIGKILL)
-        return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return self._channel.close()
 
 
 class _Inside:

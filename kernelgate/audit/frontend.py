@@ -11,6 +11,7 @@ import importlib
 import io
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -131,5 +132,8 @@ def _complaint(launches: Iterable[bytes]) -> str:
                 cause: BaseException = error
                 while cause.__cause__:
                     cause = cause.__cause__
+                if isinstance(cause, MemoryError | OSError | subprocess.SubprocessError):
+                    # The machine's trouble says nothing about the mutant.
+                    raise
                 return (str(cause).strip().splitlines() or [repr(cause)])[-1]
     return ""

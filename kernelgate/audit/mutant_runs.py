@@ -57,6 +57,10 @@ class MutantRunner:
     def __init__(self, journal: Journal, users: Mapping[str, Sequence[str]], fingerprints: Mapping[str, str]) -> None:
         self._journal, self._users, self._fingerprints = journal, users, fingerprints
         self._results = {key: MutantResult(**value) for key, value in journal.read("fates").items()}
+        for result in self._results.values():
+            # The first release took a compiler that had died for one that had refused.
+            if result.verdict == "invalid" and result.message.startswith("the compiler failed: "):
+                result.verdict, result.message = "undecided", ""
         self._profiles = {key: Profile(**value) for key, value in journal.read("profiles").items()}
 
     def result(self, mutant: Mutant) -> MutantResult:

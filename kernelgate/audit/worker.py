@@ -1,22 +1,20 @@
 """The two processes behind one job of the audit. Both run in the copy of the suite, and see no GPU."""
 
-import contextlib
 import functools
-import os
-import signal
-import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
-from multiprocessing.connection import Pipe
 from typing import Any
 
 from kernelgate.audit.messages import Job, Outcome, Test
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import Fault, SetupError
-from kernelgate.isolation.sidecar import Died, Sidecar
+from kernelgate.isolation import runs
+from kernelgate.isolation.pipes import Channel, Died
+from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.isolation.trees import Tree
 
-_COMPILER_SECONDS = 300
+_COMPILER_SECONDS, _COMPILER_ATTEMPTS = 300, 2
 _LOG_LINES = 20
 
 
@@ -24,21 +22,16 @@ class Worker:
     def __init__(self, tree: Tree, kernels: Sequence[str], files: Sequence[str], scratch: str) -> None:
         self._tree, self._kernels, self._scratch = tree, list(kernels), scratch
         self._log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        self._pipe, theirs = Pipe()
-        options = ["-n0", "--device=cpu", "--tb=native", "-q", *(f"--kernel={kernel}" for kernel in kernels)]
+        options = ["-n0", "--tb=native", "-q", runs.option("device", "cpu")]
+        options += [*(runs.option("kernel", kernel) for kernel in kernels), "-p", "kernelgate.isolation.unattended"]
         # Neither CUDA nor a pool of threads survives a fork.
         single = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-        with theirs:
-            self._process = subprocess.Popen(
-                tree.pytest("-p", "kernelgate.audit.server", f"--audit-pipe={theirs.fileno()}", *options, "tests"),
-                cwd=tree.root,
-                env=tree.environment() | single | {"CUDA_VISIBLE_DEVICES": "", "TMPDIR": scratch},
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self._pytest = Channel.spawn(
+            lambda pipe: tree.pytest("-p", "kernelgate.audit.server", f"--audit-pipe={pipe}", *options, "tests"),
+            tree.environment() | single | {"CUDA_VISIBLE_DEVICES": ""},
+            tree.root,
+            self._log,
+        )
         self._files = list(files)
         self._compiler = Sidecar(_COMPILER_SECONDS, tree)
 
@@ -51,30 +44,35 @@ class Worker:
         return self._ask(job)
 
     def refusal(self, mutant: Mutant, launches: list[bytes]) -> str:
-        """Why the mutant doesn't compile for one of these launches, if it doesn't."""
-        try:
-            return self._compiler.call(_refusal, self._tree, self._kernels, self._scratch, mutant, launches)
-        except Died as error:
-            return f"the compiler failed: {error}"
-        except Fault as error:
-            raise SetupError(f"can't ask the compiler about {mutant.name.function}:\n{error}") from None
+        """Why the mutant doesn't compile for one of these launches, if the compiler says so.
+
+        A compiler that dies or hangs has said nothing, since it may have been killed or starved. The mutant then stays
+        in the score.
+        """
+        for _ in range(_COMPILER_ATTEMPTS):
+            try:
+                return self._compiler.call(_refusal, self._tree, self._kernels, self._scratch, mutant, launches)
+            except Died as error:
+                cause = str(error)
+                if not self._pytest.open:
+                    raise SetupError("the audit was stopped") from None
+            except Fault as error:
+                raise SetupError(f"can't ask the compiler about {mutant.name.function}:\n{error}") from None
+        print(f"The compiler gave no answer on {mutant.name.id}, which stays in the score: {cause}", file=sys.stderr)
+        return ""
 
     def close(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._pytest.close()
         self._compiler.close()
 
     def _ask(self, question: Any) -> Any:
         try:
-            self._pipe.send(question)
-            return self._pipe.recv()
-        except (EOFError, ConnectionError):
-            status = self._process.wait()
+            return self._pytest.ask(question)
+        except Died as error:
             self._log.seek(0)
             last_words = "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
             last_words = last_words.replace(str(self._tree.top), str(self._tree.origin))
-            raise SetupError(f"pytest ended with status {status}:\n{last_words}") from None
+            raise SetupError(f"pytest ended with status {error.status}:\n{last_words}") from None
 
 
 def _refusal(tree: Tree, kernels: list[str], scratch: str, mutant: Mutant, launches: list[bytes]) -> str:

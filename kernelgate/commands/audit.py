@@ -7,8 +7,6 @@ import argparse
 import contextlib
 import functools
 import math
-import signal
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +18,7 @@ from kernelgate.audit.mutants import Mutant, Name
 from kernelgate.audit.sources import Sources
 from kernelgate.audit.worker import Worker
 from kernelgate.errors import SetupError, suggest
-from kernelgate.isolation import trees
+from kernelgate.isolation import processes, trees
 from kernelgate.suite import tolerances
 
 
@@ -52,17 +50,15 @@ def main(options: argparse.Namespace) -> int:
     kernels = [name for name in known if name in (options.kernel or known)]
     reasons = equivalents.load(root / equivalents.FILE_NAME)
 
-    # A cancelled CI job cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="kernelgate-audit-") as scratch:
-        tree = trees.copy_working_tree(root, Path(scratch, "tree"))
+    with processes.interruptible(), processes.scratch("kernelgate-audit-") as scratch:
+        tree = trees.copy_working_tree(root, scratch / "tree")
         sources = Sources(tree)
         every = [each for file, text in sources.device_code(kernels).items() for each in mutants.mutants_of(file, text)]
         chosen = _chosen(every, options)
         labelled = [] if options.mutant else [mutant for mutant in chosen if mutant.name in reasons]
         # Shared code is tested through every kernel that imports it.
         involved = [name for name in known if any(name in sources.users[mutant.file] for mutant in chosen)]
-        start = functools.partial(Worker, tree, involved, list(sources.device_code(involved)), scratch)
+        start = functools.partial(Worker, tree, involved, list(sources.device_code(involved)), str(scratch))
         with contextlib.closing(journal.Journal(options.journal or root / journal.PATH)) as notes:
             runner = MutantRunner(notes, sources.users, {name: sources.fingerprint(name) for name in involved})
             results = campaign.decide(

@@ -1,17 +1,17 @@
 """Measure the errors of correct implementations, and propose the strict limits that they justify.
 
-Runs the suite over many seeds, or reads saved runs. Exits with 1 if an implementation failed and was left out.
+Runs the suite over many seeds, or reads saved runs. Exits with 1 if an implementation failed and was left out, and with
+2 if nothing was counted.
 """
 
 import argparse
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from kernelgate import calibration, suite
 from kernelgate.calibration import editing, printing
 from kernelgate.errors import SetupError, suggest
+from kernelgate.isolation import processes, runs
 from kernelgate.records import Record, Run
 from kernelgate.suite import tolerances
 
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="*", type=Path, metavar="RUN.json", help="read these, saved by --save-run, and run nothing")
     add("--kernel", action="append", default=[], metavar="NAME", help="only this kernel's rows; repeatable")
+    add("--dtype", action="append", default=[], metavar="NAME", help="only this dtype's rows; repeatable")
     add("--tolerances", type=Path, metavar="FILE", help="another tolerance table")
     add("--trust", action="append", default=[], metavar="IMPL", help="count it although it failed tests; repeatable")
     add("--write", action="store_true", help="put the proposed values into the table")
@@ -43,6 +44,7 @@ def main(options: argparse.Namespace) -> int:
         if name.lower() not in rows:
             raise SetupError(f"--kernel {name}: {path} has no such row; {suggest(name, rows)}")
     rows = {name.lower(): rows[name.lower()] for name in options.kernel} or rows
+    rows = _of_dtypes(rows, options.dtype) if options.dtype else rows
     records = _saved(options) if options.runs else _measured(options, path)
     records = [record for record in records if record.dtype in rows.get(record.kernel.lower(), {})]
     if not any(record.measures for record in records):
@@ -54,6 +56,9 @@ def main(options: argparse.Namespace) -> int:
     found = calibration.findings(evidence, rows)
     proposal = calibration.propose(found, rows)
     print(*printing.report(evidence, found, proposal, rows), sep="\n")
+    if not proposal:
+        cause = "every implementation was left out" if evidence.distrusted and not found else "no strict error counts"
+        raise SetupError(f"nothing was counted, and so nothing written: {cause}")
     if evidence.distrusted:
         print("Nothing was written, and nothing can be while an implementation is left out.")
         return 1
@@ -66,6 +71,15 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
+def _of_dtypes(table: tolerances.Table, names: list[str]) -> tolerances.Table:
+    known = dict.fromkeys(dtype for rows in table.values() for dtype in rows)
+    for name in names:
+        if tolerances.dtype_name(name) not in known:
+            raise SetupError(f"--dtype {name}: there is no such row; {suggest(name, known)}")
+    wanted = set(map(tolerances.dtype_name, names))
+    return {kernel: {dtype: rows[dtype] for dtype in rows if dtype in wanted} for kernel, rows in table.items()}
+
+
 def _saved(options: argparse.Namespace) -> list[Record]:
     for name in ("impl", "seeds", "device", "n", "k", "save_run"):
         if getattr(options, name) is not None:
@@ -76,31 +90,35 @@ def _saved(options: argparse.Namespace) -> list[Record]:
 
 def _measured(options: argparse.Namespace, table_path: Path) -> list[Record]:
     """Others go first, so that a misspelt --impl is refused at once."""
-    tests = suite.find_root([Path.cwd()]) / "tests"
-    command = [sys.executable, "-m", "pytest", str(tests), "-q", "--tb=no", f"--tolerances={table_path}"]
-    command += [f"--seeds={options.seeds or _SEEDS}", *(f"--kernel={name}" for name in options.kernel)]
-    command += ["-k", f"{_LEFT_OUT} and ({options.k})" if options.k else _LEFT_OUT]
-    command += [f"--device={options.device}"] * bool(options.device) + [f"-n{options.n}"] * bool(options.n)
-    others = [f"--impl={name}" for name in options.impl or []]
-    runs = [_run([*command, *impls]) for impls in ([others, []] if others else [[]])]
-    records = [record for run in runs for record in run.records]
     if options.save_run:
-        status = max(run.exit_status for run in runs)
+        Run.check_target(options.save_run)
+    tests = suite.find_root([Path.cwd()]) / "tests"
+    command = [sys.executable, "-m", "pytest", str(tests), "-q", "--tb=no"]
+    command += ["-k", f"{_LEFT_OUT} and ({options.k})" if options.k else _LEFT_OUT]
+    if options.n:
+        command.append(f"-n{options.n}")
+    chosen = [("tolerances", table_path), ("seeds", options.seeds or _SEEDS), ("device", options.device)]
+    chosen += [*(("kernel", name) for name in options.kernel), *(("dtype", name) for name in options.dtype)]
+    command += [runs.option(name, value) for name, value in chosen if value]
+    others = [runs.option("impl", name) for name in options.impl or []]
+    done = [_run([*command, *impls]) for impls in ([others, []] if others else [[]])]
+    records = [record for run in done for record in run.records]
+    if options.save_run:
+        status = max(run.exit_status for run in done)
         try:
-            Run(runs[-1].environment, records, status, runs[-1].not_covered).save(options.save_run)
-        except OSError as error:
+            Run(done[-1].environment, records, status, done[-1].not_covered).save(options.save_run)
+        except SetupError as error:
             # The measurements took long, and the report on them is still worth having.
-            print(f"can't write {options.save_run}: {error.strerror}", file=sys.stderr)
+            print(error, file=sys.stderr)
     return records
 
 
 def _run(command: list[str]) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "run.json")
-        status = subprocess.run([*command, f"--save-run={path}"], stdout=sys.stderr, check=False).returncode
-        if not path.exists():
-            raise SetupError(f"pytest ended with status {status} and measured nothing; its message is above")
-        return _whole(Run.load(path), "pytest")
+    with processes.interruptible(), processes.scratch("kernelgate-calibrate-") as scratch:
+        (finished,) = runs.run_together([runs.Request(command)], scratch)
+    if finished.run is None:
+        raise SetupError(f"pytest ended with status {finished.status} and measured nothing; its message is above")
+    return _whole(finished.run, "pytest")
 
 
 def _whole(run: Run, name: str) -> Run:

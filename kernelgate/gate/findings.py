@@ -6,7 +6,7 @@ from typing import Literal
 Status = Literal["failed", "not judged", "accepted", "not measured", "note", "passed"]
 """`not judged` should have been measured, and blocks. `not measured` was left out on purpose, or has no base."""
 
-Topic = Literal["setup", "checks", "base's checks", "tolerances", "coverage", "errors", "speed", "memory"]
+Topic = Literal["setup", "checks", "base's checks", "tolerances", "coverage", "errors", "speed", "host time", "memory"]
 
 PASS, REGRESSION, NO_VERDICT = 0, 1, 2
 _OF_THE_JUDGE: tuple[Topic, ...] = ("base's checks", "tolerances", "coverage")

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from kernelgate.errors import SetupError
@@ -37,7 +38,7 @@ def resolve(folder: Path, ref: str) -> str:
     try:
         return run(folder, "rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}").strip()
     except SetupError:
-        hint = "; it is a shallow clone, so fetch that commit, or all with `git fetch --unshallow`" * shallow
+        hint = "; it is a shallow clone, so fetch that commit, or all with `git fetch --unshallow`" if shallow else ""
         raise SetupError(f"{ref!r} names no commit in this repository{hint}") from None
 
 
@@ -58,3 +59,21 @@ def export(repository: Path, commit: str, destination: Path) -> None:
     for facts, _, name in (entry.partition("\t") for entry in entries):
         if facts.startswith(_SUBMODULE) and (repository / name / ".git").exists():
             export(repository / name, facts.split()[1], destination / name)
+
+
+def stale_submodules(repository: Path, commit: str) -> Iterator[Path]:
+    """Those that were added or bumped since `commit`, but whose folders don't hold what the index names."""
+    # An entry of a tree has the hash as its third fact, and one of the index as its second.
+    before = _submodules(run(repository, "ls-tree", "-rz", commit), 2) if commit else {}
+    for name, wanted in _submodules(run(repository, "ls-files", "-z", "--stage"), 1).items():
+        folder = repository / name
+        present = (folder / ".git").exists()
+        if wanted != before.get(name) and not (present and run(folder, "rev-parse", "HEAD").strip() == wanted):
+            yield folder
+        elif present:
+            yield from stale_submodules(folder, before.get(name, ""))
+
+
+def _submodules(listing: str, column: int) -> dict[str, str]:
+    entries = (entry.partition("\t") for entry in listing.split("\0") if entry.startswith(_SUBMODULE))
+    return {name: facts.split()[column] for facts, _, name in entries}

@@ -56,6 +56,10 @@ class Imports:
                 module = ".".join(filter(None, [*package, node.module]))
                 for name in (module, *(f"{module}.{alias.name}" for alias in node.names)):
                     yield from self._find(name.removeprefix("."))
+            elif isinstance(node, ast.Assign) and getattr(node.targets[0], "id", "") == "pytest_plugins":
+                for part in ast.walk(node.value):
+                    if isinstance(part, ast.Constant) and isinstance(part.value, str):
+                        yield from self._find(part.value)
             elif isinstance(node, ast.Call) and not any(map(path.is_relative_to, self._machinery)):
                 yield from self._loaded_by(node, nodes)
 

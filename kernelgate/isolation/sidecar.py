@@ -4,15 +4,17 @@ import contextlib
 import faulthandler
 import multiprocessing.connection
 import os
-import signal
-import subprocess
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelgate.errors import Fault, SetupError, Unsupported
+from kernelgate.isolation.pipes import Channel, Died
 from kernelgate.isolation.trees import Tree
+
+__all__ = ["Died", "Result", "Sidecar", "outcome", "serve"]
 
 Result = TypeVar("Result")
 
@@ -20,54 +22,45 @@ Result = TypeVar("Result")
 _SERVER = "kernelgate.sidecar"
 
 
-class Died(Fault):
-    """The process is gone, and whatever it held with it. The next call starts another."""
-
-
 class Sidecar:
-    def __init__(self, timeout: float, tree: Tree | None = None, option: str = "") -> None:
-        """It imports what this process does, unless it is to run in another `tree`. An `option` sets the timeout."""
-        self._timeout, self._tree, self._advice = timeout, tree, option and f" (see {option})"
-        self._process: subprocess.Popen[bytes] | None = None
+    def __init__(self, timeout: float, tree: Tree | None = None, option: str = "", log: Path | None = None) -> None:
+        """It imports what this process does, unless it is to run in another `tree`. An `option` sets the timeout.
+
+        What it prints is added to `log`, if that is given.
+        """
+        self._timeout, self._tree, self._log = timeout, tree, log
+        self._advice = f" (see {option})" if option else ""
+        self._channel: Channel | None = None
 
     def call(self, function: Callable[..., Result], *args: Any) -> Result:
-        """Runs a module-level function there. An error other than one of ours arrives as a Fault with its traceback."""
-        process = self._process or self._start()
-        try:
-            self._pipe.send((function, args))
-            if not self._pipe.poll(self._timeout or None):
-                self.close()
-                raise Died(f"hang: no result after {self._timeout:g} s{self._advice}")
-            error, result = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            status = process.wait()
-            self.close()
-            raise Died(
-                f"the process died: {signal.strsignal(-status) if status < 0 else f'exit status {status}'}"
-            ) from None
+        """Runs a module-level function there. An error other than one of ours arrives as a Fault with its traceback.
+
+        After `Died`, the next call starts another process.
+        """
+        if not (self._channel and self._channel.open):
+            self._channel = self._start()
+        error, result = self._channel.ask((function, args), self._timeout or None, self._advice)
         if error is not None:
             raise error
         return result
 
     def close(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
-            self._pipe.close()
-            self._process = None
+        if self._channel:
+            self._channel.close()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        self._pipe, theirs = multiprocessing.connection.Pipe()
+    def _start(self) -> Channel:
         tree = self._tree
         environment = tree.environment() if tree else {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         environment.pop("TRITON_INTERPRET", None)
         if sys.dont_write_bytecode:
             environment["PYTHONDONTWRITEBYTECODE"] = "1"
-        with theirs:
-            command = [sys.executable, "-P", "-c", f"from {_SERVER} import serve; serve({theirs.fileno()})"]
-            folder = tree.root if tree else None
-            self._process = subprocess.Popen(command, cwd=folder, env=environment, pass_fds=[theirs.fileno()])
-        return self._process
+        with self._log.open("ab") if self._log else contextlib.nullcontext() as output:
+            return Channel.spawn(
+                lambda descriptor: [sys.executable, "-P", "-c", f"from {_SERVER} import serve; serve({descriptor})"],
+                environment,
+                tree.root if tree else None,
+                output,
+            )
 
 
 def serve(descriptor: int) -> None:

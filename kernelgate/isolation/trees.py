@@ -11,7 +11,7 @@ from typing import Any
 
 from kernelgate import records, suite
 from kernelgate.errors import SetupError
-from kernelgate.isolation import git
+from kernelgate.isolation import caches, git
 from kernelgate.suite import tolerances
 
 _COPY, _ORIGIN = "KERNELGATE_TREE", "KERNELGATE_TREE_ORIGIN"
@@ -30,22 +30,45 @@ class Tree:
     origin: Path
     """The user's folder for which `top` stands."""
 
+    @property
+    def private(self) -> Path:
+        """Beside the copy, for its caches and logs."""
+        return self.top.with_name(f"{self.top.name}.private")
+
     def environment(self) -> dict[str, str]:
         """For a process that is started in `root`. The copy comes first, even under an editable install."""
         inherited = [Path(entry).resolve() for entry in sys.path]
-        moved = [self.top / path.relative_to(self.origin) for path in inherited if _is_source(path, self.origin)]
-        kept = [path for path in inherited if not _is_source(path, self.origin)]
+        moved = [self.top / path.relative_to(self.origin) for path in inherited if is_source(path, self.origin)]
+        kept = [path for path in inherited if not is_source(path, self.origin)]
         # Some editable installs use an import hook, and so leave no entry in sys.path to be moved.
         packages = [folder for folder in (self.root, self.top, self.top / "src") if folder.is_dir()]
         search = os.pathsep.join(map(str, dict.fromkeys([*moved, *packages, *kept])))
-        unwanted = ("PYTEST_", *git.HOOK_VARIABLES)
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+        unwanted = ("PYTEST_", "TRITON_KERNEL_OVERRIDE", *git.HOOK_VARIABLES)
+        environment = {name: self._moved(value) for name, value in os.environ.items() if not name.startswith(unwanted)}
         ours = {_COPY: str(self.top), _ORIGIN: str(self.origin), _RUN_VERSION: str(records.VERSION)}
-        return environment | ours | {"PYTHONPATH": search}
+        # A set among a case's parameters must read the same in every tree.
+        ours |= {"PYTHONPATH": search, "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
+        return environment | caches.variables(self.private) | ours
+
+    def _moved(self, value: str) -> str:
+        """A variable's paths into the original lead into the copy, if that has them."""
+        entries = value.split(os.pathsep)
+        for number, entry in enumerate(entries):
+            if os.path.isabs(entry) and is_source(path := Path(os.path.realpath(entry)), self.origin):
+                moved = self.top / path.relative_to(self.origin)
+                entries[number] = str(moved) if os.path.exists(moved) else entry
+        return os.pathsep.join(entries)
+
+    def neutral(self, text: str) -> str:
+        """Without the copy's place, so that a path in a parameter or in a test's id reads the same in every tree."""
+        for folder, name in ((self.private, "<private>"), (self.root, "<suite>"), (self.top, "<repository>")):
+            for spelling in (str(folder), repr(str(folder))[1:-1], ascii(str(folder))[1:-1]):
+                text = text.replace(spelling, name)
+        return text
 
     def pytest(self, *arguments: str) -> list[str]:
         """A command to run in `root` with `environment()`. It ends in a usage error if `prove_imports` fails."""
-        return [sys.executable, "-P", "-m", "pytest", "-p", PLUGIN, "-p", "no:cacheprovider", *arguments]
+        return [sys.executable, "-P", "-m", "pytest", "-p", PLUGIN, *arguments]
 
     def copy(self, destination: Path) -> "Tree":
         destination = destination.resolve()
@@ -80,8 +103,7 @@ def kernels_of(tree: Tree) -> list[str]:
 
 def modules_of(tree: Tree, kernel: str) -> list[Path]:
     """A kernel's test modules."""
-    known = kernels_of(tree)
-    return [path for path in sorted(tree.root.glob("tests/test_*.py")) if suite.kernel_of(path, known) == kernel]
+    return suite.kernel_modules(tree.root, kernel) if (tree.root / tolerances.FILE_NAME).is_file() else []
 
 
 def files(folder: Path) -> Iterator[Path]:
@@ -113,13 +135,13 @@ def prove_imports(kernels: Iterable[Callable[..., Any]]) -> list[Path]:
             raise SetupError(f"{kernel.__name__} was imported from {path}, which is not in the tree under test")
         found.append(path.relative_to(top))
     for name, path in paths.items():
-        if name not in ("__main__", "__mp_main__") and _is_source(path, origin) and not path.is_relative_to(top):
+        if name not in ("__main__", "__mp_main__") and is_source(path, origin) and not path.is_relative_to(top):
             raise SetupError(f"{name} was imported from {path}, and not from the copy of the tree under test")
     return found
 
 
-def _is_source(path: Path, origin: Path) -> bool:
-    """A virtual environment may lie in the user's folder too."""
+def is_source(path: Path, origin: Path) -> bool:
+    """Does it lie in the user's folder, and not in a virtual environment there?"""
     prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
     installed = any(path.is_relative_to(prefix) and not origin.is_relative_to(prefix) for prefix in prefixes)
     return path.is_relative_to(origin) and not installed
@@ -140,7 +162,7 @@ def _relinked(tree: Tree) -> Tree:
     """Links into the original lead into the copy, and links out of it lead where they did."""
     for link in filter(Path.is_symlink, list(files(tree.top))):
         target = Path(os.path.normpath(tree.origin / link.parent.relative_to(tree.top) / link.readlink()))
-        if _is_source(target, tree.origin):
+        if is_source(target, tree.origin):
             target = Path(os.path.relpath(tree.top / target.relative_to(tree.origin), link.parent))
         link.unlink()
         link.symlink_to(target)

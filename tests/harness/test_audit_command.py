@@ -155,7 +155,6 @@ def test_results_are_dropped_after_an_edit_anywhere_in_kernelgate(tmp_path, monk
 )
 def test_a_bad_option_is_refused_with_its_cause(tmp_path, monkeypatch, capsys, option, complaint):
     monkeypatch.chdir(write_suite(tmp_path))
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     assert cli.main(["audit", option]) == 2
     assert complaint in capsys.readouterr().err
     assert (tmp_path / "conftest.py").read_text() == FILES["conftest.py"]
@@ -164,7 +163,8 @@ def test_a_bad_option_is_refused_with_its_cause(tmp_path, monkeypatch, capsys, o
 def test_calibrate_measures_ours_and_an_outside_function_there_too(tmp_path):
     root = write_suite(tmp_path)
     (root / "mine.py").write_text("def total(x):\n    return x.sum(1)\n")
-    words = ["--impl=mine.py:total", "--seeds=3", "--device=cpu", "-n0", "-k=test_strict", "--save-run=run.json"]
+    words = ["--impl=mine.py:total", "--seeds=3", "--device=cpu", "--dtype=fp32", "-n0", "-k=test_strict"]
+    words.append("--save-run=run.json")
     process = kernelgate(root, "calibrate", *words, "--write")
     assert "12 tests of mine.py:total, triton" in process.stdout, process.stderr
     assert len(Run.load(root / "run.json").records) == 12

@@ -1,6 +1,7 @@
 """What `kernelgate calibrate` proposes from saved runs, and what it writes."""
 
 import codecs
+import dataclasses
 
 import pytest
 from hypothesis import given, settings
@@ -126,12 +127,25 @@ def test_trust_counts_near_misses_but_never_gross_errors(calibrate):
         ([[record(peak(1.0))], "--kernel=scam"], "the nearest is 'scan'"),
         ([[record(peak(1.0))], "--trust=tritn"], "the nearest is 'triton'"),
         ([[record(peak(1.0))], "--seeds=3"], "--seeds is for measuring"),
+        ([[record(peak(1.0))], "--dtype=float32"], "--dtype float32: there is no such row"),
+        ([[record(peak(1.0))], "--dtype=fp16"], "no error was measured"),
+        ([[record(peak(5.0), outcome="failed")]], "nothing was counted"),
+        ([[record(Measure("out", "loose", 0.5, 1.0))]], "nothing was counted"),
+        (["--save-run=tolerances.toml"], "exists, and is not a saved run"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(calibrate, words, complaint):
     status, text, _ = calibrate(*words, "--write")
     assert status == 2
     assert complaint in text
+
+
+def test_a_dtype_limits_what_is_reported_and_written(calibrate):
+    other = dataclasses.replace(record(peak(2.0)), dtype="float16")
+    status, text, row = calibrate([record(peak(1.0)), other], "--dtype=BF16", "--write")
+    assert (status, row.limits["max"]) == (0, 1.5)
+    assert "scan.float16" not in text
+    assert tolerances.load(calibrate.path)["scan"]["float16"].limits["max"] == 4
 
 
 def test_an_interrupted_run_is_refused(calibrate, tmp_path):
