@@ -16,6 +16,7 @@ from kernelgate.expected import Expected
 from kernelgate.numerics import calling, compare, expecting, in_place, judging
 from kernelgate.numerics.calling import Results
 from kernelgate.numerics.judging import Rule
+from kernelgate.numerics.transcript import Transcript
 from kernelgate.records import Record
 from kernelgate.spec import Arguments, Case, Query, Spec
 from kernelgate.suite import Suite
@@ -51,6 +52,8 @@ class Trial:
     """Entered around each call of the implementation, with its arguments."""
     spoiled_process: bool = False
     """Set while a failure would leave this process unfit for further tests."""
+    transcript: Transcript | None = None
+    """For `--save-failures`."""
 
     @classmethod
     def of(
@@ -127,15 +130,20 @@ class Trial:
         """
         asked = [] if self.impl.own else [out for out in calling.asked_outputs(self.spec, args) if out.only_if]
         options = list(dict.fromkeys(output.only_if for output in asked))
+        function = self.impl.function
+        if self.transcript:
+            function = self.transcript.watching(function, {id(x): name for name, x in calling.tensors(args).items()})
         for dropped in (some for count in range(len(options) + 1) for some in itertools.combinations(options, count)):
             fewer = {name: False if name in dropped else value for name, value in args.items()}
             try:
-                results = calling.call(self.spec, self.impl.function, fewer, self.impl.cannot_ask)
+                results = calling.call(self.spec, function, fewer, self.impl.cannot_ask)
             except NotImplementedError as error:
                 if not self.impl.partial:
                     raise
                 reason = str(error) or "no reason given"
                 continue
+            if self.transcript:
+                self.transcript.note_outputs(results)
             missing = [output.name for output in asked if not calling.among(results, [output.name])]
             absent = {name: f"{name} is unsupported" for name in missing}
             for note in absent.values():
@@ -145,12 +153,16 @@ class Trial:
 
     def backward(self, leaves: Arguments, outputs: Results, grads: Grads, retain: bool = False) -> Results:
         """The bare backward pass. Empty, with a note in the record, if the implementation has none."""
+        if self.transcript:
+            self.transcript.before_backward(calling.wanted_gradients(self.spec, leaves), outputs, grads, retain)
         try:
             found = calling.backward(self.spec, leaves, outputs, grads, retain)
         except NotImplementedError:
             if not self.impl.partial:
                 raise
             found = {}
+        if self.transcript:
+            self.transcript.note_gradients(found)
         if not found:
             if not self.impl.partial:
                 raise Fault(f"{' and '.join(grads)} carries no gradient")
@@ -203,13 +215,18 @@ class Trial:
         result, sample = self.spec.results[name], expected.sample
         shape = tuple(sample.shape if sample else expected.value.shape)
         if actual.shape != shape:
+            if self.transcript:
+                self.transcript.demand(name, actual, "shape", shape)
             return f"{name} has shape {tuple(actual.shape)}, but should have {shape}"
         if actual.dtype != (dtype := dtype or result.dtype or self.dtype):
+            if self.transcript:
+                self.transcript.demand(name, actual, "dtype", dtype)
             return f"{name} is {actual.dtype}, but should be {dtype}"
         if actual.device.type != self.device.type:
             return f"{name} is on {actual.device}, but the inputs are on {self.device}"
         expected = judging.with_precision(expected, result, actual.dtype, self.dtype)
-        return judging.problem(rule, name, result, actual, expected, self.row.for_output(result.name), self.record)
+        limits = self.row.for_output(result.name)
+        return judging.problem(rule, name, result, actual, expected, limits, self.record, self.transcript)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
 import random
@@ -127,6 +128,8 @@ def _candidates(trial: Trial, seed: int, budget: float) -> Iterator[Drawn]:
 
 def _attempt(trial: Trial, context: RunContext, draw: Drawn) -> bool:
     REPORTER.get().announce(draw, lambda: account(trial, draw, draw))
+    if trial.transcript:
+        trial.transcript.clear()
     ran = drawn.run(trial, Space(trial.spec, trial.dtype).case(draw.point), draw.way, context)
     if trial.device.type == "cuda":
         # An illegal address must be charged to this draw, and not to the next.
@@ -164,10 +167,11 @@ def _raise_shrunk(trial: Trial, context: RunContext, draw: Drawn, error: Excepti
         smaller = _shrunk(trial, draw, lambda other: _error_of(_unrecorded(trial), context, other) is not None)
         # Once more, so that the heat maps and any saved tensors are those of the small case.
         heat_maps, trial.record.heat_maps = trial.record.heat_maps, []
+        transcript = copy.copy(trial.transcript)
         if not context_is_lost(trial.device) and (again := _error_of(trial, context, smaller)):
             small, error = smaller, again
         else:
-            trial.record.heat_maps = heat_maps
+            trial.record.heat_maps, trial.transcript = heat_maps, transcript
     with explaining(account(trial, draw, small)):
         raise error from None
 
@@ -180,7 +184,7 @@ def account(trial: Trial, draw: Drawn, small: Drawn) -> str:
 
 
 def _unrecorded(trial: Trial) -> Trial:
-    return dataclasses.replace(trial, record=Record("", trial.spec.name, "search"))
+    return dataclasses.replace(trial, record=Record("", trial.spec.name, "search"), transcript=None)
 
 
 def _error_of(trial: Trial, context: RunContext, draw: Drawn) -> Exception | None:

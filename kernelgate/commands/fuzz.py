@@ -51,6 +51,8 @@ def main(options: argparse.Namespace) -> int:
             raise SetupError(f"--{name.replace('_', '-')} must be a number above 0, not {value}")
     for name in set(options.without) - (optional := {*WAYS, "layout"} - {"strict"}):
         raise SetupError(f"--without {name}: there is no such way of calling; {suggest(name, sorted(optional))}")
+    if options.save_run:
+        Run.check_target(options.save_run)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     try:

@@ -202,14 +202,17 @@ def with_leaves(spec: Spec, args: Arguments, trainable: Collection[str] | None =
     return with_tensors(args, {name: x.detach().requires_grad_(name in trained) for name, x in inputs.items()})
 
 
+def wanted_gradients(spec: Spec, leaves: Arguments) -> dict[str, Tensor]:
+    """The inputs that ask for a gradient, by its name."""
+    return {gradient_name(spec, name): x for name, x in differentiable_inputs(spec, leaves).items() if x.requires_grad}
+
+
 def backward(
     spec: Spec, leaves: Arguments, outputs: Results, grads: Mapping[str, Tensor], retain: bool = False
 ) -> Results:
     """The gradients of the inputs that ask for one. Empty if no output in `grads` carries one."""
     connected = [name for name in grads if outputs[name].requires_grad]
-    wanted = {
-        gradient_name(spec, name): x for name, x in differentiable_inputs(spec, leaves).items() if x.requires_grad
-    }
+    wanted = wanted_gradients(spec, leaves)
     if not connected or not wanted:
         return {}
     found = torch.autograd.grad(

@@ -1,7 +1,7 @@
 """Measures a result against its reference: the strict rule, and the loose one. See docs/tolerances.md."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ class Comparison:
     measures: list[Measure] = field(default_factory=list)
     misplaced: str = ""
     """Says what is wrong whatever the limits, such as NaN or ±∞ out of place."""
+    allowed: Tensor | None = None
+    """The error that each element may have, unless that depends on the others."""
+    count: int = 0
+    """The elements that the averages cover."""
 
     @property
     def passed(self) -> bool:
@@ -47,14 +51,19 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
         bias = float((z * w).sum().abs()) / (math.sqrt(count) * float(w.norm())) if bool(w.any()) else 0.0
         measures.append(Measure(name, "rms", _bounded(float(z.norm()) / math.sqrt(count)), limits["rms"], slack))
         measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], slack))
-    return _comparison(actual, reference, _share(z, limits["max"]), measures, misplaced)
+    comparison = _comparison(actual, reference, _share(z, limits["max"]), measures, misplaced)
+    if not comparison.passed:
+        comparison.allowed, comparison.count = limits["max"] * rounding.unit * scale, count
+    return comparison
 
 
 def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Comparison:
     """`allclose`, with the error given as a share of atol + rtol·|reference|."""
     error, misplaced = _error(actual, reference)
-    excess = _share(error, limits["atol"] + limits["rtol"] * reference.double().abs().nan_to_num(0, 0, 0))
-    return _comparison(actual, reference, excess, [Measure(name, "loose", _bounded(_largest(excess)), 1.0)], misplaced)
+    allowed = limits["atol"] + limits["rtol"] * reference.double().abs().nan_to_num(0, 0, 0)
+    excess = _share(error, allowed)
+    measure = Measure(name, "loose", _bounded(_largest(excess)), 1.0)
+    return replace(_comparison(actual, reference, excess, [measure], misplaced), allowed=allowed)
 
 
 def coarse(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comparison:

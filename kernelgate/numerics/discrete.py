@@ -1,5 +1,6 @@
 """Judges integer and boolean results. They are exact, unless they are a choice that rounding may tip."""
 
+import dataclasses
 import math
 
 import torch
@@ -18,7 +19,8 @@ Flaws = dict[str, Tensor]
 def exact(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comparison:
     got, want = _numbers(actual), _numbers(expected.value).to(actual.device)
     flaws = {"unlike the reference, which must be met exactly": got != want}
-    return _comparison(name, got, want, torch.zeros_like(got, dtype=torch.float64), flaws, limits)
+    nothing = torch.zeros_like(got, dtype=torch.float64)
+    return dataclasses.replace(_comparison(name, got, want, nothing, flaws, limits), allowed=nothing)
 
 
 def chosen(name: str, actual: Tensor, expected: Expected, limits: Limits, choice: Choice) -> Comparison:

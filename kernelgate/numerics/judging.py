@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, is_float8
 from kernelgate.numerics import compare, discrete, locate
+from kernelgate.numerics.transcript import Transcript
 from kernelgate.records import Record
 from kernelgate.spec import Output
 from kernelgate.suite.tolerances import Limits
@@ -16,7 +17,14 @@ Rule = Callable[[str, Tensor, Expected, Limits], compare.Comparison]
 
 
 def problem(
-    rule: Rule, name: str, result: Output, actual: Tensor, expected: Expected, limits: Limits, record: Record
+    rule: Rule,
+    name: str,
+    result: Output,
+    actual: Tensor,
+    expected: Expected,
+    limits: Limits,
+    record: Record,
+    transcript: Transcript | None = None,
 ) -> str:
     """What is wrong with the values, if anything. `rule` is for floating-point results."""
     sample = expected.sample
@@ -36,6 +44,8 @@ def problem(
     for measure in comparison.measures:
         record.add(measure)
     if not comparison.passed:
+        if transcript:
+            transcript.compare(name, actual, sample, comparison)
         axes = locate.axes_of(result.axes, actual.shape, sample)
         record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
         return locate.explain(name, axes, comparison)

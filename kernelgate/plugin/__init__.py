@@ -16,5 +16,6 @@ pytest_plugins = [
     "kernelgate.plugin.benchmarks",
     "kernelgate.plugin.baselines",
     "kernelgate.plugin.search",
+    "kernelgate.plugin.saving",
     "kernelgate.plugin.summary",
 ]

@@ -1,7 +1,7 @@
 """Fits someone else's function to a kernel's signature."""
 
 import inspect
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
@@ -34,8 +34,8 @@ def fitted(kernel: Function, function: Function, optional: Collection[str] = ())
         if ours[name].default is not Parameter.empty and theirs[counterpart].default is Parameter.empty
     }
 
-    def adapted(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(ours, args, strict=False)) | kwargs
+    def translate(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        given = dict(zip(ours, args, strict=False)) | dict(kwargs)
         given |= {name: value for name, value in defaults.items() if name not in given}
         keywords, rest = {}, []
         for position, (name, value) in enumerate(given.items()):
@@ -52,10 +52,23 @@ def fitted(kernel: Function, function: Function, optional: Collection[str] = ())
             if slot not in keywords:
                 break
             positional.append(keywords.pop(slot))
-        return function(*positional, *rest, **keywords)
+        return [*positional, *rest], keywords
+
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        positional, keywords = translate(args, kwargs)
+        return function(*positional, **keywords)
+
+    vars(adapted)["kernelgate_translate"] = translate
 
     same = [(p.name, p.kind) for p in ours.values()] == [(p.name, p.kind) for p in theirs.values()]
     return function if same and not defaults else adapted
+
+
+def translated(
+    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The arguments as the function behind a `fitted` one gets them."""
+    return translate(args, kwargs) if (translate := getattr(function, "kernelgate_translate", None)) else (args, kwargs)
 
 
 def _parameters(function: Function) -> dict[str, Parameter] | None:
