@@ -13,6 +13,7 @@ from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
 from kernelgate.numerics import calling, compare
 from kernelgate.numerics.calling import Results
+from kernelgate.spec import declared_name
 from kernelgate.trial import Trial
 
 _UNJOINED = "work is left on another stream that is never joined: {} was right only after the whole device had finished"
@@ -25,6 +26,7 @@ _EARLY = (
 _WRONG = "work is cached or skipped, at least in part: {} was right at first, and wrong in a later call"
 _LEAST_DELAY_SECONDS = 0.05
 _MOST_RECHECKS = 3
+_REPEATABILITY_CHECKS = frozenset(["first_call", "same_bits"])
 
 
 class InvalidTiming(Fault):
@@ -49,16 +51,21 @@ class CheckedCall(timing.Staged):
         """Timed with the call: the self-test's planted slowdown."""
         self.result_bytes = self.new_bytes = 0
         """Of all results, and of those that the timed pass doesn't leave in an input's memory."""
-        self._turns = itertools.cycle(workload.known)
         self._checked: dict[Values, dict[str, snapshots.Checked]] = {}
         self._rechecks = 0
         self._reset()
+        self.rewind()
         for values in workload.known:
             seconds = self._check(values)
+        self.prepare()
         with timing.delaying_other_streams(_LEAST_DELAY_SECONDS + 2 * seconds):
             timing.host_sample(self)
             self.snapshot()
         self.judge()
+
+    def rewind(self) -> None:
+        """The next call gets the first draw."""
+        self._draws = itertools.cycle(self.workload.known)
 
     def _reset(self) -> None:
         self._values: Values | None = None
@@ -75,7 +82,7 @@ class CheckedCall(timing.Staged):
             return
         self.judge()
         workload = self.workload
-        values = values or next(self._turns)
+        values = values or next(self._draws)
         if self.backward:
             workload.inputs.fill(calling.tensors(values.args))
             timing.synchronize()
@@ -181,10 +188,11 @@ class CheckedCall(timing.Staged):
     def _with_limits(self, name: str, found: torch.Tensor, expected: Expected) -> snapshots.Checked:
         if not found.is_floating_point() or not found.numel():
             return snapshots.Checked(found)
-        rtol = self.trial.row.for_output(name.partition("[")[0])["rtol"]
+        rtol = self.trial.row.for_output(declared_name(name))["rtol"]
         typical = snapshots.take(expected.magnitude).double().nan_to_num(0, 0, 0).square().mean().sqrt()
         # Neighbouring values of a narrow dtype may be further apart than rtol.
-        return snapshots.Checked(found, max(rtol, torch.finfo(found.dtype).eps), rtol * float(typical))
+        least = torch.finfo(found.dtype).eps
+        return snapshots.Checked(found, max(rtol, least), rtol * float(typical), expected.sample is not None)
 
     def _compare(self, values: Values, found: Results) -> None:
         checked, declared = self._checked[values], self.trial.impl.declared
@@ -196,16 +204,19 @@ class CheckedCall(timing.Staged):
         settled = self._take()
         if late := [name for name in changed if not snapshots.same(found[name], settled[name])]:
             raise InvalidTiming(_UNJOINED.format(late[0]))
-        # Integers have no neighbourhood: where they may change, only the reference can tell.
-        free = [name for name in changed if not declared.repeatable and not found[name].is_floating_point()]
-        if wrong := [name for name in changed if name not in free and not checked[name].accepts(found[name])]:
-            raise InvalidTiming(self._cause(values, wrong[0], found))
-        if free or (declared.repeatable and self._rechecks < _MOST_RECHECKS):
+        far = [name for name in changed if not checked[name].accepts(found[name])]
+        waived = _REPEATABILITY_CHECKS & {*self.trial.spec.waives, *declared.waives}
+        repeatable = declared.repeatable and not waived
+        if far and (repeatable or any(checked[name].sampled for name in far)):
+            raise InvalidTiming(self._cause(values, far[0], found))
+        # Where results may change, as a tie's indices or a random mask do, only the reference can tell.
+        if far or (repeatable and self._rechecks < _MOST_RECHECKS):
             self._rechecks += 1
             try:
                 self._verify(values)
             except Fault as fault:
-                raise InvalidTiming(f"{_WRONG.format(changed[0])}\n{fault}") from None
+                cause = self._cause(values, far[0], found) if far else _WRONG.format(changed[0])
+                raise InvalidTiming(f"{cause}\n{fault}") from None
 
     def _cause(self, values: Values, name: str, found: Results) -> str:
         checked = self._checked[values][name]

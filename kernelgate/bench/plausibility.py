@@ -51,21 +51,23 @@ def _unreachable(seconds: float, work: str) -> InvalidTiming:
 def check_unseen_values(call: CheckedCall, watch: timing.Sampler) -> float:
     """A cache that is keyed by value gives right results, but is fast only on what it has seen. Returns the seconds."""
 
-    def sample(values: Values | None = None) -> float:
+    def sample(values: Values) -> float:
         call.judge()
         call.prepare(values)
         seconds = watch.sample()
         call.judge()
         return seconds
 
+    # Unseen values have the first draw's integers, and so as much work.
+    first, second = call.workload.known
     known: list[float] = []
     unseen: list[float] = []
     for pairs in range(1, _MOST_PAIRS + 1):
         values = call.workload.unseen(call.backward)
         if known:
             # Drawing leaves the host's caches cold.
-            sample()
-        known.append(sample())
+            sample(second)
+        known.append(sample(first))
         unseen.append(sample(values))
         del values
         seconds = statistics.median(known)

@@ -88,7 +88,14 @@ def process_count(jobs: int, free_bytes: int) -> int:
     return min(jobs, len(os.sched_getaffinity(0)), _MOST_PROCESSES, free_bytes // 4 // _BYTES_A_PROCESS)
 
 
-def run(jobs: Sequence[Job], processes: int, free_bytes: int, timeout: float, progress: Callable[[int], None]) -> None:
+def run(
+    jobs: Sequence[Job],
+    processes: int,
+    free_bytes: int,
+    timeout: float,
+    progress: Callable[[int], None],
+    meanwhile: Callable[[], None] = lambda: None,
+) -> None:
     """Returns when every process has ended. `progress` gets the number of finished jobs, about once a second."""
     queue = _Queue(jobs, free_bytes - processes * _BYTES_A_PROCESS)
     sidecars = [Sidecar(timeout) for _ in range(processes)]
@@ -107,6 +114,7 @@ def run(jobs: Sequence[Job], processes: int, free_bytes: int, timeout: float, pr
     pool = concurrent.futures.ThreadPoolExecutor(processes)
     try:
         futures = [pool.submit(work, sidecar) for sidecar in sidecars]
+        meanwhile()
         while concurrent.futures.wait(futures, timeout=1).not_done:
             progress(queue.finished)
         for future in futures:

@@ -42,15 +42,16 @@ class BenchmarkCase:
     seed: int = 0
     device: str = "cuda"
     pickled_case: bytes = field(default=b"", compare=False)
-    """For a case that the spec's file doesn't list. It is read only then, and after the suite has been imported."""
+    """A case from the command line. It can be read only after the suite has been imported."""
 
     def case(self) -> Case:
-        for case in _suite(self.where, self.kernel, self.device)[0].specs[self.kernel].benchmarks:
+        listed = _suite(self.where, self.kernel, self.device)[0].specs[self.kernel].benchmarks
+        if self.pickled_case:
+            return pickle.loads(self.pickled_case)
+        for case in listed:
             if case.id == self.case_id:
                 return case
-        if not self.pickled_case:
-            raise SetupError(f"{self.kernel} has no benchmark '{self.case_id}'")
-        return pickle.loads(self.pickled_case)
+        raise SetupError(f"{self.kernel} has no benchmark '{self.case_id}'")
 
     def trial(self, name: str, record: Record | None = None) -> Trial:
         """Without a name, that of the public function."""
@@ -126,6 +127,11 @@ def tunes_slowly(impl: Implementation) -> bool:
     return not impl.own and (impl.name == COMPILED or bool(getattr(impl.function, "tunes_slowly", False)))
 
 
+def waiver(spec: Spec, impl: Implementation) -> str:
+    """Why it is excused from being timed, if it is."""
+    return {**spec.waives, **impl.declared.waives}.get("benchmark", "")
+
+
 @functools.cache
 def _suite(where: Location, kernel: str, device: str) -> tuple[Suite, torch.device]:
     activated = devices.activate(device)
@@ -138,6 +144,12 @@ _workloads: dict[BenchmarkCase, Workload] = {}
 _entries: dict[tuple[BenchmarkCase, str], Entry] = {}
 
 
+def warm_up(job: BenchmarkCase) -> None:
+    """Imports what the first check would. It times nothing, so the GPU may be busy."""
+    job.case()
+    torch.compiler.reset()
+
+
 def clear() -> None:
     _entries.clear()
     _workloads.clear()
@@ -148,16 +160,20 @@ def clear() -> None:
 
 def check(job: BenchmarkCase, name: str, record: Record | None = None) -> Entry:
     """Raises Fault if the result is wrong, or InvalidTiming if the first few samples don't time the work."""
+    trial = job.trial(name, record)
+    if reason := waiver(trial.spec, trial.impl):
+        raise Unsupported(f"its benchmarks are waived: {reason}")
     both_passes = dataclasses.replace(job, backward=False)
     if both_passes not in _workloads:
         clear()
         # Each shape is another graph of the same function, of which only a few are allowed.
         torch.compiler.reset()
         _workloads[both_passes] = Workload(job.trial(""), job.case())
-    trial = job.trial(name, record)
     source = trial.impl.declared.source
     found = Entry(CheckedCall(_workloads[both_passes], trial, job.backward), source() if source else "")
     _ = found.first_seconds
+    if not found.watch.ever_hid_host:
+        trial.record.note("its time includes the host's, since it waits for the device or takes over 10 ms to return")
     _entries[job, name] = found
     return found
 

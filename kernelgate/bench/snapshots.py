@@ -49,6 +49,8 @@ class Checked:
     rtol: float = 0.0
     atol: float = 0.0
     """How far another call may lie from it, as when it adds with atomics."""
+    sampled: bool = False
+    """Whether the reference covers only a part of it, and so can't vouch for a call that lies further off."""
 
     def wrong(self, found: Tensor) -> Tensor:
         """Elementwise."""

@@ -81,6 +81,8 @@ class Stopwatch:
             synchronize()
         self.host_seconds = statistics.median(samples)
         """How long the call takes to return."""
+        self.ever_hid_host = False
+        """Whether in any sample the device was still spinning when the call returned."""
 
     def sample(self) -> float:
         """Seconds. The device spins until the host has queued the whole call, so no launch gap is counted."""
@@ -92,6 +94,7 @@ class Stopwatch:
         start.record()
         self._call()
         end.record()
+        self.ever_hid_host = self.ever_hid_host or not start.query()
         self._call.snapshot()
         end.synchronize()
         return start.elapsed_time(end) / 1e3

@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--accept-judge-changes", action="store_true", help="accept changes to the table, cases, references and checks")
     add("--output", type=Path, metavar="FOLDER", help="write gate.md, gate.json, gate.xml and each tree's run here")
     add("--threshold", type=_percent, metavar="PERCENT", help="the slowdown that is allowed (default: 3)")
+    add("--host-threshold", type=_percent, metavar="PERCENT", help="the same for time on the host (default: 5)")
     add("--memory-threshold", type=_percent, metavar="PERCENT", help="the same for peak memory (default: 10)")
     add("--patience", type=_positive, metavar="SECONDS", help="how long to time a benchmark if unsure (default: 20)")
     add("--skip-benchmark", action="append", metavar="TEXT", help="don't time those with this in their id; repeatable")
@@ -58,7 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     # A cancelled CI job must leave neither copies nor processes behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    chosen = {name: getattr(options, name) for name in ("threshold", "memory_threshold", "patience", "workers")}
+    names = ("threshold", "host_threshold", "memory_threshold", "patience", "workers")
+    chosen = {name: getattr(options, name) for name in names}
     settings = Settings(
         device=options.device,
         skipped_benchmarks=options.skip_benchmark or (),

@@ -47,7 +47,10 @@ def arm(backward: bool) -> Estimate:
     entry = _passes[backward]
     _armed[:] = [entry]
     entry.call.epilogue = None
-    return Estimate(entry.first_seconds, entry.watch.host_seconds, entry.peak_bytes(), times_host=True)
+    estimate = Estimate(entry.first_seconds, entry.watch.host_seconds, entry.peak_bytes(), times_host=True)
+    # One draw may be more work than the other, so both sides must take them in step.
+    entry.call.rewind()
+    return estimate
 
 
 def block(pace: Pace) -> list[float]:

@@ -1,7 +1,9 @@
 """`--benchmark-only`: a test for each case, pass and implementation, which hands device times to pytest-benchmark."""
 
+import contextlib
 import dataclasses
 import functools
+import math
 import pickle
 import time
 from collections.abc import Iterator
@@ -14,14 +16,14 @@ import torch
 from kernelgate.bench import precompile, runner
 from kernelgate.bench.runner import BenchmarkCase
 from kernelgate.checks import Subject, Variant
-from kernelgate.errors import Fault, Unsupported
+from kernelgate.errors import Fault, SetupError, Unsupported
 from kernelgate.isolation.sidecar import Died
 from kernelgate.plugin.collection import PLAN, RECORD, Plan, add_test, dtype_name, spec_under_test
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings, add_option, value
 from kernelgate.records import Record
 from kernelgate.spec import Case, Spec
-from kernelgate.suite import implementations
+from kernelgate.suite import implementations, tolerances
 from kernelgate.suite.implementations import Implementation
 
 
@@ -49,13 +51,15 @@ class _Progress:
 
     def __init__(self, config: pytest.Config) -> None:
         self._terminal = config.pluginmanager.get_plugin("terminalreporter")
-        self._started = self._last = time.monotonic()
+        self._capture = config.pluginmanager.get_plugin("capturemanager")
+        self._started, self._last = time.monotonic(), -math.inf
 
     def say(self, text: str, always: bool = False) -> None:
         now = time.monotonic()
         if self._terminal and (always or now - self._last >= _PROGRESS_SECONDS):
             self._last = now
-            self._terminal.write(f"\n[{now - self._started:4.0f} s] {text} ", flush=True)
+            with self._capture.global_and_fixture_disabled() if self._capture else contextlib.nullcontext():
+                self._terminal.write(f"\n[{now - self._started:4.0f} s] {text} ", flush=True)
 
 
 _PROGRESS_SECONDS = 10
@@ -100,10 +104,11 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     if not config.option.benchmark_only or not (spec := spec_under_test(collector, name)):
         return None
     dtypes = config.stash[CONTEXT].dtypes(spec.name)
+    named = [getattr(torch, tolerances.dtype_name(name)) for name in Settings.of(config).dtype]
     plans = [
         Plan(Subject(spec, impl, dtype, dtype == dtypes[0]), Settings.of(config).seed, Variant(case, direction))
         for case in spec.benchmarks
-        for dtype in case.dtypes or dtypes[:1]
+        for dtype in case.dtypes or dict.fromkeys(named) or dtypes[:1]
         if dtype in dtypes
         for direction in (["forward", "backward"] if spec.differentiable else ["forward"])
         for impl in _implementations(config, spec, case, direction == "backward")
@@ -120,11 +125,7 @@ def _job(item: pytest.Item) -> BenchmarkCase:
     plan, where = item.stash[PLAN], item.config.stash[CONTEXT].suite.location
     assert plan.variant is not None
     subject, case, backward = plan.subject, plan.variant.case, plan.variant.label == "backward"
-    try:
-        pickled = pickle.dumps(case)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        # Only a case from the spec's file can hold such a parameter, and the sidecar finds it there.
-        pickled = b""
+    pickled = pickle.dumps(case) if Settings.of(item.config).case else b""
     return BenchmarkCase(where, subject.spec.name, case.id, subject.dtype, backward, plan.seed, pickled_case=pickled)
 
 
@@ -139,7 +140,8 @@ def awaits_tuning(item: pytest.Item) -> bool:
 
 
 def _to_time(session: pytest.Session) -> list[pytest.Item]:
-    return [item for item in session.items if _is_benchmark(item) and not awaits_tuning(item)]
+    items = [item for item in session.items if _is_benchmark(item) and not awaits_tuning(item)]
+    return [item for item in items if not runner.waiver((subject := item.stash[PLAN].subject).spec, subject.impl)]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -169,8 +171,13 @@ def _precompile(session: pytest.Session) -> None:
     def count(finished: int) -> None:
         progress.say(f"compiled {finished} of {len(jobs)} benchmarks")
 
+    def start_timing_process() -> None:
+        # The first benchmark will meet an error again, and report it.
+        with contextlib.suppress(Fault, SetupError):
+            config.stash[CONTEXT].sidecar.call(runner.warm_up, jobs[0].case)
+
     progress.say(f"compiling {len(jobs)} benchmarks in {processes} processes", always=True)
-    precompile.run(jobs, processes, free, Settings.of(config).hang_timeout, count)
+    precompile.run(jobs, processes, free, Settings.of(config).hang_timeout, count, meanwhile=start_timing_process)
     progress.say("all are compiled, and the timing starts", always=True)
 
 

@@ -95,6 +95,8 @@ def _partly_unjoined(x, using=torch.cuda.stream):
 
 def _synchronizing(x):
     x[0].item()
+    if not x.is_cuda:
+        sys.modules["stand_in_gpu"].clock.waited = True
     return _work(x)
 
 

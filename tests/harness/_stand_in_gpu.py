@@ -15,7 +15,7 @@ from kernelgate.runtime import devices
 
 COPY_RATE, MATMUL_RATE = 4e12, 8e14
 
-clock = types.SimpleNamespace(device=0.0, host=0.0, address=None)
+clock = types.SimpleNamespace(device=0.0, host=0.0, address=None, waited=False)
 noise = random.Random(0)
 unjoined = []
 """Work on another stream, which is done when the device is next waited for."""
@@ -45,6 +45,7 @@ def synchronize():
 
 
 def spin(seconds):
+    clock.waited = False
     for work in at_spin:
         work()
 
@@ -58,6 +59,9 @@ class Event:
 
     def synchronize(self):
         pass
+
+    def query(self):
+        return clock.waited
 
     def elapsed_time(self, end):
         return (end.seconds - self.seconds + 2e-6) * 1e3

@@ -21,7 +21,7 @@ timing.matmul_rate = lambda: 1e14
 timing.peak_bytes = lambda call: 2**21
 
 class Stopwatch:
-    host_seconds = 3e-5
+    host_seconds, ever_hid_host = 3e-5, True
     def __init__(self, call):
         self.seconds = 1e-4 if isinstance(call(), float) else float(os.environ.get("SECONDS_EACH", 4e-4))
     def sample(self):
@@ -37,6 +37,7 @@ timing.Stopwatch, sidecar.Sidecar.call = Stopwatch, call_here
 """
 
 SPEC = """
+import os
 from kernelgate.spec import Case, Impl, Input, Output, Spec
 
 def double(x):
@@ -55,17 +56,18 @@ slow.tunes_slowly = True
 
 SPEC = Spec(
     kernel=double, inputs=[Input("x", ("i",), grad="dx")], outputs=[Output("y", ("i",), differentiable=True)],
-    make_inputs=lambda draw: {"x": draw.normal(64)}, cases=[Case("small", probe=True)], reference=double,
-    benchmarks=[Case("large", rivals=("forward", "wrong", "broken", "absent", "slow"))],
+    make_inputs=lambda draw, n=64: dict(x=draw.normal(n)), cases=[Case("small", probe=True)], reference=double,
+    benchmarks=[Case("large", rivals=("forward", "wrong", "broken", "absent", "slow", "excused"))],
     peers=[
         Impl("forward", lambda: lambda x: (x + x).detach(), source=lambda: "v1"),
         Impl("broken", lambda: broken), Impl("wrong", lambda: lambda x: x * 2.1), Impl("absent", absent),
-        Impl("slow", lambda: slow),
+        Impl("slow", lambda: slow), Impl("excused", lambda: os.abort, waives={"benchmark": "it is for debugging"}),
     ],
 )
 """
 
 TABLE = "[double.bfloat16]\nstrict = { rms = 0.6, max = 4, bias = 0.1 }\nloose = { atol = 0.08, rtol = 0.08 }\n"
+TABLE += TABLE.replace("bfloat16", "float16")
 OPTIONS = ("-p", "stand_in_gpu", "--benchmark-only")
 
 
@@ -99,6 +101,23 @@ def test_a_peer_that_tunes_slowly_is_named_and_timed_only_on_request(folder, bas
     assert "slow tunes slowly for each shape, and is timed only with --tune-peers" in baseline[0].stdout
     _, run = saved_run(folder, *OPTIONS, "--tune-peers", "-k", "slow", cwd=folder)
     assert [record.variant for record in run.records if record.timing] == ["large-forward"]
+
+
+def test_progress_and_a_waiver_are_shown(baseline):
+    assert "s] timed 0 of 8 benchmarks; next is double large-forward" in baseline[0].stdout
+    assert "it is for debugging" in baseline[0].stdout.partition("= kernelgate =")[2]
+
+
+def test_ones_own_shapes_are_timed_in_the_dtype_that_is_named(folder):
+    options = ("--kernel=double", "--case=n=300", "--case=n=0", "--dtype=float16", "-k", "triton")
+    process, run = saved_run(folder, *OPTIONS, *options, cwd=folder)
+    assert process.returncode == 0, process.stdout
+    assert {(record.dtype, record.variant): record.timing.bytes for record in run.records} == {
+        ("float16", "n300-forward"): 2 * 600,
+        ("float16", "n300-backward"): 3 * 600,
+        ("float16", "n0-forward"): 0,
+        ("float16", "n0-backward"): 0,
+    }
 
 
 def test_pytest_benchmark_saves_device_times_with_the_gpu_and_versions(folder, baseline):

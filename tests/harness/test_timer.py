@@ -53,6 +53,7 @@ def test_honest_work_is_timed_beside_them(records, kind, direction):
     record = records[kind, direction]
     assert record.outcome == "passed", record.message
     assert record.timing.seconds == pytest.approx(2.2e-5, rel=0.02)
+    assert any("includes the host's" in note for note in record.notes) == (kind == "synchronizing")
 
 
 def make_trial(context, function, **changes):
@@ -76,7 +77,7 @@ def checked_call(trial, backward=False):
     return CheckedCall(Workload(trial, Case("case")), trial, backward)
 
 
-def test_inputs_and_saved_tensors_may_be_used_up(context):
+def test_saved_tensors_may_be_used_up(context):
     class UsesUp(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):

@@ -64,7 +64,9 @@ def test_a_fooled_timing_fails_the_benchmark_with_its_cause(records, kind, cause
 @pytest.mark.parametrize("direction", _timed.PASSES)
 @pytest.mark.parametrize("kind", HONEST)
 def test_honest_work_is_timed(records, kind, direction):
-    assert records[kind, direction].timing, records[kind, direction].message
+    record = records[kind, direction]
+    assert record.timing, record.message
+    assert any("includes the host's" in note for note in record.notes) == (kind == "synchronizing")
 
 
 @pytest.fixture
