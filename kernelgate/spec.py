@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernelgate.choices import Choice
 from kernelgate.domain import Domain
+from kernelgate.errors import suggest
 from kernelgate.expected import Expected
 
 Arguments = dict[str, Any]
@@ -235,6 +236,19 @@ class Spec:
     """Checks that every implementation is excused from, each with the reason."""
     compile_for: tuple[int, ...] = (80, 90)
     """The architectures for which a run without a GPU compiles `kernel`. Each of `backends` names its own."""
+
+    def __post_init__(self) -> None:
+        known = {
+            "independent": [axis for tensor in self.inputs for axis in tensor.axes],
+            "propagates_nan": [tensor.name for tensor in self.inputs],
+        }
+        for option, names in known.items():
+            if isinstance(given := getattr(self, option), str):
+                raise ValueError(f"{option} takes a list of names, such as [{given!r}]")
+            for name in set(given).difference(names):
+                raise ValueError(f"{option}: no input has the name or axis '{name}'; {suggest(name, sorted({*names}))}")
+        if not isinstance(self.waives, Mapping) or not all(isinstance(x, str) and x for x in self.waives.values()):
+            raise ValueError("waives must give a reason for each check, as in {'cuda_graph': 'why'}")
 
     @property
     def name(self) -> str:

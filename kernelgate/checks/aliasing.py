@@ -15,8 +15,11 @@ from kernelgate.trial import Trial, explaining
 def _alike(spec: Spec, args: Arguments) -> list[list[Input]]:
     """The sets of inputs that could be one tensor."""
     tensors = calling.floats(args)
-    inputs = [each for each in spec.inputs if each.name in tensors and tensors[each.name].numel()]
-    groups = grouped(inputs, lambda each: (tensors[each.name].shape, tensors[each.name].dtype, bool(each.grad)))
+    free = [each for each in spec.inputs if each.name not in spec.writable and each.range != "fixed"]
+    inputs = [each for each in free if each.name in tensors and tensors[each.name].numel()]
+    groups = grouped(
+        inputs, lambda each: (tensors[each.name].shape, tensors[each.name].dtype, bool(each.grad), str(each.range))
+    )
     return [group for group in groups.values() if len(group) > 1]
 
 
@@ -42,11 +45,14 @@ def shared_tensor(trial: Trial, case: Case) -> None:
         return calling.with_tensors(values, {each.name: values[group[0].name] for group in groups for each in group})
 
     with explaining(f"with one tensor as {', and one as '.join(' and '.join(e.name for e in g) for g in groups)}"):
-        leaves = shared(calling.with_leaves(trial.spec, args))
+        # The other inputs and the incoming gradients may be changed by the call.
+        copies = {name: x.clone() for name, x in calling.among(calling.tensors(args), trial.spec.writable).items()}
+        leaves = shared(calling.with_leaves(trial.spec, calling.with_tensors(args, copies)))
         outputs = trial.forward(leaves)
+        results = {name: tensor.detach().clone() for name, tensor in outputs.items()}
         grads = trial.gradients(outputs)
-        found = trial.backward(leaves, outputs, grads) if grads else {}
-        results = calling.detached(outputs | found)
+        found = trial.backward(leaves, outputs, trial.gradients(outputs)) if grads else {}
+        results |= calling.detached(found)
         expected = dict(trial.expect(shared(args), results, grads if found else {}, case.float64))
         for first, *others in ([str(each.grad) for each in group] for group in groups if group[0].grad in found):
             expected[first] = _sum([expected[name] for name in (first, *others)])

@@ -61,6 +61,8 @@ class _Graph:
         self._args = calling.with_tensors(args, {name: t.clone() for name, t in calling.tensors(args).items()})
         self._leaves = calling.with_leaves(trial.spec, args)
         self._outputs = trial.forward(self._leaves)
+        # A result may lie in an input that the backward pass uses up.
+        self._results = calling.map_floats(self._outputs, torch.clone) if trial.spec.used_up else self._outputs
 
     def backward(self, sign: int = 1, retain: bool = False) -> Call:
         grads = self._trial.gradients(self._outputs)
@@ -69,12 +71,14 @@ class _Graph:
         kept = {name: grad.clone() for name, grad in grads.items()}
         if not (found := self._trial.backward(self._leaves, self._outputs, grads, retain)):
             raise Unsupported("it has no backward pass")
-        return Call(self._args, kept, calling.detached(self._outputs | found))
+        return Call(self._args, kept, calling.detached(self._results | found))
 
 
 @check(differentiable_probe)
 def backward_twice(trial: Trial, case: Case) -> None:
     """The passes get different gradients, and the first is judged last: neither may spoil the other or the outputs."""
+    if used_up := trial.spec.used_up_inputs:
+        pytest.skip(f"one backward pass may use up {' and '.join(used_up)}")
     graph = _Graph(trial, trial.inputs(**case.params))
     try:
         first = graph.backward(retain=True)
@@ -110,7 +114,7 @@ def scaled_loss(trial: Trial, case: Case) -> None:
     if not plain.grads:
         raise Unsupported("it has no backward pass")
     expected = trial.expect(plain.args, plain.results, plain.grads, case.float64)
-    names = [tensor.grad for tensor in trial.spec.inputs if tensor.grad in plain.results]
+    names = list(calling.among(plain.results, [tensor.grad for tensor in trial.spec.inputs if tensor.grad]))
     if any(expected[name].sample for name in names):
         pytest.skip("the reference covers only a part of the gradients, so their largest is unknown")
     # What a correct kernel may round on the way, before it cancels, has to fit as well.

@@ -6,7 +6,7 @@ import pytest
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import OutOfResources
 
-from kernelgate.checks import Subject, Variant, check
+from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Unsupported
 from kernelgate.runtime import launches, memory
 from kernelgate.spec import Case
@@ -18,7 +18,7 @@ _EMULATED = (Gpu(capability=90, multiprocessors=3), Gpu(capability=80, multiproc
 
 def variants(subject: Subject) -> list[Variant]:
     if not subject.impl.own:
-        return [Variant(case, options={"cases": [case]}) for case in subject.probes]
+        return each_probe(subject)
     # Our tables depend on the shape, so every small case is asked which configurations it would reach.
     cases = subject.cases(lambda case: not case.gpu_only and not case.many_programs)
     cases.sort(key=lambda case: (not case.probe, not case.ordinary))
@@ -26,11 +26,11 @@ def variants(subject: Subject) -> list[Variant]:
 
 
 @check(variants)
-def configurations(trial: Trial, _: Case, cases: list[Case]) -> None:
+def configurations(trial: Trial, probe: Case, cases: list[Case] | None = None) -> None:
     covered: set[launches.Pick] = set()
     emulate = trial.impl.own and trial.device.type == "cpu"
     for gpu in _EMULATED if emulate else [None]:
-        for case in cases:
+        for case in [probe] if cases is None else cases:
             config_index, configs = 0, 1
             while config_index < configs:
                 picks = _try(trial, case, config_index, gpu, covered)

@@ -90,7 +90,7 @@ def choose_calling(trial: Trial, case: Case, chance: random.Random) -> Calling:
     for operand, sketch in operands(trial, case).items():
         # Other checks write into their inputs, and the errors of two repeated inputs would be correlated.
         may_repeat = name == "strict" and not any(map(_changes_values, chosen.values()))
-        known = [layout.__name__ for layout in layouts.distinct_layouts(sketch)]
+        known = [layout.__name__ for layout in layouts.allowed_layouts(trial.spec, operand, sketch)]
         keeping = [layout for layout in known if not _changes_values(layout)]
         if keeping and chance.random() < 0.5:
             chosen[operand] = chance.choice(known if may_repeat and chance.random() < 0.4 else keeping)

@@ -2,6 +2,7 @@
 
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.interpreter import memcheck
+from kernelgate.search.limits import Limits
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
@@ -10,7 +11,7 @@ def variants(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.cases(lambda case: case.many_programs)]
 
 
-@check(variants)
+@check(variants, stand_in=Limits.with_many_items)
 def huge_grid(trial: Trial, case: Case) -> None:
     if trial.device.type == "cuda":
         trial.verify_case(case)

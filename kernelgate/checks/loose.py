@@ -9,6 +9,7 @@ from kernelgate.checks import Subject, Variant, check
 from kernelgate.expected import Expected, is_float8
 from kernelgate.numerics import calling, compare
 from kernelgate.numerics.precision import Compiled, true_float32
+from kernelgate.search.limits import Limits
 from kernelgate.spec import Case, Function, Spec
 from kernelgate.trial import Trial
 
@@ -22,7 +23,12 @@ def variants(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.cases(lambda case: case.loose)]
 
 
-@check(variants)
+def _plain_case(limits: Limits, _: Case) -> Case | None:
+    """Without options such as a scale, which could make the logits large."""
+    return limits.plainest
+
+
+@check(variants, stand_in=_plain_case)
 def loose(trial: Trial, case: Case) -> None:
     args = trial.inputs(**case.params)
     with torch.no_grad(), true_float32():

@@ -10,7 +10,7 @@ import torch
 from kernelgate.checks import Subject, Variant, check, first_probe
 from kernelgate.errors import Fault
 from kernelgate.expected import Expected
-from kernelgate.numerics import calling, locate
+from kernelgate.numerics import calling, compare, locate
 from kernelgate.numerics.precision import true_float32
 from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Trial, explaining
@@ -27,7 +27,10 @@ def nan_stays(trial: Trial, case: Case, axis: str) -> None:
     args = trial.inputs(**case.params)
     tensors = calling.floats(args)
     dims = {
-        each.name: each.axes.index(axis) for each in trial.spec.inputs if axis in each.axes and each.name in tensors
+        name: each.axes.index(axis)
+        for each in trial.spec.inputs
+        if axis in each.axes and not each.write_only
+        for name in calling.among(tensors, [each.name])
     }
     if (size := min((tensors[name].shape[dim] for name, dim in dims.items()), default=0)) < 2:
         pytest.skip(f"no input has two items along {axis}")
@@ -40,10 +43,12 @@ def nan_stays(trial: Trial, case: Case, axis: str) -> None:
         expected = dict(trial.expect(clean, call.results, call.grads, case.float64))
         others = {}
         for name, actual in call.results.items():
-            if axis in (axes := trial.spec.results[name].axes):
+            # A choice is judged as a whole.
+            if axis in (axes := trial.spec.results[name].axes) and not trial.spec.results[name].choice:
                 spoilt = torch.zeros(actual.shape, dtype=torch.bool, device=actual.device)
                 spoilt.select(axes.index(axis), item).fill_(True)
-                others[name], expected[name] = actual.masked_fill(spoilt, 0), _without(expected[name], spoilt)
+                others[name] = compare.bits(actual).masked_fill(spoilt, 0).view(actual.dtype)
+                expected[name] = _without(expected[name], spoilt)
         if not others:
             pytest.skip(f"none of its results has the axis {axis}")
         trial.judge(others, expected)
@@ -65,8 +70,9 @@ def nan_shows(trial: Trial, case: Case, name: str) -> None:
     """A kernel that turns NaN into a number hides a diverging model from its owner."""
     for place, fraction in {"last": 1, "middle": 0.5, "first": 0}.items():
         args = trial.inputs(**case.params)
-        if (tensor := calling.tensors(args)[name]).numel():
-            tensor[tuple(int((size - 1) * fraction) for size in tensor.shape)] = math.nan
+        for tensor in calling.among(calling.floats(args), [name]).values():
+            if tensor.numel():
+                tensor[tuple(int((size - 1) * fraction) for size in tensor.shape)].fill_(math.nan)
         if spoilt := _nans_of_reference(trial, args):
             with explaining(f"with NaN in the {place} element of {name}"):
                 return _require_nans(trial, trial.run(args), spoilt)
@@ -76,12 +82,12 @@ def nan_shows(trial: Trial, case: Case, name: str) -> None:
 def _nans_of_reference(trial: Trial, args: Arguments) -> calling.Results:
     with torch.no_grad(), true_float32():
         widened = calling.map_floats(args, lambda tensor: tensor.to(torch.float32, copy=True))
-        true = calling.call(trial.spec, trial.spec.reference, widened)
+        true = calling.call_reference(trial.spec, trial.spec.reference, widened)
     return {name: tensor.isnan() for name, tensor in true.items() if tensor.isnan().any()}
 
 
 def _require_nans(trial: Trial, results: calling.Results, wanted: calling.Results) -> None:
     for name in (name for name in wanted if name in results):
-        if (swallowed := wanted[name] & ~results[name].isnan()).any():
+        if (swallowed := wanted[name] & ~results[name].float().isnan()).any():
             axes = locate.axes_of(trial.spec.results[name].axes, swallowed.shape)
             raise Fault(f"{name} is a number where the reference is NaN: {locate.whereabouts(axes, swallowed)}")

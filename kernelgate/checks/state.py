@@ -35,7 +35,7 @@ def large_cases(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.cases(lambda case: case.gpu_only) if subject.impl.declared.repeatable]
 
 
-@check(large_cases)
+@check(large_cases, stand_in=lambda limits, _: limits.largest)
 def same_bits(trial: Trial, case: Case) -> None:
     """A race needs a busy GPU, and may spoil one row in a million, which a sampled reference would miss."""
     args = trial.inputs(**case.params)

@@ -94,6 +94,8 @@ def huge_offsets(trial: Trial, case: Case, operand: str, dim: int) -> None:
 
 
 def spread_out_or_skip(tensor: Tensor, dim: int) -> Tensor:
+    if tensor.shape[dim] < 2:
+        raise Unsupported("it accepts only one item along this axis")
     try:
         return layouts.spread_out(tensor, dim)
     except RuntimeError as error:

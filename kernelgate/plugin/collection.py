@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from kernelgate.checks import Check, Subject, Variant, all_checks, skip_if_waived
-from kernelgate.errors import SetupError
 from kernelgate.plugin import neighbours
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings
@@ -27,6 +26,8 @@ class Plan:
     subject: Subject
     seed: int
     variant: Variant | None = None
+    check: str = ""
+    """The generic check's name, which `add_test` fills in."""
 
     def __repr__(self) -> str:
         return f"Plan({self.subject.spec.name}, {self.subject.impl.name})"
@@ -45,7 +46,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _subjects(context: Context, kernel: str) -> Iterator[Subject]:
+def subjects(context: Context, kernel: str) -> Iterator[Subject]:
     for number, dtype in enumerate(context.dtypes(kernel)):
         for impl in context.implementations.get(kernel, []):
             yield Subject(context.suite.specs[kernel], impl, dtype, first_dtype=number == 0)
@@ -81,7 +82,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     for check in all_checks():
         plans = [
             Plan(subject, seed, variant)
-            for subject in _subjects(context, spec.name)
+            for subject in subjects(context, spec.name)
             if _applies(check, subject, context)
             for variant in check.variants(subject)
             for seed in _seeds(config)
@@ -107,14 +108,16 @@ def add_test(
     module: pytest.Module, check: str, function: Callable[..., None], plans: list[Plan], needs_gpu: bool = False
 ) -> list[pytest.Item]:
     """As if the module had defined test_<check>, with a `trial` for each plan."""
-    name = function.__name__ = f"test_{check}"
-    if hasattr(module.obj, name):
-        raise SetupError(f"{module.path} defines {name}, which is the name of a generic check: rename it")
+    name = f"test_{check}"
+    # The module's own test keeps its name, also when a later release brings a check that is called the same.
+    while hasattr(module.obj, name):
+        name += "_generic"
+    function.__name__ = name
     gpu = [pytest.mark.gpu if neighbours.gpu_mark_is_ours(module.config) else getattr(pytest.mark, neighbours.GPU)]
     parameters = []
     for plan in plans:
         marks = gpu if needs_gpu or (plan.variant and plan.variant.case.gpu_only) else []
-        parameters.append(pytest.param(plan, id=plan.id(module.config), marks=marks))
+        parameters.append(pytest.param(dataclasses.replace(plan, check=check), id=plan.id(module.config), marks=marks))
     if not parameters:
         return []
     setattr(module.obj, name, pytest.mark.parametrize("trial", parameters, indirect=True)(function))
@@ -130,7 +133,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     own_code, dtypes = node.get_closest_marker("own_code"), node.get_closest_marker("dtypes")
     plans = [
         Plan(subject, seed)
-        for subject in _subjects(config.stash[CONTEXT], kernel)
+        for subject in subjects(config.stash[CONTEXT], kernel)
         if _can_run(subject, config.stash[CONTEXT])
         and (subject.impl.own if own_code else not subject.impl.dispatcher)
         and (dtypes is None or subject.dtype in dtypes.args)
@@ -197,18 +200,18 @@ def dtype_order(item: pytest.Item) -> str:
 
 def checks_without_a_case(context: Context, kernel: str, impl: Implementation) -> list[str]:
     """Those that the spec gives no test, unless that is because they concern the suite's own code alone."""
-    subjects = [subject for subject in _subjects(context, kernel) if subject.impl is impl]
-    own = [dataclasses.replace(subject, impl=implementations.public(subject.spec)) for subject in subjects]
+    theirs = [subject for subject in subjects(context, kernel) if subject.impl is impl]
+    own = [dataclasses.replace(subject, impl=implementations.public(subject.spec)) for subject in theirs]
     backends = [
         dataclasses.replace(subject, impl=Implementation(declared, subject.spec.kernel, own=True))
-        for subject in subjects
+        for subject in theirs
         for declared in subject.spec.backends
     ]
 
     def has_tests(check: Check, among: list[Subject]) -> bool:
         return any(True for subject in among for _ in check.variants(subject))
 
-    return [check.name for check in all_checks() if not has_tests(check, [*subjects, *own, *backends])]
+    return [check.name for check in all_checks() if not has_tests(check, [*theirs, *own, *backends])]
 
 
 @pytest.fixture

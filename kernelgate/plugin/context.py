@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 import torch
 
 from kernelgate import suite
+from kernelgate.checks import all_checks
 from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.settings import Settings
@@ -58,6 +60,7 @@ class Context:
         if not remote:
             context._find_implementations(settings.impl, option.benchmark_only)
             context._check_dtypes(settings.dtype)
+            context.absent += context._idle_waivers()
         if kind == "cpu":
             from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 
@@ -79,6 +82,16 @@ class Context:
         for spelling in spellings:
             if (name := tolerances.dtype_name(spelling)) not in known:
                 raise SetupError(f"--dtype {spelling}: no selected kernel has a row for it; {suggest(name, known)}")
+
+    def _idle_waivers(self) -> Iterator[str]:
+        """No error, since a module may get its tests in ways that its text doesn't show."""
+        for kernel, impls in self.implementations.items():
+            waived = {name for impl in impls for name in (*self.suite.specs[kernel].waives, *impl.declared.waives)}
+            modules = suite.kernel_modules(self.suite.location.root, kernel) if waived else []
+            own = [name.decode() for path in modules for name in re.findall(rb"\btest_(\w+)", path.read_bytes())]
+            known = list(dict.fromkeys([*(check.name for check in all_checks()), "benchmark", *own]))
+            for name in sorted(waived.difference(known)):
+                yield f"{kernel} waives '{name}', which is no check; {suggest(name, known).partition(' (')[0]}"
 
     @property
     def on_gpu(self) -> bool:

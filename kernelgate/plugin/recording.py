@@ -63,7 +63,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
         record.skip_cause = "no GPU"
     if plan := item.stash.get(PLAN, None):
         record.impl, record.dtype = plan.subject.impl.name, dtype_name(plan.subject.dtype)
-        record.variant = plan.variant.id if plan.variant else ""
+        record.check, record.variant = plan.check or record.check, plan.variant.id if plan.variant else ""
 
 
 @pytest.hookimpl(wrapper=True)

@@ -122,9 +122,9 @@ def _loading(trial: Trial, where: Location) -> list[str]:
         if Path(source).is_file():
             return _importing_file(Path(source).resolve(), name)
         return _importing(Path.cwd(), source, name)
-    function, keywords = trial.impl.function, {}
-    if isinstance(function, functools.partial) and not function.args:
-        function, keywords = function.func, function.keywords
+    given = trial.impl.function
+    partial = given if isinstance(given, functools.partial) and not given.args else None
+    function, keywords = (partial.func, partial.keywords) if partial else (given, {})
     module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
     if module and getattr(module, name, None) is function and all(type(v) in (str, int) for v in keywords.values()):
         file = Path(inspect.getfile(module))
@@ -132,8 +132,11 @@ def _loading(trial: Trial, where: Location) -> list[str]:
             lines = _importing(file.parents[module.__name__.count(".")], module.__name__, name)
         else:
             # A suite's own kernels/ is a part of this package.
-            joining = f"importlib.import_module({module.__package__!r}).__path__.insert(0, {str(file.parent)!r})"
-            lines = [joining, f"kernel = importlib.import_module({module.__name__!r}).{name}"]
+            lines = [
+                f"package = importlib.import_module({module.__package__!r})",
+                f"package.__path__ = [{str(file.parent)!r}, *package.__path__]",
+                f"kernel = importlib.import_module({module.__name__!r}).{name}",
+            ]
         bound = f'kernel = importlib.import_module("functools").partial(kernel, **{keywords!r})'
         return [*lines, bound] if keywords else lines
     place = f"Location(Path({str(where.root)!r}), Path({str(where.table_path)!r}))"

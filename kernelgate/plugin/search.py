@@ -58,7 +58,8 @@ def _case(context: Context, spec: Spec, text: str) -> Case:
     except Exception as error:
         raise SetupError(f"--case {text!r}: making its inputs raised {type(error).__name__}: {error}") from None
     large = context.on_gpu and max(sizes, default=0) > 16 * CPU_BUDGET
-    return dataclasses.replace(case, gpu_only=large)
+    # An empty tensor has no layout, and no element to spoil.
+    return dataclasses.replace(case, gpu_only=large, probe=all(sizes))
 
 
 def _check_calling(text: str, has_case: bool) -> None:
@@ -76,7 +77,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     context, way = collector.config.stash[CONTEXT], Calling.parse(settings.calling)
     plans = [
         Plan(subject, settings.seed, Variant(case))
-        for subject in collection._subjects(context, spec.name)
+        for subject in collection.subjects(context, spec.name)
         if context.on_gpu or not subject.impl.declared.gpu_only
         for case in spec.cases
     ]

@@ -169,6 +169,10 @@ class Limits:
         )
         return (*scores[:criteria], -self._space.cost(point))
 
+    @property
+    def plainest(self) -> Case | None:
+        return None if self.anchor is None else self._space.case(self.anchor)
+
     @functools.cached_property
     def largest(self) -> Case | None:
         chance = random.Random(0)
