@@ -160,7 +160,6 @@ def test_scaling_a_block_leaves_the_lse_as_it_was(trial):
     judge_against(trial, args, {"lse": lse})
 
 
-@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_nan_stays_in_its_token(trial):
     args = trial.inputs(N=3, T=4, D=64, S=2)
     args["values"][1, 0, 2, 5] = math.nan

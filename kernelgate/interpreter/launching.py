@@ -1,6 +1,7 @@
 """Runs launches on the caller's own memory, tells `memcheck` of them, and unwraps their errors."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -40,7 +41,8 @@ def take_over() -> None:
         arguments = [*zip(self.arg_names, args, strict=False), *kwargs.items()]
         tensors = [pair for name, value in arguments for pair in _named_tensors(name, value)]
         try:
-            with np.errstate(all="ignore"), memcheck.launch(self.fn.__name__, tensors):
+            with np.errstate(all="ignore"), warnings.catch_warnings(), memcheck.launch(self.fn.__name__, tensors):
+                warnings.filterwarnings("ignore", "All-NaN", RuntimeWarning)
                 original(self, *args, **kwargs)
         except stock.InterpreterError as error:
             cause: BaseException = error

@@ -19,6 +19,8 @@ _LONG = "--kernelgate-"
 _DEST = "kernelgate_"
 _ENTRY_POINT = "kernelgate.file_options"
 _ABSENT = object()
+_claimed: set[str] = set()
+"""The short spellings that are registered as ours."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name:
         plugin.endswith("conftest.py") for plugin, _ in plugins.list_name_plugin()
     )
     short = [f"--{name}"] if last_chance and not _is_known(parser, f"--{name}", []) else []
+    _claimed.update(short)
     if attributes["help"] != argparse.SUPPRESS:
         attributes["help"] = f"--{name}: {attributes['help']}"
     group.addoption(_LONG + name, *short, dest=_DEST + name.replace("-", "_"), **attributes)
@@ -68,7 +71,7 @@ def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name:
 
 def word(config: pytest.Config, name: str, given: object) -> str:
     """`--NAME=VALUE`, in the shortest spelling that is ours."""
-    free = config.getoption(f"--{name}", _ABSENT) is _ABSENT
+    free = f"--{name}" in _claimed or config.getoption(f"--{name}", _ABSENT) is _ABSENT
     return f"{'--' if free else _LONG}{name}={given}"
 
 

@@ -28,7 +28,7 @@ def shrink(domain: Domain, point: Point, fails: Callable[[Point], bool], go_on: 
             for name in domain.parameters:
                 point = first_failing(itertools.islice(_alone(domain, point, name), depth))
             if depth is None and point == before:
-                point = first_failing(_in_step(domain, point))
+                point = first_failing(itertools.chain(_in_step(domain, point), _traded(domain, point)))
     return point
 
 
@@ -44,3 +44,13 @@ def _in_step(domain: Domain, point: Point) -> Iterator[Point]:
             for smaller in _alone(domain, point, name):
                 if smaller[name] is not None and smaller[name] + distance in domain.parameters[other]:
                     yield smaller | {other: smaller[name] + distance}
+
+
+def _traded(domain: Domain, point: Point) -> Iterator[Point]:
+    """A size of 1 becomes 2, and another far smaller. A single key, say, hides a fault from all but lucky values."""
+    ones = [name for name, value in point.items() if value is None or (type(value) is int and value == 1)]
+    for name in (name for name in ones if 2 in domain.parameters[name]):
+        for other, value in point.items():
+            least = domain.parameters[other].simplest
+            if type(value) is int and 2 * max(least or 0, 1) < value and (least or 1) in domain.parameters[other]:
+                yield point | {name: 2, other: least or 1}

@@ -12,6 +12,7 @@ from kernelgate.spec import Function
 from ._common import require, require_launchable, require_vector_loads, with_aligned_gradient
 
 NO_WINDOW = (-1, -1)
+FA2_FAULTS = {"nan_shows": "a row of NaN gets the lse of a row that sees nothing"}
 
 
 def load_fa2() -> Function:

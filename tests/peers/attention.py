@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from kernelgate.kernels._helpers import aligned
 from kernelgate.spec import Function, Impl
 
 from . import _flash, _flex
-from ._common import require, require_launchable, require_vector_loads, with_aligned_gradient
+from ._common import require, require_launchable, require_vector_loads
 
 
 def cudnn(
@@ -23,8 +24,16 @@ def cudnn(
     out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
         q, k, v, attn_bias=None, compute_log_sumexp=needs_lse, is_causal=causal, scale=scale
     )
-    out = with_aligned_gradient(out.transpose(1, 2))
+    out = out.transpose(1, 2)
+    if out.requires_grad:
+        out.register_hook(_in_one_layout)
     return (out, lse.reshape(q.shape[:3])) if return_lse else out
+
+
+def _in_one_layout(grad: Tensor) -> Tensor:
+    """PyTorch keeps cuDNN's backward plan by the shapes alone, and reads any later gradient with the first's strides."""
+    dense = grad.stride() == torch.empty(grad.shape, device="meta").stride() and aligned(grad) is grad
+    return grad if dense else grad.clone(memory_format=torch.contiguous_format)
 
 
 def load_cudnn() -> Function:
@@ -46,7 +55,7 @@ def flex(
 
 # FlashAttention and cuDNN add up dq with atomics, in whatever order the blocks finish.
 PEERS: list[Impl] = [
-    Impl("fa2", _flash.load_fa2, gpu_only=True, repeatable=False, source=_flash.fa2_source),
+    Impl("fa2", _flash.load_fa2, gpu_only=True, repeatable=False, source=_flash.fa2_source, waives=_flash.FA2_FAULTS),
     Impl("fa3", _flash.load_fa3, gpu_only=True, repeatable=False, source=_flash.fa3_source),
     Impl("cudnn", load_cudnn, gpu_only=True, repeatable=False, source=cudnn_source),
     Impl("flex", lambda: flex, gpu_only=True, source=_flex.source),
