@@ -13,7 +13,7 @@ def _attend(q, k, v, visible, scale):
     logits = torch.einsum("bihd,bjhd->bhij", q.float(), keys) * (q.shape[3] ** -0.5 if scale is None else scale)
     weights = logits.masked_fill(~visible, -1e30).softmax(-1) * visible
     out = torch.einsum("bhij,bjhd->bihd", weights, values)
-    return out.to(q.dtype), logits.detach().masked_fill(~visible, -math.inf).logsumexp(-1)
+    return out.to(q.dtype), logits.detach().float().masked_fill(~visible, -math.inf).logsumexp(-1)
 
 
 def _distances(q, k):
@@ -49,7 +49,8 @@ def compressed_scores(q, *args, **options):
 
 
 def compressed_probs(q, k, *args, **options):
-    probs = (_scores(q, k, *args, **options) * math.log(2)).softmax(-1).nan_to_num(0)
+    scores = _scores(q, k, *args, **options)
+    probs = (scores * math.log(2)).softmax(-1).masked_fill(scores == -math.inf, 0)
     return probs.unflatten(0, (k.shape[1], -1)).sum(1).to(q.dtype)
 
 
@@ -61,7 +62,7 @@ def attn_residual(values, queries, eps=2**-23):
     wide = values.float()
     logits = _logits(wide, queries.T, eps)
     out = torch.einsum("nbts,nbtd->sbtd", logits.softmax(0), wide)
-    return out.to(values.dtype), logits.logsumexp(0).permute(2, 0, 1)
+    return out.to(values.dtype), logits.float().logsumexp(0).permute(2, 0, 1)
 
 
 def attn_residual_merge(partial, query, out, lse, eps=2**-23):

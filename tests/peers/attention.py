@@ -31,7 +31,7 @@ def cudnn(
 
 
 def _in_one_layout(grad: Tensor) -> Tensor:
-    """PyTorch keeps cuDNN's backward plan by the shapes alone, and reads any later gradient with the first's strides."""
+    """PyTorch keeps cuDNN's backward plan by the shapes alone, and reads later gradients with the first's strides."""
     dense = grad.stride() == torch.empty(grad.shape, device="meta").stride() and aligned(grad) is grad
     return grad if dense else grad.clone(memory_format=torch.contiguous_format)
 
