@@ -73,4 +73,5 @@ class Draw:
             self._drawn += 1
             return torch.empty(shape, device="meta", dtype=torch.float32)
         source = self.device if math.prod(shape) > _DRAWN_ON_HOST else _HOST
-        return sampler(shape, generator=self._generator(source), device=source, dtype=torch.float32).to(self.device)
+        values = sampler(shape, generator=self._generator(source), device=source, dtype=torch.float32)
+        return values.to(self.device, non_blocking=True)

@@ -73,6 +73,8 @@ class Expected:
     _: KW_ONLY
     scores: "Expected | None" = None
     """For a choice, the numbers by which it is made. By default they come from perturbing the choice's function."""
+    drift: float = 0.0
+    """The share of their magnitudes by which all elements may err in one direction, as a truncating sum does."""
     kept: Tensor | None = None
     """For an input that is updated in place, a mask of what must keep its bits. By default, what has its old value."""
     precision: torch.dtype | None = None

@@ -51,7 +51,7 @@ class Measure:
     value: float
     limit: float
     slack: float = 0.0
-    """Added to the table's `limit` for the sampling noise of a small tensor."""
+    """Added to the table's `limit` for the sampling noise of a small tensor, and for the drift of a long sum."""
 
     @property
     def share(self) -> float:

@@ -72,7 +72,7 @@ def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) ->
         here = positions[rows]
         first = max(int(here[0]) + band.low, 0)
         end = max(min(int(here[-1]) + band.high + 1, k.shape[1]), first + 1)
-        distance = torch.arange(first, end, device=q.device) - here.to(q.device)[:, None]
+        distance = torch.arange(first, end, device=q.device) - here.to(q.device, non_blocking=True)[:, None]
         visible = (band.low <= distance) & (distance <= band.high)
         together = max(1, _BLOCK_SCORES // (max(len(here), q.shape[2]) * (end - first)))
         for index in range(0, len(q), together):

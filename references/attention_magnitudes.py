@@ -1,17 +1,19 @@
 """Values and magnitudes of banded attention and of its gradients.
 
-With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ), and with ρ and t from `Rounding`:
+With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ), and with u, ρ and t from `Rounding`:
 
-    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²      S² = c² ds²A + max(c², 1) t²
+    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²
+    S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + max(c², 1) t²
     M_o²  = o² + P² v²           E = Σ g² M_o²     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
     M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
     M_dv² = dv² + P²ᵀ g² + Σ_h dv_h²
 
 L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
-output. The underflow t counts on visible entries only, and ds may be scaled before or after it is rounded. Where
-query heads share a key head, each one's part dk_h or dv_h may be rounded before they are added, as FlashAttention-2 and
-cuDNN do. Values keep the precision of the inputs; squares are float64, since they underflow in float32.
+output. Where g·v − δ cancels, S keeps the float32 noise of both, and the rounding of δ's error. The underflow t counts
+on visible entries only, and ds may be scaled before or after it is rounded. Where query heads share a key head, each
+one's part dk_h or dv_h may be rounded before they are added, as FlashAttention-2 and cuDNN do. Values keep the
+precision of the inputs; squares are float64, since they underflow in float32.
 """
 
 import dataclasses
@@ -31,6 +33,8 @@ _MOST_SCORES = 2**29
 _MOST_ELEMENTS = 2**27
 # The smallest query tile of any kernel that runs such a case.
 _TILE = 64
+# Tensor cores truncate their float32 sum once in 16 terms, by up to 2⁻²³ of it.
+_DRIFT_A_TERM = 2.0**-27
 
 
 def _squared(tensor: Tensor) -> Tensor:
@@ -42,12 +46,6 @@ def _by_head(rows: Tensor, group: int) -> Tensor:
     return rows.unflatten(1, (-1, group)).movedim(2, 0)
 
 
-def _with_magnitude(value: Tensor, rounded: Tensor, terms: int) -> Expected:
-    """`rounded` is M² less the square of the value itself."""
-    own = _squared(value).masked_fill_(value.isinf(), 0)
-    return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms)
-
-
 class _Problem:
     """Attention for the queries at `positions`, which q holds in that order."""
 
@@ -57,6 +55,12 @@ class _Problem:
         self._scale = resolve_scale(query.args.get("scale"), q)
         self._positions, self._band = positions, band
         self._rounding = Rounding(query.dtype, terms=min(k.shape[1], band.width))
+
+    def _expected(self, value: Tensor, rounded: Tensor, terms: int, products: int | None = None) -> Expected:
+        """`rounded` is M² less the square of the value itself. `products` is the length of its dot product."""
+        own = _squared(value).masked_fill_(value.isinf(), 0)
+        drift = 0 if self._rounding.dtype == torch.float32 else _DRIFT_A_TERM * (products or terms)
+        return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms, drift=drift)
 
     def _losses(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
         """L², A and t²."""
@@ -75,9 +79,10 @@ class _Problem:
             lse[block.rows] = block.logits.logsumexp(-1)
             lse_rounded[block.rows] = (p * logit).sum(-1)
         like, terms = self._like_q, self._rounding.terms
+        lse, lse_rounded = (unfold(tensor, like).squeeze(3).mT for tensor in (lse, lse_rounded))
         return {
-            "out": _with_magnitude(unfold(out, like), unfold(out_rounded, like), terms),
-            "lse": _with_magnitude(unfold(lse, like).squeeze(3).mT, unfold(lse_rounded, like).squeeze(3).mT, terms),
+            "out": self._expected(unfold(out, like), unfold(out_rounded, like), terms),
+            "lse": self._expected(lse, lse_rounded, terms, products=like.shape[3]),
         }
 
     def gradients(self, grad_out: Tensor) -> dict[str, Expected]:
@@ -98,8 +103,10 @@ class _Problem:
 
             _, growth, underflow = self._losses(block)
             p_rounded = _squared(p) * growth + underflow
-            ds_rounded = c**2 * _squared(ds) * growth + max(c**2, 1) * underflow
             inherited = (_squared(g) * (_squared(out) + p_rounded @ _squared(v))).sum(-1, keepdim=True)
+            noise = self._rounding.ratio**2 * (_squared(g) @ _squared(v).mT + _squared(delta))
+            noise += self._rounding.unit**2 * inherited
+            ds_rounded = c**2 * (_squared(ds) * growth + _squared(p) * noise) + max(c**2, 1) * underflow
             dq_rounded[rows] = ds_rounded @ _squared(k) + c**2 * (inherited + _squared(delta)) * _squared(p @ k)
             dk_rounded[keys] += (ds_rounded + c**2 * _squared(p) * inherited).mT @ _squared(q)
             dk_shift[keys] += c * (p.mT @ (delta * q))
@@ -113,9 +120,9 @@ class _Problem:
         like_q, like_k = self._like_q, self._like_k
         readers = min(like_q.shape[1], self._band.width) * group
         return {
-            "dq": _with_magnitude(unfold(dq, like_q), unfold(dq_rounded, like_q), self._rounding.terms),
-            "dk": _with_magnitude(unfold(dk, like_k), unfold(dk_rounded, like_k), readers),
-            "dv": _with_magnitude(unfold(dv, like_k), unfold(dv_rounded, like_k), readers),
+            "dq": self._expected(unfold(dq, like_q), unfold(dq_rounded, like_q), self._rounding.terms),
+            "dk": self._expected(unfold(dk, like_k), unfold(dk_rounded, like_k), readers),
+            "dv": self._expected(unfold(dv, like_k), unfold(dv_rounded, like_k), readers),
         }
 
 

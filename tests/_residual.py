@@ -29,6 +29,11 @@ def ordinary(*, T, D, B=1, S=1, **_):
     return min(B * T * S, D) >= 63
 
 
+def ordinary_for_any_seed(*, T, D, B=1, S=1, **_):
+    """With 63 tokens, one draw in a hundred would fail `bias` by chance."""
+    return B * T * S >= 512 and D >= 63
+
+
 def case(prefix="", suffix="", **settings):
     return _contracts.case(prefix, suffix, **{"ordinary": ordinary(**settings)} | settings)
 

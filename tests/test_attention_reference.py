@@ -76,3 +76,13 @@ def test_a_large_case_is_sampled_in_every_tile_and_in_the_last_slice(monkeypatch
     assert rows >= {0, 1, 63, 64, 127, 128, 150, 298, 299}
     assert {row // 64 for row in rows} == set(range(5))
     assert [index[-1] for index in sampled["dq"].sample.indices.values()] == [1, 5]
+
+
+def test_dq_keeps_the_float32_noise_of_two_keys_that_cancel_in_every_way():
+    """With equal values ds is 0, and with opposite keys so is their mean. Only the noise of g·v is left."""
+    q, v = torch.zeros(1, 1, 1, 16), torch.ones(1, 2, 1, 16)
+    k = v * torch.tensor([1.0, -1.0])[:, None, None]
+    dq = ask(references, {"q": q, "k": k, "v": v}, torch.ones_like(q))["dq"]
+    one_ulp_in_one_dot = 16**-0.5 * 0.5 * 16 * 2**-23
+    assert not dq.value.any()
+    assert (2**-19 * dq.magnitude > one_ulp_in_one_dot).all()

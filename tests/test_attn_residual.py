@@ -12,7 +12,7 @@ from kernelgate.references import attn_residual as references
 from ._contracts import BF16, judge_against
 from ._domains import interpreting
 from ._far_end import assert_last_copy_is_right
-from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary, widen, with_eps
+from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary_for_any_seed, widen, with_eps
 from .peers.attn_residual import PEERS
 
 
@@ -132,7 +132,7 @@ SPEC = Spec(
     domain=Domain(
         {"N": Size(0, 32), "S": Size(0, 32), **PARAMETERS},
         cost=lambda N, T, D, S, B=1, **_: max(2 * max(N, S) * B * T * D, interpreting(B * T)),
-        ordinary=ordinary,
+        ordinary=ordinary_for_any_seed,
     ),
     independent=("batch", "token", "query"),
     propagates_nan=("values", "queries"),

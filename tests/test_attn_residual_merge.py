@@ -13,7 +13,7 @@ from kernelgate.references import attn_residual_merge as references
 from ._contracts import BF16, judge_against
 from ._domains import interpreting, now_and_then
 from ._far_end import assert_last_copy_is_right
-from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary, widen, with_eps
+from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary_for_any_seed, widen, with_eps
 
 ROWS = ("batch", "token", "channel")
 
@@ -97,7 +97,7 @@ SPEC = Spec(
     domain=Domain(
         {**PARAMETERS, "lse_mean": now_and_then(12, -12)},
         cost=lambda T, D, B=1, **_: max(2 * B * T * D, interpreting(B * T / 4)),
-        ordinary=ordinary,
+        ordinary=ordinary_for_any_seed,
     ),
     independent=("batch", "token"),
     propagates_nan=("partial", "query", "out", "lse"),

@@ -13,8 +13,10 @@ from kernelgate.suite.tolerances import Row, Table
 
 MARGINS = {"rms": 1.3, "max": 1.5}
 """Room above the worst error, for other seeds. A maximum varies more than a mean does."""
+FLOAT32_MARGIN = 3.0
+"""For both metrics of a float32 row, whose errors depend on the order of summation, which is each kernel's choice."""
 WIDEST = 2.0
-"""No limit should be more than this many times the worst error."""
+"""Released, and read only by `Finding.proven`: no rule keeps a limit this close to the worst error."""
 NEAR_MISS = 4.0
 """An error of more than this many times its limit is no matter of rounding, whoever vouches for it."""
 
@@ -118,7 +120,10 @@ def _worst(metric: str, measurements: list[Measurement]) -> tuple[float, Record]
 
 
 def propose(found: Iterable[Finding], table: Table) -> dict[Key, float]:
-    """A value for each measured row, and for each output that has an override or needs one."""
+    """A value for each measured row, and for each output that has an override, which is never the tighter.
+
+    An output whose errors happen to be a fraction of a roundoff, as `lse`'s are, would fail another correct kernel.
+    """
     proposal: dict[Key, float] = {}
     wanted = (finding for finding in found if finding.key.metric in MARGINS)
     for key, outputs in grouped(wanted, lambda finding: finding.key._replace(output="")).items():
@@ -127,13 +132,12 @@ def propose(found: Iterable[Finding], table: Table) -> dict[Key, float]:
 
 
 def _for_row(key: Key, outputs: list[Finding], row: Row) -> Iterator[tuple[Key, float]]:
-    values = {finding.key: _round_up(MARGINS[key.metric] * finding.worst) for finding in outputs}
+    margin = FLOAT32_MARGIN if key.dtype == "float32" else MARGINS[key.metric]
+    values = {finding.key: _round_up(margin * finding.worst) for finding in outputs}
     heirs = [finding for finding in outputs if key.metric not in row.overrides.get(finding.key.output, {})]
     shared = max((values[finding.key] for finding in heirs), default=max(values.values()))
     yield key, shared
-    for finding in outputs:
-        if finding not in heirs or shared > WIDEST * finding.worst:
-            yield finding.key, values[finding.key]
+    yield from ((finding.key, max(values[finding.key], shared)) for finding in outputs if finding not in heirs)
 
 
 def proposed_limit(proposal: Mapping[Key, float], key: Key) -> float | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from kernelgate.calibration import MARGINS, NEAR_MISS, WIDEST, Evidence, Finding, Key, proposed_limit
+from kernelgate.calibration import MARGINS, NEAR_MISS, Evidence, Finding, Key, proposed_limit
 from kernelgate.records import Record
 from kernelgate.report.terminal import aligned, grouped
 from kernelgate.suite.tolerances import Table
@@ -23,13 +23,10 @@ def report(evidence: Evidence, found: list[Finding], proposal: Mapping[Key, floa
             yield ""
     yield from _failures(evidence)
     strict = [finding for finding in found if finding.key.metric in MARGINS]
-    if strict:
-        yield (
-            f"{sum(finding.proven for finding in strict)} of {len(strict)} rms and max limits, counted for each "
-            f"output, now lie within {WIDEST:g}× of the worst error."
-        )
+    if found and all(record.check != "search" for seen in evidence.measurements.values() for _, record in seen):
+        yield "No drawn case was measured, so these limits may fail a correct kernel at other shapes."
     if loosened := sum(_loosens(finding, proposal) for finding in strict):
-        yield f"The proposal LOOSENS {loosened} of them, which `kernelgate gate` accepts only as an intended change."
+        yield f"The proposal LOOSENS {loosened} limits, which `kernelgate gate` accepts only as an intended change."
     if found and all(record.device.startswith("CPU") for seen in evidence.measurements.values() for _, record in seen):
         yield "No GPU was measured. Its larger cases and its own arithmetic can give greater errors."
 

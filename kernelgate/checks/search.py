@@ -35,14 +35,19 @@ def _draws(trial: Trial, dtypes: int) -> int:
     return math.ceil(DRAWS / _OWN_TESTS / (max(1, dtypes - 1) if trial.impl.partial else dtypes))
 
 
+def draws_of(trial: Trial, context: RunContext) -> list[tuple[int, float]]:
+    """The seed and the budget of each draw of one test."""
+    budget = GPU_BUDGET if trial.device.type == "cuda" else CPU_BUDGET if trial.impl.own else 4 * CPU_BUDGET
+    count = _draws(trial, len(context.suite.rows(trial.spec.name)))
+    return [(stable_seed(trial.seed, trial.dtype, number), budget) for number in range(count)]
+
+
 @check(variants, interface=True)
 def search(trial: Trial, _: Case, context: RunContext) -> None:
-    on_gpu = trial.device.type == "cuda"
-    if trial.impl.dispatcher and not on_gpu:
+    if trial.impl.dispatcher and trial.device.type != "cuda":
         pytest.skip("on a CPU it has only back ends that are searched on their own")
-    budget = GPU_BUDGET if on_gpu else CPU_BUDGET if trial.impl.own else 4 * CPU_BUDGET
-    for number in range(_draws(trial, len(context.suite.rows(trial.spec.name)))):
-        searching.run_draw(trial, context, stable_seed(trial.seed, trial.dtype, number), budget)
+    for seed, budget in draws_of(trial, context):
+        searching.run_draw(trial, context, seed, budget)
 
 
 def repeat(trial: Trial, case: Case, way: Calling, context: RunContext) -> None:

@@ -33,6 +33,8 @@ from kernelgate.trial import Trial, explaining
 _SHRINKING_CALLS = {"cuda": 600, "cpu": 150}
 # Each crash costs a new process. This bounds how small the case gets, and never the verdict.
 _SHRINKING_SECONDS = 90
+# Each process would otherwise keep the memory of its largest draw, and a dozen would fill any card.
+_KEPT_BYTES = 3 * 2**29
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,8 @@ def _attempt(trial: Trial, context: RunContext, draw: Drawn) -> bool:
     if trial.device.type == "cuda":
         # An illegal address must be charged to this draw, and not to the next.
         torch.cuda.synchronize()
+        if torch.cuda.memory_reserved() > _KEPT_BYTES:
+            torch.cuda.empty_cache()
     return ran
 
 

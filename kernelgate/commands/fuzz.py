@@ -9,15 +9,14 @@ import datetime
 import math
 import os
 import secrets
-import signal
-import tempfile
 from pathlib import Path
 
 from kernelgate import suite
 from kernelgate.errors import Fault, SetupError, suggest
+from kernelgate.isolation import processes
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.records import Run
-from kernelgate.report import terminal
+from kernelgate.report import terminal, text
 from kernelgate.suite import bundled, tolerances
 
 _MINUTES = 10
@@ -53,8 +52,6 @@ def main(options: argparse.Namespace) -> int:
         raise SetupError(f"--without {name}: there is no such way of calling; {suggest(name, sorted(optional))}")
     if options.save_run:
         Run.check_target(options.save_run)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
     try:
         root, command = suite.find_root([Path.cwd()]), ["pytest"]
     except SetupError:
@@ -83,8 +80,8 @@ def main(options: argparse.Namespace) -> int:
         pytest=[*command, *shared],
     )
     print(f"{', '.join(f'{name} {value}' for name, value in found.environment.items())}; seed {plan.seed}", flush=True)
-    with tempfile.TemporaryDirectory(prefix="kernelgate-fuzz-") as scratch:
-        search = campaign.Campaign(plan, Path(scratch))
+    with processes.interruptible(), processes.scratch("kernelgate-fuzz-") as scratch:
+        search = campaign.Campaign(plan, scratch)
         search.run(options.jobs or min(len(os.sched_getaffinity(0)), _MOST_JOBS))
 
     date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -92,13 +89,15 @@ def main(options: argparse.Namespace) -> int:
     left_out = [f"left out by --without: {', '.join(options.without)}"] if options.without else []
     run = Run(environment, search.records, int(bool(search.failures)), [*found.not_covered, *left_out])
     for record in search.failures:
-        print(f"\n{record.test}\n{record.message}\n\nrerun: {record.rerun}\n")
+        print(text.plain(f"\n{record.test}\n{record.message}\n\nrerun: {record.rerun}\n"))
     print(*terminal.summary(run), sep="\n")
     if search.peak_bytes:
         print(f"No draw held more than {search.peak_bytes / 2**30:.2f} GiB of the GPU's memory.")
     print(f"kernelgate fuzz: {search.ways.total():,} draws passed, and {len(search.failures)} failed")
     if options.save_run:
         run.save(options.save_run)
+    if search.obstacle:
+        raise search.obstacle
     if not search.ways.total() and not search.failures:
         raise SetupError("no draw was run, so this proves nothing")
     return run.exit_status

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgate.checks.searching import Target
-from kernelgate.errors import Fault
+from kernelgate.errors import Fault, SetupError
 from kernelgate.fuzz import worker
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.records import Record
@@ -50,6 +50,8 @@ class Campaign:
         self.failures: list[Record] = []
         self.ways: Counter[str] = Counter()
         self.peak_bytes = 0
+        self.obstacle: SetupError | None = None
+        """What ended it early, if anything did."""
 
     def run(self, jobs: int) -> None:
         """Ctrl-C ends it early, and keeps what was found."""
@@ -60,12 +62,16 @@ class Campaign:
             ]
             stack.callback(setattr, self, "_stopping", True)
             running = {pool.submit(self._work, sidecar, slot) for slot, sidecar in enumerate(sidecars)}
-            with contextlib.suppress(KeyboardInterrupt):
+            try:
                 while running:
                     done, running = wait(running, _PROGRESS_SECONDS, FIRST_EXCEPTION)
                     for future in done:
                         future.result()
                     self._say(f"{self.ways.total():,} draws, {len(self.failures)} failed")
+            except SetupError as error:
+                self.obstacle = error
+            except KeyboardInterrupt:
+                self._say("interrupted")
 
     @property
     def records(self) -> list[Record]:

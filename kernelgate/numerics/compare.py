@@ -37,23 +37,31 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
     error, misplaced = _error(actual, reference)
     finite = reference.isfinite()
     magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape).where(finite, 0)
-    if not bool((magnitude.isfinite() & (magnitude >= 0)).all()):
-        raise ValueError(f"the reference gave {name} a magnitude that is NaN, infinite or negative")
     scale = magnitude + rounding.floor
     z = error / (rounding.unit * scale)
-    measures = [Measure(name, "max", _bounded(_largest(z)), limits["max"])]
+    figures = [(~magnitude.isfinite() | (magnitude < 0)).any(), misplaced.any(), _largest_of(z)]
     # Masked entries are exact in any kernel, and would dilute the averages.
-    count = int(magnitude.count_nonzero())
-    if ordinary and count:
-        slack = 2 / math.sqrt(count)
+    figures.append(magnitude.count_nonzero())
+    if ordinary:
         # Values that underflow are all drawn toward zero, which is no fault.
         w = reference.where(finite & (reference.abs() >= rounding.floor), 0) / scale
-        bias = float((z * w).sum().abs()) / (math.sqrt(count) * float(w.norm())) if bool(w.any()) else 0.0
-        measures.append(Measure(name, "rms", _bounded(float(z.norm()) / math.sqrt(count)), limits["rms"], slack))
-        measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], slack))
-    comparison = _comparison(actual, reference, _share(z, limits["max"]), measures, misplaced)
+        figures += [z.norm(), (z * w).sum().abs(), w.norm()]
+    # In one transfer: on a GPU that processes share, each wait costs a turn.
+    unsound, any_misplaced, largest, count, *sums = torch.stack([figure.double() for figure in figures]).tolist()
+    if unsound:
+        raise ValueError(f"the reference gave {name} a magnitude that is NaN, infinite or negative")
+    drift = expected.drift / rounding.unit
+    measures = [Measure(name, "max", _bounded(largest), limits["max"], drift)]
+    if ordinary and count:
+        (norm, lean, weight), root = sums, math.sqrt(count)
+        rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
+        bias = lean / (root * weight) if weight else 0.0
+        measures.append(Measure(name, "rms", _bounded(norm / root), limits["rms"], rms_slack))
+        measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], 2 / root + drift))
+    excess = _share(z, limits["max"] + drift)
+    comparison = _comparison(actual, reference, excess, measures, misplaced if any_misplaced else None)
     if not comparison.passed:
-        comparison.allowed, comparison.count = limits["max"] * rounding.unit * scale, count
+        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(count)
     return comparison
 
 
@@ -62,7 +70,7 @@ def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Compa
     error, misplaced = _error(actual, reference)
     allowed = limits["atol"] + limits["rtol"] * reference.double().abs().nan_to_num(0, 0, 0)
     excess = _share(error, allowed)
-    measure = Measure(name, "loose", _bounded(_largest(excess)), 1.0)
+    measure = Measure(name, "loose", _bounded(float(_largest_of(excess))), 1.0)
     return replace(_comparison(actual, reference, excess, [measure], misplaced), allowed=allowed)
 
 
@@ -112,9 +120,9 @@ def _error(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _comparison(
-    actual: Tensor, reference: Tensor, excess: Tensor, measures: list[Measure], misplaced: Tensor
+    actual: Tensor, reference: Tensor, excess: Tensor, measures: list[Measure], misplaced: Tensor | None
 ) -> Comparison:
-    if not bool(misplaced.any()):
+    if misplaced is None or not bool(misplaced.any()):
         return Comparison(actual, reference, excess, measures)
     wide = actual.double()
     kinds = {"NaN": wide.isnan(), "infinite": wide.isinf(), "finite": wide.isfinite()}
@@ -128,8 +136,8 @@ def _share(error: Tensor, allowed: Tensor | float) -> Tensor:
     return (error.abs() / allowed).where(error != 0, 0)
 
 
-def _largest(values: Tensor) -> float:
-    return float(values.abs().max()) if values.numel() else 0.0
+def _largest_of(values: Tensor) -> Tensor:
+    return values.abs().max() if values.numel() else values.new_zeros(())
 
 
 def _bounded(value: float) -> float:

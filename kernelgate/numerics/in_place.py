@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from kernelgate.errors import Fault
@@ -25,8 +26,13 @@ class Loan:
         }
 
     def require_unchanged(self, names: Collection[str], culprit: str = "the call") -> None:
-        for name, before in calling.among(self._before, names).items():
-            if (changed := ~compare.same_bits(self._tensors[name].detach(), before)).any():
+        watched = calling.among(self._before, names)
+        masks = {name: ~compare.same_bits(self._tensors[name].detach(), before) for name, before in watched.items()}
+        flags = [mask.any() for mask in masks.values()]
+        if len({flag.device for flag in flags}) == 1 and not torch.stack(flags).any():
+            return
+        for name, changed in masks.items():
+            if changed.any():
                 what = f"the gradient of {name}" if self._gradients else name
                 raise Fault(f"{culprit} changed {what}: {self._whereabouts(name, changed)}")
 

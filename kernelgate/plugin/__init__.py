@@ -17,5 +17,6 @@ pytest_plugins = [
     "kernelgate.plugin.baselines",
     "kernelgate.plugin.search",
     "kernelgate.plugin.saving",
+    "kernelgate.plugin.warming",
     "kernelgate.plugin.summary",
 ]

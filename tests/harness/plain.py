@@ -35,7 +35,7 @@ def _scores(q, k, size, stride, cu_seqlens_q, cu_seqlens_k, _, max_seqlen_k, sca
         raise ValueError("the heads of k must divide those of q")
     keys = k.float().repeat_interleave(q.shape[1] // k.shape[1], dim=1)
     factor = (q.shape[2] ** -0.5 if scale is None else scale) * math.log2(math.e)
-    scores = torch.full((q.shape[1], len(q), max_seqlen_k), -math.inf, device=q.device)
+    scores = torch.full((q.shape[1], len(q), max_seqlen_k), -math.inf, dtype=torch.float32, device=q.device)
     starts_q, starts_k = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
     for first, end, first_key, end_key in zip(starts_q, starts_q[1:], starts_k, starts_k[1:], strict=False):
         logits = torch.einsum("ihd,jhd->hij", q[first:end].float(), keys[first_key:end_key]) * factor

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelgate import calibration, cli
-from kernelgate.calibration.editing import edited, flattened
+from kernelgate.calibration.editing import edited, flattened, rewrite
+from kernelgate.errors import SetupError
 from kernelgate.records import Measure, Record, Run
 from kernelgate.suite import tolerances
 
@@ -79,12 +80,23 @@ def test_the_worst_of_several_runs_sets_the_limit(calibrate):
     assert "No GPU was measured" in calibrate([record(peak(1.0), device="CPU")])[1]
 
 
-def test_only_an_output_with_much_smaller_errors_gets_an_override(calibrate):
+def test_an_output_with_small_errors_is_not_held_to_them(calibrate):
     runs = [record(peak(2.0), peak(1.6, "dq"), peak(0.2, "lse"))]
-    assert calibrate(runs, "--write")[2].overrides == {"lse": {"max": 0.3}}
-    _, text, _ = calibrate(runs, "--write")
-    assert "3 of 3 rms and max limits" in text
-    assert "holds these values already" in text
+    assert calibrate(runs, "--write")[2].overrides == {}
+    assert "holds these values already" in calibrate(runs, "--write")[1]
+    calibrate.path.write_text(f"{TABLE}[scan.bfloat16.lse]\nstrict = {{ max = 0.25 }}\n")
+    assert calibrate(runs, "--write")[2].overrides == {"lse": {"max": 3.0}}
+
+
+def test_float32_gets_room_for_another_order_of_summation(calibrate):
+    calibrate.path.write_text(TABLE.replace("scan.float16", "scan.float32"))
+    calibrate([dataclasses.replace(record(peak(0.5)), dtype="float32")], "--write")
+    assert tolerances.load(calibrate.path)["scan"]["float32"].limits["max"] == 1.5
+
+
+def test_a_proposal_from_listed_cases_alone_says_so(calibrate):
+    assert "No drawn case was measured" in calibrate([record(peak(1.0))])[1]
+    assert "No drawn case" not in calibrate([dataclasses.replace(record(peak(1.0)), check="search")])[1]
 
 
 def test_the_noise_of_a_small_tensor_does_not_widen_the_limit(calibrate):
@@ -158,17 +170,22 @@ def test_an_interrupted_run_is_refused(calibrate, tmp_path):
 def test_writing_keeps_comments_line_ends_and_byte_order_mark(calibrate, mark, encoding, newline):
     calibrate.path.write_bytes(mark + TABLE.replace("\n", newline).encode(encoding))
     calibrate([record(peak(2.0), peak(0.2, "lse"))], "--write")
-    override = "[scan.bfloat16.lse]\nstrict = { max = 0.3 }\n\n# Never"
-    wanted = TABLE.replace("max = 4.0", "max = 3.0", 1).replace("# Never", override)
+    wanted = TABLE.replace("max = 4.0", "max = 3.0", 1)
     assert calibrate.path.read_bytes() == mark + wanted.replace("\n", newline).encode(encoding)
 
 
 def test_a_table_with_no_place_for_an_override_stays_whole(calibrate):
     closed = f"scan = {{ bfloat16 = {{ {STRICT}, {LOOSE} }} }}\n"
     calibrate.path.write_text(closed)
-    status, text, _ = calibrate([record(peak(2.0), peak(0.2, "lse"))], "--write")
-    assert (status, calibrate.path.read_text()) == (2, closed)
-    assert "no place for strict.max of [scan.bfloat16.lse]" in text
+    with pytest.raises(SetupError, match=r"no place for strict.max of \[scan.bfloat16.lse\]"):
+        rewrite(calibrate.path, {calibration.Key("scan", "bfloat16", "lse", "max"): 9.0})
+    assert calibrate.path.read_text() == closed
+
+
+@pytest.mark.parametrize("text", SPELLINGS)
+def test_an_override_can_be_added_in_any_spelling(text):
+    values = {calibration.Key("scan", "bfloat16", output, "rms"): 0.9 for output in ("lse", "d k")}
+    assert flattened(edited(text, values)) == flattened(text) | values
 
 
 errors = st.just(0.0) | st.floats(1e-9, 4)
@@ -179,13 +196,13 @@ errors = st.just(0.0) | st.floats(1e-9, 4)
     st.sampled_from(SPELLINGS),
     st.dictionaries(st.tuples(st.sampled_from(["out", "lse", "d k"]), st.sampled_from(["rms", "max"])), errors),
 )
-def test_every_written_limit_has_its_margin_and_lies_within_twice_the_worst_error(text, worst):
+def test_every_written_limit_has_its_margin(text, worst):
     evidence = calibration.gather([record(*(Measure(*name, value, 4.0) for name, value in worst.items()))])
     rows = tolerances.parse(text)
     proposal = calibration.propose(calibration.findings(evidence, rows), rows)
     written = edited(text, proposal)
     row = tolerances.parse(written)["scan"]["bfloat16"]
     for (output, metric), value in worst.items():
-        assert 0.999 * calibration.MARGINS[metric] * value <= row.for_output(output)[metric] <= 2 * value
+        assert 0.999 * calibration.MARGINS[metric] * value <= row.for_output(output)[metric]
     assert flattened(written) == flattened(text) | proposal
     assert written.count("#") == text.count("#")

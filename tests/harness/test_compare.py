@@ -86,3 +86,11 @@ def test_positions_in_a_sample_are_those_of_the_whole_tensor():
     assert locate.whereabouts(axes, wrong).endswith(
         "[query=4095, dim=0]; all in query 4095 of 4096 (the last tile of 16)"
     )
+
+
+@pytest.mark.parametrize(("drift", "passes"), [(0.0, False), (2**-11, True), (2**-13, False)])
+def test_a_long_sum_may_drift_as_far_as_its_reference_says(drift, passes):
+    value = 2 + torch.rand(100_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    low = (value * (1 - 2**-11)).half()
+    limits = {"rms": 0.58, "max": 4.0, "bias": 0.1}
+    assert compare.strict("out", low, Expected(value, value, drift=drift), limits, ordinary=True).passed == passes

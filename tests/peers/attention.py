@@ -16,7 +16,7 @@ def cudnn(
     require_launchable(q, k)
     require_vector_loads(q, k, v)
     require(not causal or q.shape[1] == k.shape[1], "aligns a causal mask top left, so the lengths must be equal")
-    require(not causal or scale is None or scale > 0, "gives NaN under a mask unless the scale is positive")
+    require(scale is None or scale > 0, "masks before it scales, also in a last tile, so the scale must be positive")
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     call = torch.backends.cuda.SDPAParams(q, k, v, None, 0.0, causal, True)
     require(torch.backends.cuda.can_use_cudnn_attention(call), "PyTorch doesn't offer cuDNN for this shape")

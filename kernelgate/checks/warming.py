@@ -1,0 +1,58 @@
+"""Makes a test's calls in a spare process and judges nothing, so that the test finds its kernels compiled on disk."""
+
+import contextlib
+import dataclasses
+import os
+from typing import NoReturn
+from unittest import mock
+
+import pytest
+import torch
+
+from kernelgate.checks import Subject, all_checks, search, searching
+from kernelgate.checks.searching import Reporter, Target
+from kernelgate.draw import stable_seed
+from kernelgate.errors import Fault
+from kernelgate.trial import Trial
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    target: Target
+    check: str
+    variant: str
+    first_dtype: bool
+    seed: int
+
+
+class _Compiled(Exception):
+    """The calls have been made, and the reference would come next."""
+
+
+def _stop(*_: object, **__: object) -> NoReturn:
+    raise _Compiled
+
+
+def warm(job: Job) -> None:
+    """Raises Fault if this process can't go on. Any other error is left for the test itself to meet."""
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    trial, context = job.target.load()
+    from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
+
+    check = next(check for check in all_checks() if check.name == job.check)
+    variants = check.variants(Subject(trial.spec, trial.impl, trial.dtype, job.first_dtype))
+    variant = next(variant for variant in variants if variant.id == job.variant)
+    trial = dataclasses.replace(trial, seed=stable_seed(trial.spec.name, variant.case.id, job.seed))
+    searching.REPORTER.set(Reporter(shrinks=False))
+    quietly = contextlib.suppress(Exception, pytest.skip.Exception)
+    with launches.tuning_afresh(), mock.patch.object(Trial, "expect", _stop):
+        if check.function is search.search:
+            for seed, budget in search.draws_of(trial, context):
+                with quietly:
+                    searching.run_draw(trial, context, seed, budget)
+        else:
+            with quietly:
+                check.run(trial, variant, context)
+    if searching.context_is_lost(trial.device):
+        raise Fault("the CUDA context is lost")
+    torch.cuda.empty_cache()
