@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from kernelgate import bug_report, commands
 from kernelgate.errors import SetupError
+from kernelgate.report import text
 
 CANNOT_PROCEED = 2
 
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.main(options))
     except SetupError as error:
-        print(f"kernelgate {options.command}: {error}", file=sys.stderr)
+        print(text.plain(f"kernelgate {options.command}: {error}"), file=sys.stderr)
         return CANNOT_PROCEED
     except KeyboardInterrupt:
         return 130

@@ -27,7 +27,10 @@ LARGEST_RUN = 256 * 2**20
 
 Outcome = Literal["passed", "failed", "skipped", "unsupported"]
 SkipCause = Literal["", "no GPU", "memory", "memory held", "waived"]
-"""Why a test was skipped, where a verdict depends on that. With "memory held", the card is large enough."""
+"""Why a test or some of its draws were skipped, where a verdict depends on that.
+
+With "memory held", the card is large enough.
+"""
 
 _VERSION_1_FIELDS = {
     "Run": ("environment", "records", "exit_status", "not_covered"),
@@ -152,6 +155,8 @@ class Record:
     """Of an exception, with the user's frames alone."""
     elements: int = 0
     """In the inputs of a test that failed, where that is known."""
+    references: dict[str, dict[str, float]] = field(default_factory=dict)
+    """In the gate's runs, a few figures on the first reference for each result: see `numerics.summary`."""
 
     @property
     def subject(self) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelgate.draw import Draw, stable_seed
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
-from kernelgate.numerics import calling, compare, expecting, in_place, judging
+from kernelgate.numerics import calling, compare, expecting, in_place, judging, summary
 from kernelgate.numerics.calling import Results
 from kernelgate.numerics.judging import Rule
 from kernelgate.numerics.transcript import Transcript
@@ -54,6 +54,8 @@ class Trial:
     """Set while a failure would leave this process unfit for further tests."""
     transcript: Transcript | None = None
     """For `--save-failures`."""
+    summarises: bool = False
+    """Whether the record gets figures on each reference, which only the gate reads."""
 
     @classmethod
     def of(
@@ -225,6 +227,8 @@ class Trial:
         if actual.device.type != self.device.type:
             return f"{name} is on {actual.device}, but the inputs are on {self.device}"
         expected = judging.with_precision(expected, result, actual.dtype, self.dtype)
+        if self.summarises and name not in self.record.references:
+            self.record.references[name] = summary.of(expected, actual.dtype)
         limits = self.row.for_output(result.name)
         return judging.problem(rule, name, result, actual, expected, limits, self.record, self.transcript)
 

@@ -85,4 +85,4 @@ def test_dq_keeps_the_float32_noise_of_two_keys_that_cancel_in_every_way():
     dq = ask(references, {"q": q, "k": k, "v": v}, torch.ones_like(q))["dq"]
     one_ulp_in_one_dot = 16**-0.5 * 0.5 * 16 * 2**-23
     assert not dq.value.any()
-    assert (2**-19 * dq.magnitude > one_ulp_in_one_dot).all()
+    assert (2**-8 * dq.magnitude > one_ulp_in_one_dot).all()

@@ -107,6 +107,7 @@ def run_draw(trial: Trial, context: RunContext, seed: int, budget: float) -> Non
         except (Unsupported, pytest.skip.Exception):
             continue
         except torch.OutOfMemoryError:
+            trial.record.skip_cause = "memory"
             return trial.record.note("some draws didn't fit in the GPU's memory")
         except Exception as error:
             _raise_shrunk(trial, context, candidate, error)

@@ -5,23 +5,20 @@ Exit status 0 is a pass, 1 a regression, and 2 means that it could not judge.
 
 import argparse
 import math
-import signal
-import tempfile
 import traceback
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from kernelgate import suite
 from kernelgate.errors import SetupError
-from kernelgate.gate import reports, selection, selftest
+from kernelgate.gate import output, reports, selection, selftest
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import NO_VERDICT, PASS, Finding, Verdict
 from kernelgate.gate.procedure import Procedure
 from kernelgate.gate.settings import Settings
-from kernelgate.isolation import git
+from kernelgate.isolation import git, processes
 from kernelgate.records import write_atomically
-
-_RUN_FILES = [f"{side}.{kind}" for side in ("base", "head", "crossed") for kind in ("log", "json")]
 
 
 def _positive(text: str) -> float:
@@ -57,8 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    # A cancelled CI job must leave neither copies nor processes behind.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     names = ("threshold", "host_threshold", "memory_threshold", "patience", "workers")
     chosen = {name: getattr(options, name) for name in names}
     settings = Settings(
@@ -67,10 +62,13 @@ def main(options: argparse.Namespace) -> int:
         output=options.output and options.output.resolve(),
         **{name: value for name, value in chosen.items() if value is not None},
     )
+    if settings.output:
+        output.prepare(
+            settings.output, [output.SELF_TEST] if options.self_test else [*reports.FILES, *output.RUN_FILES]
+        )
     try:
-        if settings.output:
-            settings.output.mkdir(parents=True, exist_ok=True)
-        return _self_test(options.self_test, settings) if options.self_test else _gate(options, settings)
+        with processes.interruptible():
+            return _self_test(options.self_test, settings) if options.self_test else _gate(options, settings)
     except OSError as error:
         raise SetupError(str(error)) from None
 
@@ -85,14 +83,11 @@ def _self_test(kernels: list[str], settings: Settings) -> int:
 
 def _gate(options: argparse.Namespace, settings: Settings) -> int:
     verdict = Verdict(options.base, options.accept_judge_changes)
-    written = frozenset(settings.output / name for name in (*reports.FILES, *_RUN_FILES) if settings.output)
     # An earlier run's report must never be taken for this one's.
-    for path in written:
-        path.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(prefix="kernelgate-") as folder:
-        scratch = Path(folder).resolve()
+    _remove(settings, reports.FILES)
+    with processes.scratch() as scratch:
         try:
-            _judge(verdict, settings, scratch, written)
+            _judge(verdict, settings, scratch)
         except SetupError as error:
             verdict.add(Finding("not judged", "", "setup", str(error)))
         except Exception as error:
@@ -100,25 +95,31 @@ def _gate(options: argparse.Namespace, settings: Settings) -> int:
             summary = f"the gate broke off with {type(error).__name__}"
             verdict.add(Finding("not judged", "", "setup", summary, detail=traceback.format_exc()))
     verdict.findings = [_without(scratch, finding) for finding in verdict.findings]
-    print(reports.text(verdict), end="")
     for name, render in reports.FILES.items():
         if settings.output:
             write_atomically(settings.output / name, render(verdict))
+    print(reports.text(verdict), end="")
     return verdict.exit_status
 
 
-def _judge(verdict: Verdict, settings: Settings, scratch: Path, written: frozenset[Path]) -> None:
+def _remove(settings: Settings, names: Iterable[str]) -> None:
+    for name in names:
+        if settings.output:
+            (settings.output / name).unlink(missing_ok=True)
+
+
+def _judge(verdict: Verdict, settings: Settings, scratch: Path) -> None:
+    written = frozenset(settings.output / name for name in (*reports.FILES, *output.RUN_FILES) if settings.output)
     root = suite.find_root([Path.cwd()])
     verdict.commit = git.resolve(root, verdict.base)
     change = Change.between(root, verdict.commit, scratch, written)
     verdict.kernels = selection.affected(change.base, change.head, change.files)
-    if verdict.kernels:
+    if change.files:
+        _remove(settings, output.RUN_FILES)
         Procedure(change, verdict, settings, scratch).run()
 
 
 def _without(scratch: Path, finding: Finding) -> Finding:
     """The copies are gone by the time that anyone reads a path. head/kernels/x.py still says which file is meant."""
-    summary, detail = (
-        text.replace(f"{scratch}/", "").encode(errors="replace").decode() for text in (finding.summary, finding.detail)
-    )
+    summary, detail = (text.replace(f"{scratch}/", "") for text in (finding.summary, finding.detail))
     return replace(finding, summary=summary, detail=detail)

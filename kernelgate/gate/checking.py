@@ -1,22 +1,35 @@
 """Runs the checks in several trees at once, and says what came of each run."""
 
-import contextlib
-import os
-import signal
-import subprocess
+import json
+import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelgate.gate.findings import Finding, Status, Topic
-from kernelgate.isolation import trees
+from kernelgate.isolation import runs, trees
 from kernelgate.isolation.trees import Tree
 from kernelgate.records import Measure, Record, Run
 from kernelgate.report.terminal import grouped
 
-_TAIL_LINES = 40
+LOG_HEADING = "kernelgate gate: the output of pytest\n"
+
+# The plugin is never imported here, since that would load pytest.
+_WITNESS = Path(__file__).with_name("witness.py")
+_WITNESS_FOLDER, _WITNESS_ONLY = "KERNELGATE_WITNESS", "KERNELGATE_WITNESS_ONLY"
 _GROWTH, _NOTABLE_SHARE = 1.1, 0.02
+_TOLD_APART = ("memory held", "waived")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the processes of one run of pytest witnessed."""
+
+    modules: frozenset[tuple[str, Path]] = frozenset()
+    libraries: frozenset[Path] = frozenset()
+    outcomes: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """Each test's outcome and message."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +39,7 @@ class Checked:
     run: Run
     trouble: str = ""
     """The end of its output, if it went wrong in a way for which no test takes the blame."""
+    seen: Seen = field(default_factory=Seen)
 
     def of(self, kernel: str) -> list[Record]:
         return [record for record in self.run.records if record.kernel == kernel]
@@ -35,50 +49,69 @@ class Checked:
         return not self.trouble and "passed" in outcomes and "failed" not in outcomes
 
 
+@dataclass(frozen=True)
+class Job:
+    tree: Tree
+    command: Sequence[str]
+    folder: Path
+    log: Path
+    only: Collection[Path] | None = None
+    """The only files to collect."""
+
+
+def run_jobs(jobs: Sequence[Job]) -> list[tuple[runs.Finished, Seen]]:
+    requests, notes = [], []
+    for job in jobs:
+        environment = job.tree.environment()
+        notes.append(Path(tempfile.mkdtemp(prefix="witness-", dir=job.tree.private)))
+        environment[_WITNESS_FOLDER] = str(notes[-1])
+        environment.pop(_WITNESS_ONLY, None)
+        if job.only is not None:
+            (notes[-1] / "only").write_text(json.dumps(list(map(str, job.only))))
+            environment[_WITNESS_ONLY] = str(notes[-1] / "only")
+        if not job.log.exists():
+            job.log.write_text(LOG_HEADING)
+        requests.append(runs.Request(job.command, environment, job.folder, job.log, [_WITNESS]))
+    finished = runs.run_together(requests, jobs[0].tree.private) if jobs else []
+    return [(each, _seen(job.tree, folder)) for job, each, folder in zip(jobs, finished, notes, strict=True)]
+
+
+def _seen(tree: Tree, folder: Path) -> Seen:
+    notes = [json.loads(path.read_bytes()) for path in folder.glob("*.json")]
+    every = [(tree.neutral(test), *result) for note in notes for test, result in note["outcomes"].items()]
+    return Seen(
+        frozenset((name, Path(file).resolve()) for note in notes for name, file in note["modules"].items()),
+        frozenset(Path(file) for note in notes for file in note["libraries"]),
+        {test: (outcome, message) for test, outcome, message in sorted(every, key=lambda each: each[1] == "failed")},
+    )
+
+
 def run_all(
     jobs: Mapping[str, tuple[Tree, Sequence[str]]], device: str, workers: int, folder: Path
 ) -> dict[str, Checked]:
     """Each job is a tree with its kernels. Its output and its saved run are left in `folder`, under its name."""
-    processes = {}
-    with contextlib.ExitStack() as stack:
-        for name, (tree, kernels) in jobs.items():
-            modules = [path.relative_to(tree.root) for each in kernels for path in trees.modules_of(tree, each)]
-            options = [f"--device={device}", f"--save-run={folder / name}.json", "--color=no"]
-            options += [f"--numprocesses={max(1, workers // len(jobs))}", *(f"--kernel={each}" for each in kernels)]
-            command = tree.pytest(*map(str, modules), *options)
-            processes[name] = stack.enter_context(_started(command, tree, folder / f"{name}.log"))
-        statuses = {name: process.wait() for name, process in processes.items()}
-    return {name: _read(folder / name, status) for name, status in statuses.items()}
+    prepared = []
+    for name, (tree, kernels) in jobs.items():
+        modules = [path.relative_to(tree.root) for each in kernels for path in trees.modules_of(tree, each)]
+        options = [runs.option("device", device), *(runs.option("kernel", each) for each in kernels)]
+        options += ["--color=no", f"--numprocesses={max(1, workers // len(jobs))}"]
+        prepared.append(Job(tree, tree.pytest(*map(str, modules), *options), tree.root, folder / f"{name}.log"))
+    done = dict(zip(jobs, run_jobs(prepared), strict=True))
+    for name, (finished, _) in done.items():
+        if finished.run and finished.run.records:
+            finished.run.save(folder / f"{name}.json")
+    return {name: _checked(jobs[name][0], *each) for name, each in done.items()}
 
 
-@contextlib.contextmanager
-def _started(command: list[str], tree: Tree, log: Path) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a process group of its own, so that no worker outlives an interrupted gate or disturbs the timing."""
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            cwd=tree.root,
-            env=tree.environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            process_group=0,
-        )
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _checked(tree: Tree, finished: runs.Finished, seen: Seen) -> Checked:
+    run = finished.run or Run({}, [])
+    run = replace(run, records=[replace(record, test=tree.neutral(record.test)) for record in run.records])
+    blamed = any(record.outcome == "failed" or record.skip_cause == "memory held" for record in run.records)
+    return Checked(run, "" if run.records and finished.status == blamed else trouble_of(finished), seen)
 
 
-def _read(stem: Path, status: int) -> Checked:
-    saved = stem.with_suffix(".json")
-    run = Run.load(saved) if saved.exists() else Run({}, [])
-    if run.records and status == any(record.outcome == "failed" for record in run.records):
-        return Checked(run)
-    lines = stem.with_suffix(".log").read_text(errors="replace").strip().splitlines()
-    return Checked(run, "\n".join([*lines[-_TAIL_LINES:], f"pytest's exit status was {status}"]))
+def trouble_of(finished: runs.Finished) -> str:
+    return f"{finished.tail}\npytest's exit status was {finished.status}"
 
 
 def outcomes(kernel: str, topic: Topic, checked: Checked, base: Sequence[Record] = ()) -> Iterator[Finding]:
@@ -99,14 +132,16 @@ def outcomes(kernel: str, topic: Topic, checked: Checked, base: Sequence[Record]
     elif not counts["failed"]:
         yield Finding("failed", kernel, topic, "no test ran")
     if topic == "checks":
-        left_out = [record for record in records if record.outcome in ("skipped", "unsupported")]
+        if held := [record for record in records if record.skip_cause == "memory held"]:
+            yield Finding("not judged", kernel, topic, held[0].message, f"{len(held)} skipped")
+        left_out = [r for r in records if r.outcome in ("skipped", "unsupported") and r.skip_cause not in _TOLD_APART]
         for reason, group in grouped(left_out, lambda record: record.message.partition("\n")[0]).items():
             yield Finding("not measured", kernel, topic, reason, f"{len(group)} skipped")
 
 
 def error_growth(kernel: str, base: Sequence[Record], head: Sequence[Record]) -> Iterator[Finding]:
     """Compares each check's worst error over the tests that pass on both sides, and names the most that grew."""
-    common = {record.test for record in base if record.outcome == "passed"}
+    common = {record.test for record in base if record.outcome == "passed" and record.check != "search"}
     common &= {record.test for record in head if record.outcome == "passed"}
     before, after = (_worst([record for record in side if record.test in common]) for side in (base, head))
     grown = [

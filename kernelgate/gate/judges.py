@@ -9,13 +9,14 @@ from kernelgate.isolation.trees import Tree
 from kernelgate.suite import tolerances
 
 _IN_THE_SUITE = (tolerances.FILE_NAME, "tests", "references")
-_PYTEST_READS = ("conftest.py", "pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", "setup.cfg", "tox.ini")
+PYTEST_READS = ("conftest.py", "pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml",
+                "setup.cfg", "tox.ini")  # fmt: skip
 
 
 def places(tree: Tree) -> list[Path]:
     """Relative to the top. kernelgate/ is there in a repository that holds the checks themselves."""
     suite = tree.root.relative_to(tree.top)
-    shared = [folder / name for folder in (suite, *suite.parents) for name in (*_PYTEST_READS, "kernelgate")]
+    shared = [folder / name for folder in (suite, *suite.parents) for name in (*PYTEST_READS, "kernelgate")]
     return [*(suite / name for name in _IN_THE_SUITE), *shared]
 
 
@@ -33,7 +34,14 @@ def crossed(base: Tree, head: Tree, destination: Path) -> Tree:
     """Head's kernels before base's judge."""
     tree = head.copy(destination)
     for place in places(tree):
-        source, target = base.top / place, tree.top / place
+        target = tree.top / place
+        if target.parent == tree.root:
+            source = base.root / place.name
+        elif base.top / place.parent != base.root:
+            source = base.top / place
+        else:
+            # The suite has moved down from here, and its settings with it.
+            continue
         if target.is_dir() and not target.is_symlink():
             shutil.rmtree(target)
         target.unlink(missing_ok=True)

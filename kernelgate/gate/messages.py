@@ -31,6 +31,11 @@ class Inventory:
     backends: dict[str, Item]
     """The public function first, then those that load here."""
     differentiable: bool
+    contract: Item | None = None
+    """What its declarations demand. This field and the next two are missing from what the first release sends."""
+    waivers: tuple[tuple[str, str], ...] = ()
+    """What is waived, and why."""
+    has_domain: bool = False
 
 
 @dataclass(frozen=True)

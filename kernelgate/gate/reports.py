@@ -5,11 +5,13 @@ import html
 import json
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Callable
 from xml.etree import ElementTree
 
 from kernelgate.gate.findings import NO_VERDICT, PASS, REGRESSION, Finding, Status, Verdict
 from kernelgate.report.markdown import escaped
+from kernelgate.report.text import encodable, plain
 
 FORMAT, VERSION = "kernelgate-gate", 1
 _WORDS = {PASS: "pass", REGRESSION: "regression", NO_VERDICT: "could not judge"}
@@ -32,7 +34,7 @@ def headline(verdict: Verdict) -> str:
         return f"{words}: {verdict.having('not judged')[0].summary}"
     if verdict.exit_status == REGRESSION:
         return f"{words} in {', '.join(dict.fromkeys(finding.topic for finding in verdict.having('failed')))}"
-    if not verdict.kernels:
+    if not verdict.kernels and not verdict.findings:
         return f"{words}: the change affects no kernel, so nothing was run"
     untimed = {finding.kernel for finding in verdict.having("not measured") if finding.topic == "speed"}
     untimed -= {finding.kernel for finding in verdict.having("passed") if finding.topic == "speed"}
@@ -77,7 +79,7 @@ def text(verdict: Verdict) -> str:
                 lines += [textwrap.indent(_cut(finding.detail, _DETAIL_LENGTH), " " * 6)] * (finding in detailed)
             lines += _rest(findings)
     lines += ["", *[_HINT] * verdict.blocked_by_judge_changes, f"kernelgate gate: {headline(verdict)}"]
-    return "\n".join(lines) + "\n"
+    return plain("\n".join(lines) + "\n")
 
 
 def markdown(verdict: Verdict) -> str:
@@ -96,24 +98,30 @@ def markdown(verdict: Verdict) -> str:
                 title = html.escape(" ".join(_title(finding).split()))
                 lines += ["", f"<details><summary><code>{title}</code></summary>", ""]
                 lines += [fence, _cut(finding.detail, _DETAIL_LENGTH), fence, "", "</details>"]
-    return "\n".join(lines).rstrip() + "\n"
+    return encodable("\n".join(lines).rstrip() + "\n")
 
 
 def as_json(verdict: Verdict) -> str:
     outcome = {"verdict": _WORDS[verdict.exit_status], "exit_status": verdict.exit_status}
-    return json.dumps({"format": FORMAT, "version": VERSION, **outcome, **dataclasses.asdict(verdict)}, indent=1) + "\n"
+    data = encodable({"format": FORMAT, "version": VERSION, **outcome, **dataclasses.asdict(verdict)})
+    return json.dumps(data, indent=1) + "\n"
 
 
 def junit(verdict: Verdict) -> str:
     """Only what was measured and passed is a passing test."""
     tags = {"failed": "failure", "not judged": "error", "accepted": "skipped", "not measured": "skipped"}
     findings = [finding for finding in verdict.findings if finding.status != "note"]
+    # Readers of JUnit take a file without a test for a run that broke down, and merge tests of one name.
+    findings = findings or [Finding("passed", "", "setup", headline(verdict), "which kernels the change affects")]
+    names: Counter[tuple[str, str]] = Counter()
     suite = ElementTree.Element("testsuite", name="kernelgate gate", tests=str(len(findings)))
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {"format": FORMAT, "version": VERSION, "base": verdict.commit, **verdict.environment}.items():
         ElementTree.SubElement(properties, "property", name=name, value=str(value))
     for finding in findings:
-        name = ": ".join([finding.topic, finding.subject or finding.summary])
+        name = " ".join(plain(f"{finding.topic}: {finding.subject or finding.summary}").split())
+        names[finding.kernel, name] += 1
+        name += f" ({names[finding.kernel, name]})" * (names[finding.kernel, name] > 1)
         case = ElementTree.SubElement(suite, "testcase", classname=finding.kernel or "gate", name=name)
         if tag := tags.get(finding.status):
             ElementTree.SubElement(case, tag, message=f"{finding.status}: {finding.summary}").text = finding.detail
@@ -127,7 +135,7 @@ def junit(verdict: Verdict) -> str:
     ElementTree.indent(suites)
     # XML can't hold most control characters, even escaped.
     document = re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", ElementTree.tostring(suites, "unicode"))
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{document}\n'
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{encodable(document)}\n'
 
 
 FILES: dict[str, Callable[[Verdict], str]] = {"gate.md": markdown, "gate.json": as_json, "gate.xml": junit}

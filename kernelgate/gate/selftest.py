@@ -5,7 +5,6 @@ import dataclasses
 import json
 import random
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ from kernelgate.gate import host_time, interval, speed
 from kernelgate.gate.messages import Pace, Problem
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
-from kernelgate.isolation import trees
+from kernelgate.isolation import processes, trees
 from kernelgate.records import write_atomically
 
 FORMAT, VERSION = "kernelgate-gate-self-test", 2
@@ -32,7 +31,7 @@ _CALIBRATION_ROUNDS = (20, 40, 60)
 def run(root: Path, kernels: Sequence[str], settings: Settings) -> bool:
     """Times the first benchmark of each kernel, forward, in two copies of the working tree."""
     results: dict[str, dict[str, list[interval.Comparison]]] = {}
-    with tempfile.TemporaryDirectory(prefix="kernelgate-") as scratch, contextlib.ExitStack() as stack:
+    with processes.scratch() as scratch, contextlib.ExitStack() as stack:
         first = trees.copy_working_tree(root, Path(scratch, "base"))
         pair = (first, first.copy(Path(scratch, "head")))
         sides = [stack.enter_context(contextlib.closing(Side(tree))) for tree in pair]

@@ -39,6 +39,13 @@ def in_spec(kernel: str, base: Inventory, head: Inventory) -> Iterator[Finding]:
         for name, item in before.items():
             if loss := _loss(item, after.get(name)):
                 yield Finding("failed", kernel, "coverage", loss, f"{kind} {name}")
+    if base.contract and head.contract and (loss := _loss(base.contract, head.contract)):
+        yield Finding("failed", kernel, "coverage", loss, "the spec")
+    if base.has_domain and not head.has_domain:
+        yield Finding("failed", kernel, "coverage", "it was removed", "the domain")
+    for waived, reason in head.waivers:
+        if waived not in dict(base.waivers):
+            yield Finding("failed", kernel, "coverage", f"newly waived: {reason}", waived)
 
 
 def _loss(before: Item, after: Item | None) -> str:
@@ -77,8 +84,13 @@ def _lapse(before: Record, after: Record | None) -> tuple[Status, str]:
     if after.outcome != "passed":
         if before.skip_cause == after.skip_cause == "no GPU":
             return "passed", ""
-        status: Status = "not judged" if after.skip_cause == "memory" else "failed"
+        status: Status = "not judged" if after.skip_cause in ("memory", "memory held") else "failed"
         return status, f"newly skipped: {after.message.partition(chr(10))[0]}"
+    if before.check == "search":
+        # What a draw compares changes with the domain, which is judged as a whole.
+        if after.skip_cause == "memory" and before.skip_cause != "memory":
+            return "not judged", "some draws no longer fit in the GPU's memory"
+        return "passed", ""
     if before.outcome == "passed" and (waived := [note for note in after.notes if note not in before.notes]):
         return "failed", f"newly waived: {'; '.join(waived)}"
     if lost := {measure.output for measure in before.measures} - {measure.output for measure in after.measures}:

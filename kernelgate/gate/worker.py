@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import pickle
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +12,14 @@ import torch
 import torch._functorch.config
 
 from kernelgate import suite
-from kernelgate.draw import Draw, stable_seed
+from kernelgate.draw import Draw
 from kernelgate.errors import SetupError
+from kernelgate.gate import domains
 from kernelgate.gate.messages import SMALL, STRICT, Inventory, Item, Machine, Problem
 from kernelgate.isolation import trees
 from kernelgate.numerics import calling
-from kernelgate.records import Record
 from kernelgate.runtime import devices
+from kernelgate.search.drawing import Space
 from kernelgate.spec import Case, Impl, Spec
 from kernelgate.suite import implementations, tolerances
 from kernelgate.trial import Trial
@@ -38,12 +40,15 @@ def start(request: str | None) -> Machine:
 
 
 @functools.cache
-def _load(device: str, kernel: str) -> tuple[Spec, dict[str, tolerances.Row]]:
+def _suite(device: str, kernel: str) -> suite.Suite:
     _device(device)
     # A compiled backward pass may otherwise free its saved tensors, and can then run only once.
     torch._functorch.config.donated_buffer = False
-    loaded = suite.load(Path.cwd(), selected=[kernel])
-    return loaded.specs[kernel], loaded.rows(kernel)
+    return suite.load(Path.cwd(), selected=[kernel])
+
+
+def _load(device: str, kernel: str) -> tuple[Spec, dict[str, tolerances.Row]]:
+    return _suite(device, kernel).specs[kernel], _suite(device, kernel).rows(kernel)
 
 
 def describe(device: str, kernel: str) -> Inventory:
@@ -54,7 +59,35 @@ def describe(device: str, kernel: str) -> Inventory:
         benchmarks={case.id: item_of(spec, case, list(rows), list(rows)[:1]) for case in spec.benchmarks},
         backends={impl.name: _backend(impl.declared) for impl in backends},
         differentiable=spec.differentiable,
+        contract=_contract(spec),
+        waivers=(
+            *spec.waives.items(),
+            *((f"{check} on {impl.name}", why) for impl in backends for check, why in impl.declared.waives.items()),
+        ),
+        has_domain=spec.domain is not None,
     )
+
+
+def _contract(spec: Spec) -> Item:
+    demands = [f"bound to leave {each.name} alone" for each in spec.inputs if each.name not in spec.writable]
+    demands += [f"bound to get {each.name} right" for each in spec.inputs if each.name not in spec.used_up_inputs]
+    demands += [f"given any value of {each.name}" for each in spec.inputs if each.range is None]
+    demands += [f"bound to leave the gradient of {out.name} alone" for out in spec.outputs if not out.grad_used_up]
+    demands += [f"judged on {out.name} without regard to ties" for out in spec.outputs if out.choice is None]
+    return Item(frozenset(demands))
+
+
+def domain_outline(device: str, kernel: str) -> bytes:
+    return pickle.dumps(domains.outline(_space(device, kernel)))
+
+
+def domain_losses(device: str, kernel: str, base: bytes) -> list[str]:
+    return list(domains.losses(_space(device, kernel), pickle.loads(base)))
+
+
+def _space(device: str, kernel: str) -> Space:
+    spec, rows = _load(device, kernel)
+    return Space(spec, getattr(torch, next(iter(rows))))
 
 
 def locate(device: str, kernel: str) -> Path:
@@ -89,11 +122,10 @@ def _backend(impl: Impl) -> Item:
 
 
 def trial_of(device: str, problem: Problem) -> Trial:
-    spec, rows = _load(device, problem.kernel)
+    spec, _ = _load(device, problem.kernel)
     impl = implementations.load(spec, problem.impl) if problem.impl else implementations.public(spec)
-    record = Record("", problem.kernel, "benchmark", impl.name, problem.dtype)
-    seed = stable_seed(problem.kernel, problem.case, 0)
-    return Trial(spec, impl, getattr(torch, problem.dtype), _device(device), rows[problem.dtype], seed, record)
+    loaded, dtype = _suite(device, problem.kernel), getattr(torch, problem.dtype)
+    return Trial.of(loaded, problem.kernel, impl, dtype, _device(device), problem.case)
 
 
 def host_peak(problem: Problem) -> int:

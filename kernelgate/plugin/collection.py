@@ -40,6 +40,8 @@ class Plan:
 PLAN = pytest.StashKey[Plan]()
 RECORD = pytest.StashKey[Record]()
 TRIAL = pytest.StashKey[Trial]()
+WITNESS = "kernelgate_witness"
+"""The plugin that the gate adds to its runs."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -227,5 +229,6 @@ def trial(request: pytest.FixtureRequest) -> Trial:
     item.stash[TRIAL] = Trial.of(
         context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, inputs, plan.seed, record
     )
+    item.stash[TRIAL].summarises = request.config.pluginmanager.has_plugin(WITNESS)
     skip_if_waived(item.stash[TRIAL], record.check)
     return item.stash[TRIAL]

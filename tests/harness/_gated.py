@@ -1,6 +1,8 @@
 """A tiny suite in a git repository of its own, for the gate to judge."""
 
+import json
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -114,3 +116,19 @@ class Repository:
     def snapshot(self):
         """Every byte, git's own included."""
         return {path: path.read_bytes() for path in self.top.rglob("*") if path.is_file()}
+
+
+def gate(folder, output, *options):
+    command = [sys.executable, "-m", "kernelgate", "gate", f"--output={output}", *options]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    report = json.loads((output / "gate.json").read_text())
+    assert done.returncode == report["exit_status"], done.stderr
+    return done, report
+
+
+def found(report, kernel, status):
+    return [
+        (finding["topic"], finding["subject"], finding["summary"])
+        for finding in report["findings"]
+        if (finding["kernel"], finding["status"]) == (kernel, status)
+    ]

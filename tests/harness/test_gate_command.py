@@ -1,29 +1,10 @@
 """`kernelgate gate` from end to end, on the CPU."""
 
-import json
-import subprocess
-import sys
 from xml.etree import ElementTree
 
 import pytest
 
-from ._gated import Repository
-
-
-def gate(folder, output, *options):
-    command = [sys.executable, "-m", "kernelgate", "gate", f"--output={output}", *options]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    report = json.loads((output / "gate.json").read_text())
-    assert done.returncode == report["exit_status"], done.stderr
-    return done, report
-
-
-def found(report, kernel, status):
-    return [
-        (finding["topic"], finding["subject"], finding["summary"])
-        for finding in report["findings"]
-        if (finding["kernel"], finding["status"]) == (kernel, status)
-    ]
+from ._gated import Repository, found, gate
 
 
 @pytest.fixture(scope="module")

@@ -69,3 +69,17 @@ def test_thousands_of_failures_still_fit_a_pull_request_comment():
     text = reports.markdown(verdict)
     assert len(text) < 65_536
     assert "and 1940 more" in text
+
+
+def test_junit_has_a_test_even_if_nothing_ran_and_no_two_share_a_name():
+    assert len(ElementTree.fromstring(reports.junit(Verdict("main"))).findall(".//testcase")) == 1
+    suite = ElementTree.fromstring(reports.junit(verdict_of(*[("failed", "checks")] * 3)))
+    assert len({case.get("name") for case in suite.iter("testcase")}) == 3
+
+
+def test_no_message_acts_on_a_workflows_log_or_breaks_a_file():
+    words = "a\n::error::b \ud800"
+    verdict = Verdict(words)
+    verdict.add(Finding("failed", words, "checks", words, words, f"{words}."))
+    assert not re.search(r"^\s*::", reports.text(verdict), re.MULTILINE)
+    assert all(b"ud800" in render(verdict).encode() for render in (reports.text, *reports.FILES.values()))
