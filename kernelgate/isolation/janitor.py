@@ -24,7 +24,8 @@ def kill(mark: str, session: int | None = None) -> None:
     while time.monotonic() < deadline:
         running = dict(_running())
         sessions |= {its_session for pid, its_session in running.items() if _bears(pid, mark)}
-        sessions.discard(os.getsid(0))
+        # /proc gives 0 for a session that it cannot name: that of a dying process, and often that of the system's own.
+        sessions -= {0, os.getsid(0)}
         if not (found := [pid for pid, its_session in running.items() if its_session in sessions]):
             return
         for pid in found:
