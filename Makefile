@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# For example: make check PINS='torch==2.11.0 triton==3.6.0'
-PINS ?=
+# For the newest torch and Triton: make check PINS=
+PINS ?= --constraint constraints.txt
 BIN := $(VENV)/bin
 
 .PHONY: check test lint venv
@@ -22,7 +22,7 @@ lint: venv
 
 venv: $(VENV)/installed
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kernelgate needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)

@@ -5,7 +5,9 @@ on:
   push:
     branches: [main]
   pull_request:
-    types: [opened, reopened, synchronize, labeled, unlabeled]
+    # `edited` is the only sign that the base branch changed.
+    types: [opened, reopened, synchronize, edited, labeled, unlabeled]
+  merge_group:
 
 permissions:
   contents: read
@@ -21,6 +23,8 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
+          # Some tests compare with the first release.
+          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
@@ -29,20 +33,26 @@ jobs:
 
   gate:
     name: CPU gate
-    if: github.event_name == 'pull_request'
+    if: github.event_name != 'push'
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 2
+          fetch-depth: 0
+          submodules: recursive
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: .github/gate.sh cpu
         env:
-          ACCEPT_JUDGE_CHANGES: ${{ contains(github.event.pull_request.labels.*.name, 'accept-judge-changes') }}
+          TARGET: ${{ github.event.pull_request.base.ref }}
+          BASE: ${{ github.event.merge_group.base_sha }}
+          # Only the run that the label starts accepts, so it covers one commit. What is in a merge queue has passed.
+          ACCEPT_JUDGE_CHANGES: >-
+            ${{ github.event_name == 'merge_group'
+            || (github.event.action == 'labeled' && github.event.label.name == 'accept-judge-changes') }}
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:

@@ -3,31 +3,41 @@ name: GPU
 
 on:
   pull_request:
-    types: [opened, reopened, synchronize, labeled, unlabeled]
+    # `edited` is the only sign that the base branch changed.
+    types: [opened, reopened, synchronize, edited, labeled, unlabeled]
+  merge_group:
 
 permissions:
   contents: read
 
 concurrency:
-  group: gpu-${{ github.event.pull_request.number }}
+  group: gpu-${{ github.event.pull_request.number || github.ref }}
   cancel-in-progress: true
 
 jobs:
   measure:
-    # A fork's code runs only at the moment when a maintainer adds the label, so no later push is covered by it.
+    # A fork's code runs only at the moment when a maintainer adds a label, so no later push is covered by it.
     if: >-
-      github.event.pull_request.head.repo.full_name == github.repository
-      || (github.event.action == 'labeled' && github.event.label.name == 'run-on-gpu')
+      github.event_name == 'merge_group'
+      || github.event.pull_request.head.repo.full_name == github.repository
+      || (github.event.action == 'labeled'
+      && (github.event.label.name == 'run-on-gpu' || github.event.label.name == 'accept-judge-changes'))
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 2
+          fetch-depth: 0
+          submodules: recursive
           persist-credentials: false
       - run: .github/gate.sh cuda
         env:
-          ACCEPT_JUDGE_CHANGES: ${{ contains(github.event.pull_request.labels.*.name, 'accept-judge-changes') }}
+          TARGET: ${{ github.event.pull_request.base.ref }}
+          BASE: ${{ github.event.merge_group.base_sha }}
+          # Only the run that the label starts accepts, so it covers one commit. What is in a merge queue has passed.
+          ACCEPT_JUDGE_CHANGES: >-
+            ${{ github.event_name == 'merge_group'
+            || (github.event.action == 'labeled' && github.event.label.name == 'accept-judge-changes') }}
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
