@@ -167,7 +167,7 @@ class Trial:
             self.transcript.note_gradients(found)
         if not found:
             if not self.impl.partial:
-                raise Fault(f"{' and '.join(grads)} carries no gradient")
+                raise Fault(f"{' and '.join(grads) or 'the result'} carries no gradient")
             self.record.note(_NO_BACKWARD)
             return calling.lacking({}, {tensor.grad: _NO_BACKWARD for tensor in self.spec.inputs if tensor.grad})
         return found
@@ -178,8 +178,7 @@ class Trial:
         def widened(tensors: Mapping[str, Any]) -> Arguments:
             return calling.map_floats(tensors, lambda tensor: tensor.to(torch.float64 if float64 else torch.float32))
 
-        outputs = calling.among(results, [*(output.name for output in self.spec.outputs), *self.spec.updated])
-        actual = calling.lacking(outputs, calling.absent_from(results))
+        actual = calling.lacking(self._outputs(results), calling.absent_from(results))
         return expecting.answer(self.spec, Query(widened(args), widened(grads or {}), self.dtype, actual, self.seed))
 
     def judge(
@@ -202,7 +201,19 @@ class Trial:
             raise Fault("\n".join(filter(None, problems)))
 
     def assess(self, call: Call, ordinary: bool = False, float64: bool = False) -> None:
-        self.judge(call.results, self.expect(call.args, call.results, call.grads, float64), ordinary)
+        try:
+            expected = self.expect(call.args, call.results, call.grads, float64)
+        except (RuntimeError, LookupError, ValueError) as error:
+            if call.grads and not isinstance(error, torch.OutOfMemoryError):
+                # The incoming gradients were made like the outputs, so it may be an output that is misshapen.
+                absent = calling.absent_from(call.results)
+                self.assess(Call(call.args, {}, calling.lacking(self._outputs(call.results), absent)), False, float64)
+            raise
+        for name in (output.name for output in self.spec.outputs if output.is_list):
+            got, wanted = (len(calling.among(tensors, [name])) for tensors in (call.results, expected))
+            if got != wanted and name not in calling.absent_from(call.results):
+                raise Fault(f"{name} holds {got} tensors, but should hold {wanted}")
+        self.judge(call.results, expected, ordinary)
 
     def verify(self, args: Arguments, ordinary: bool = False, float64: bool = False) -> Call:
         """Runs forward and backward, and applies the strict rule to everything."""
@@ -212,6 +223,9 @@ class Trial:
 
     def verify_case(self, case: Case) -> Call:
         return self.verify(self.inputs(**case.params), case.ordinary, case.float64)
+
+    def _outputs(self, results: Results) -> Results:
+        return calling.among(results, [*(output.name for output in self.spec.outputs), *self.spec.updated])
 
     def _problem(self, rule: Rule, name: str, actual: Tensor, expected: Expected, dtype: torch.dtype | None) -> str:
         result, sample = self.spec.results[name], expected.sample

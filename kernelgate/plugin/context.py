@@ -61,6 +61,9 @@ class Context:
             context._find_implementations(settings.impl, option.benchmark_only)
             context._check_dtypes(settings.dtype)
             context.absent += context._idle_waivers()
+            if not settings.case and not option.benchmark_only:
+                lacking = [name for name in context.implementations if loaded.specs[name].domain is None]
+                context.absent += [f"{name} wasn't searched: its spec declares no domain" for name in lacking]
         if kind == "cpu":
             from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 

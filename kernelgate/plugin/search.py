@@ -37,9 +37,6 @@ def pytest_configure(config: pytest.Config) -> None:
             _check_calling(settings.calling, bool(settings.case) and not config.option.benchmark_only)
     except SetupError as error:
         raise pytest.UsageError(str(error)) from None
-    if not settings.case and not config.option.benchmark_only:
-        lacking = [name for name, spec in specs.items() if spec.domain is None and name in context.implementations]
-        context.absent += [f"{name} wasn't searched: its spec declares no domain" for name in lacking]
 
 
 def _with_cases(context: Context, spec: Spec, texts: list[str]) -> Spec:

@@ -1,6 +1,7 @@
 """Makes a failing point as simple as it can be while it still fails."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 from kernelgate.domain import Domain, Point
@@ -29,7 +30,7 @@ def shrink(domain: Domain, point: Point, fails: Callable[[Point], bool], go_on: 
                 point = first_failing(itertools.islice(_alone(domain, point, name), depth))
             if depth is None and point == before:
                 point = first_failing(itertools.chain(_in_step(domain, point), _traded(domain, point)))
-    return point
+    return first_failing(_spelt_out(domain, point))
 
 
 def _alone(domain: Domain, point: Point, name: str) -> Iterator[Point]:
@@ -54,3 +55,15 @@ def _traded(domain: Domain, point: Point) -> Iterator[Point]:
             least = domain.parameters[other].simplest
             if type(value) is int and 2 * max(least or 0, 1) < value and (least or 1) in domain.parameters[other]:
                 yield point | {name: 2, other: least or 1}
+
+
+def _spelt_out(domain: Domain, point: Point) -> Iterator[Point]:
+    """A size that is left out may follow a large one, as the keys do the queries. Giving it can be far smaller."""
+
+    def cost(point: Point) -> float:
+        params = domain.params_at(point)
+        return domain.cost(**params) if domain.cost and domain.allows(params) else math.inf
+
+    for name in (name for name, value in point.items() if value is None):
+        given = (point | {name: 2**bits} for bits in range(8) if 2**bits in domain.parameters[name])
+        yield from (other for other in given if 2 * cost(other) < cost(point))

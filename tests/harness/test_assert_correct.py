@@ -1,0 +1,90 @@
+"""The one-line check passes what is right within rounding, and says where anything else is wrong."""
+
+import pytest
+import torch
+
+from kernelgate import TopK, assert_correct
+
+from . import _tiny_suite, kinds
+from .running import run_pytest
+
+
+@pytest.fixture
+def x(context):
+    values = torch.randn(33, 70, generator=torch.Generator().manual_seed(0))
+    return values.to(context.device, torch.bfloat16).requires_grad_()
+
+
+def softmax(x, scale=1.0):
+    return (x * scale).softmax(-1)
+
+
+def accurate(x, scale=1.0):
+    return softmax(x.float(), scale).to(x.dtype)
+
+
+def test_a_correct_kernel_passes_and_the_callers_tensors_stay(x):
+    before = x.detach().clone()
+    assert_correct(accurate, softmax, (x,), {"scale": 0.7})
+    assert_correct(kinds.square, lambda x: x * x, (x,), used_up=["x"])
+    assert torch.equal(x, before)
+    assert x.grad is None
+
+
+def one_wrong_element(x):
+    out = accurate(x)
+    return out * (1 + 0.1 * (torch.arange(out.numel(), device=x.device).view_as(out) == 5 * 70 + 69)).to(x.dtype)
+
+
+def reads_past_the_end(x):
+    return accurate(x) + 0 * x.detach().as_strided([1], [1], x.storage_offset() + x.numel())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (one_wrong_element, r"out: max error.*\n.*worst at \[.*5, .*69\]"),
+        (lambda x: accurate(x * 1.5 - x.detach() * 0.5 + 0), "the gradient of x"),
+        (lambda x: accurate(x).detach(), "gradient"),
+        (lambda x: accurate(x).float(), "check_dtype=False"),
+        (lambda x: accurate(x)[:-1], "shape"),
+        (reads_past_the_end, "NaN"),
+        (lambda x: (accurate(x), x.data.zero_())[0], "changed"),
+    ],
+)
+def test_a_fault_is_named(x, kernel, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_correct(kernel, softmax, (x,))
+
+
+def test_an_update_in_place_and_a_choice(x):
+    x, slots = x.detach(), torch.tensor([4, 1], device=x.device)
+    assert_correct(kinds.append, kinds.SPECS["append"].reference, (x[:2] * 2, x, slots), in_place=["cache"])
+    spec, args = kinds.SPECS["best_three"], (x.round(), x.new_ones(70))
+    assert_correct(spec.kernel, spec.reference, args, choices={"out": TopK(lambda x, weights: x * weights)})
+    with pytest.raises(AssertionError, match="out"):
+        assert_correct(spec.kernel, spec.reference, args)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"in_place": ["y"]}, "no tensor 'y'"), ({"in_place": "x"}, "list of names"), ({"limits": {"rmss": 1}}, "rms")],
+)
+def test_a_bad_option_is_refused(x, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        assert_correct(accurate, softmax, (x,), **options)
+
+
+def test_it_needs_no_plugin_spec_or_table(tmp_path):
+    test = """
+        import kernelgate, torch
+
+        def test_right():
+            kernelgate.assert_correct(lambda x: x + x, lambda x: 2 * x, (torch.randn(99).half(),))
+
+        def test_wrong():
+            kernelgate.assert_correct(lambda x: x * 2.02, lambda x: 2 * x, (torch.randn(99).half(),))
+    """
+    process = run_pytest(cwd=_tiny_suite.write(tmp_path, {"test_mine.py": test}))
+    assert "1 failed, 1 passed" in process.stdout
+    assert "assertion.py" not in process.stdout

@@ -1,0 +1,175 @@
+"""The search's draws are seeded and reach odd shapes, and a failure is shrunk to a case that one can paste and run."""
+
+import contextlib
+import random
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelgate import Case, Maybe, OneOf, Run, SetupError, Several, Size
+from kernelgate.checks.search import DRAWS
+from kernelgate.search import notation, shrinking
+from kernelgate.search.drawing import GPU_BUDGET, Space
+
+from . import _tiny_suite
+from .running import run_pytest, saved_run
+
+
+def keys(p):
+    return p.get("Sk", p["Sq"])
+
+
+def group(p):
+    return p["H"] // max(p.get("Hk", p["H"]), 1)
+
+
+def longest(p):
+    window = p.get("window", 17)
+    return window if isinstance(window, int) else max(window)
+
+
+# The kernel, the trigger, and the least product of lengths and heads that has it.
+TRIGGERS = {
+    "decoding": ("attention", lambda p: p["Sq"] == 1 and group(p) > 1 and p.get("Hk", 0) > 1 and keys(p) > 1, 8),
+    "16 bits": ("attention", lambda p: p.get("causal") and keys(p) > 2**15, 32_769),
+    "a large group": ("attention", lambda p: group(p) > 32, 33),
+    "past 65,536": ("attention", lambda p: keys(p) > 2**16, 65_537),
+    "one past a tile": ("attention", lambda p: p["Sq"] > 128 and p["Sq"] % 128 == 1, 129),
+    "a long window": ("sliding_window", lambda p: 1 < p["N"] <= longest(p), 2),
+}
+
+
+@pytest.mark.parametrize("name", TRIGGERS)
+def test_a_run_s_draws_reach_an_odd_shape_and_shrink_it(context, name):
+    kernel, trigger, least = TRIGGERS[name]
+    space = Space(context.suite.specs[kernel], torch.bfloat16)
+
+    def fails(point):
+        params = space.domain.params_at(point)
+        return bool(params["B"] and params["H"] and params.get("N", params.get("Sq")) and trigger(params))
+
+    points = (space.draw(random.Random(seed), GPU_BUDGET) for seed in range(DRAWS))
+    small = space.domain.params_at(shrinking.shrink(space.domain, next(filter(fails, points)), fails, lambda: True))
+    assert trigger(small)
+    assert small["B"] * small["H"] * (small.get("N") or small["Sq"] * max(keys(small), 1)) <= 2 * least
+
+
+def test_every_bundled_kernel_has_a_domain_whose_draws_keep_to_the_budget(context):
+    for spec in context.suite.specs.values():
+        space = Space(spec, torch.bfloat16)
+        points = [space.draw(random.Random(seed), GPU_BUDGET) for seed in range(25)]
+        assert all(space.allows(point) and space.cost(point) <= GPU_BUDGET for point in points)
+        assert len({repr(point) for point in points}) > 20
+        assert points[3] == space.draw(random.Random(3), GPU_BUDGET)
+
+
+sizes = st.builds(
+    lambda least, more, step: Size(least * step, (least + more) * step, step=step),
+    st.integers(0, 9),
+    st.integers(0, 70_000),
+    st.sampled_from([1, 8]),
+)
+parameters = sizes | st.builds(Maybe, sizes) | st.builds(Several, sizes, st.just(Size(1, 4))) | st.just(OneOf(2, "a"))
+
+
+@given(parameters, st.integers(0, 2**32))
+def test_what_a_parameter_draws_shrinks_and_halves_to_is_in_its_range(parameter, seed):
+    value = parameter.draw(random.Random(seed))
+    simpler = list(parameter.simpler(value))
+    assert all(each in parameter for each in [value, parameter.halved(value), *simpler])
+    assert value not in simpler
+
+
+values = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.just(torch.float16)
+
+
+@given(st.dictionaries(st.sampled_from(["N", "Hk", "window", "scale"]), values | st.tuples(values, values)))
+def test_a_written_case_reads_back(params):
+    assert notation.parse(notation.written(params)) == params
+
+
+@given(st.text() | st.text("N=(),1-.'x *"))
+def test_any_text_is_a_case_or_a_clear_error(text):
+    with contextlib.suppress(SetupError):
+        assert all(name.isidentifier() for name in notation.parse(text))
+
+
+SEARCHED = _tiny_suite.SPEC.replace("import Case,", "import Domain, Size, Case,").replace(
+    "    waives=", '    domain=Domain({"rows": Size(1, 30_000)}),\n    waives='
+)
+MINE = """
+    import os, signal
+
+    def wrong(x):
+        return x * (0.5 if len(x) < 1000 else 0.6)
+
+    def crashes(x):
+        if len(x) >= 1000:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return x / 2
+"""
+
+
+@pytest.fixture
+def suite(tmp_path):
+    return _tiny_suite.make(tmp_path, {"tests/test_halve.py": SEARCHED, "mine.py": MINE})
+
+
+def fuzz(suite, *options):
+    command = [sys.executable, "-m", "kernelgate", "fuzz", "--dtype=bf16", *options]
+    return subprocess.run(command, cwd=suite, capture_output=True, text=True, timeout=400, check=False)
+
+
+def pasted(text):
+    return eval(re.search(r"Case\(.*\)", text)[0], {"Case": Case})
+
+
+def test_a_fault_that_no_case_shows_is_found_and_its_command_repeats_it(suite):
+    _, run = saved_run(suite, "--impl=mine.py:wrong", "-k", "test_strict or test_search", cwd=suite)
+    failed = [record for record in run.records if record.outcome == "failed"]
+    assert {record.check for record in failed} == {"search"}
+    assert 1000 <= pasted(failed[0].message).params["rows"] <= 2000
+    alone = run_pytest(*shlex.split(re.search("this case alone: pytest (.*)", failed[0].message)[1]), cwd=suite)
+    assert "1 failed" in alone.stdout
+
+
+def test_the_draws_are_the_same_whatever_the_workers(suite):
+    def errors(workers):
+        _, run = saved_run(suite, "-k", "test_search", "-n", workers, cwd=suite)
+        return {record.test: (record.draws, record.measures) for record in run.records}
+
+    alone = errors(0)
+    assert all(draws and measures for draws, measures in alone.values())
+    assert alone == errors(2)
+
+
+def test_ones_own_case_gets_the_checks_and_a_misspelt_one_an_error(suite):
+    _, run = saved_run(suite, "--case=rows=1234", "--impl=mine.py:wrong", "-k", "strict or layout", cwd=suite)
+    assert {record.check for record in run.records if record.outcome == "failed"} == {"strict", "layout"}
+    assert "no parameter 'row'" in run_pytest("--case=row=3", cwd=suite).stdout
+
+
+def test_fuzz_counts_its_draws_and_saves_a_run(suite):
+    done = fuzz(suite, "--draws=30", "-n2", "--save-run=run.json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "30 draws passed, and 0 failed" in done.stdout
+    assert sum(record.draws for record in Run.load(suite / "run.json").records) == 30
+
+
+def test_fuzz_survives_a_crash_and_shrinks_it(suite):
+    done = fuzz(suite, "--impl=mine.py:crashes", "--draws=50", "--max-failures=1", "--seed=1", "-n1")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "Segmentation fault" in done.stdout
+    assert 1000 <= pasted(done.stdout).params["rows"] <= 2000
+
+
+def test_fuzz_refuses_a_spec_without_a_domain(tmp_path):
+    done = fuzz(_tiny_suite.make(tmp_path, {}), "--draws=1")
+    assert done.returncode == 2
+    assert "no domain is declared for halve" in done.stderr
