@@ -4,16 +4,17 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
 
     L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²
     S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + max(c², 1) t²
-    M_o²  = o² + P² v²           E = Σ g² M_o²     M_lse² = lse² + Σ p L²
+    M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² M_o²     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
     M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
     M_dv² = dv² + P²ᵀ g² + Σ_h dv_h²
 
 L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
-output. Where g·v − δ cancels, S keeps the float32 noise of both, and the rounding of δ's error. The underflow t counts
-on visible entries only, and ds may be scaled before or after it is rounded. Where query heads share a key head, each
-one's part dk_h or dv_h may be rounded before they are added, as FlashAttention-2 and cuDNN do. Values keep the
-precision of the inputs; squares are float64, since they underflow in float32.
+output. p′ holds the weights below 2⁻²⁴, which a running float32 sum drops. Where g·v − δ cancels, S keeps the float32
+noise of both, and the rounding of δ's error. The underflow t counts on visible entries only, and ds may be scaled
+before or after it is rounded. Where query heads share a key head, each one's part dk_h or dv_h may be rounded before
+they are added, as FlashAttention-2 and cuDNN do. Values keep the precision of the inputs; squares are float64, since
+they underflow in float32.
 """
 
 import dataclasses
@@ -35,6 +36,9 @@ _MOST_ELEMENTS = 2**27
 _TILE = 64
 # Tensor cores truncate their float32 sum once in 16 terms, by up to 2⁻²³ of it.
 _DRIFT_A_TERM = 2.0**-27
+# A running float32 sum rounds equal terms in one direction, each by up to 2⁻²⁴ of the sum so far.
+_DRIFT_A_REPEAT = 2.0**-25
+_DROPPED_BELOW = 2.0**-24
 
 
 def _squared(tensor: Tensor) -> Tensor:
@@ -46,6 +50,11 @@ def _by_head(rows: Tensor, group: int) -> Tensor:
     return rows.unflatten(1, (-1, group)).movedim(2, 0)
 
 
+def _repeats(tensor: Tensor) -> bool:
+    """Over positions or heads, as the incoming gradient of `out.sum()` does."""
+    return any(tensor.shape[dim] > 1 and torch.equal(tensor.select(dim, 0), tensor.select(dim, -1)) for dim in (1, 2))
+
+
 class _Problem:
     """Attention for the queries at `positions`, which q holds in that order."""
 
@@ -55,11 +64,15 @@ class _Problem:
         self._scale = resolve_scale(query.args.get("scale"), q)
         self._positions, self._band = positions, band
         self._rounding = Rounding(query.dtype, terms=min(k.shape[1], band.width))
+        if query.dtype != torch.float32:
+            self._drift = _DRIFT_A_TERM
+        else:
+            self._drift = _DRIFT_A_REPEAT if any(map(_repeats, [k, v, *query.grads.values()])) else 0
 
     def _expected(self, value: Tensor, rounded: Tensor, terms: int, products: int | None = None) -> Expected:
         """`rounded` is M² less the square of the value itself. `products` is the length of its dot product."""
         own = _squared(value).masked_fill_(value.isinf(), 0)
-        drift = 0 if self._rounding.dtype == torch.float32 else _DRIFT_A_TERM * (products or terms)
+        drift = self._drift * (products or terms)
         return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms, drift=drift)
 
     def _losses(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,6 +81,9 @@ class _Problem:
         logit += 1 + _squared(block.logits.masked_fill(~block.visible, 0))
         return logit, 1 + self._rounding.ratio**2 * logit, block.visible.double() * self._rounding.floor**2
 
+    def _dropped(self, p: Tensor, v: Tensor) -> Tensor:
+        return _squared(p.where(p < _DROPPED_BELOW, 0) @ v / self._rounding.unit)
+
     def outputs(self) -> dict[str, Expected]:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
         out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
@@ -75,7 +91,7 @@ class _Problem:
             p, v = block.p, self._v[block.keys]
             logit, growth, underflow = self._losses(block)
             out[block.rows] = p @ v
-            out_rounded[block.rows] = (_squared(p) * growth + underflow) @ _squared(v)
+            out_rounded[block.rows] = (_squared(p) * growth + underflow) @ _squared(v) + self._dropped(p, v)
             lse[block.rows] = block.logits.logsumexp(-1)
             lse_rounded[block.rows] = (p * logit).sum(-1)
         like, terms = self._like_q, self._rounding.terms
@@ -103,7 +119,8 @@ class _Problem:
 
             _, growth, underflow = self._losses(block)
             p_rounded = _squared(p) * growth + underflow
-            inherited = (_squared(g) * (_squared(out) + p_rounded @ _squared(v))).sum(-1, keepdim=True)
+            out_rounded = p_rounded @ _squared(v) + self._dropped(p, v)
+            inherited = (_squared(g) * (_squared(out) + out_rounded)).sum(-1, keepdim=True)
             noise = self._rounding.ratio**2 * (_squared(g) @ _squared(v).mT + _squared(delta))
             noise += self._rounding.unit**2 * inherited
             ds_rounded = c**2 * (_squared(ds) * growth + _squared(p) * noise) + max(c**2, 1) * underflow

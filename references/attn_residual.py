@@ -20,7 +20,7 @@ EPS = 2**-23
 @true_float32()
 def attn_residual(values: Tensor, queries: Tensor, eps: float = EPS) -> tuple[Tensor, Tensor]:
     """(out, lse) in the dtype of the inputs, which is float32 or float64."""
-    parts = [_attend(values[:, :, tokens], queries, eps) for tokens in chunks(_largest(values, queries), axis=2)]
+    parts = [_attend(values[:, :, tokens], queries, eps) for tokens in chunks(_working(values, queries), axis=2)]
     return torch.cat([out for *_, out, _ in parts], dim=2), torch.cat([lse for *_, lse in parts], dim=2)
 
 
@@ -33,7 +33,7 @@ def expected(query: Query) -> dict[str, Expected]:
         grads = {name: grad[:, :, tokens] for name, grad in query.grads.items()}
         return _terms(v[:, :, tokens], w, eps, grads, rounding)
 
-    return by_chunks(formula, _largest(v, w), 2, terms, {"dqueries": v.shape[:3].numel()}, query.seed)
+    return by_chunks(formula, _largest(v, w), 2, terms, {"dqueries": v.shape[:3].numel()}, query.seed, _working(v, w))
 
 
 def low_precision(values: Tensor, queries: Tensor, eps: float = EPS) -> tuple[Tensor, Tensor]:
@@ -49,6 +49,11 @@ compiled = Compiled(low_precision)
 
 def _largest(v: Tensor, w: Tensor) -> tuple[int, ...]:
     return (max(len(v), len(w)), *v.shape[1:])
+
+
+def _working(v: Tensor, w: Tensor) -> tuple[int, ...]:
+    """With few channels, a token's logits outnumber its values."""
+    return (*_largest(v, w)[:3], max(v.shape[3], min(len(v), len(w))))
 
 
 def _attend(v: Tensor, w: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

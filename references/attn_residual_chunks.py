@@ -34,11 +34,15 @@ def by_chunks(
     terms: int,
     summed: Mapping[str, int],
     seed: int,
+    working: Sequence[int] | None = None,
 ) -> dict[str, Expected]:
-    """Joins the chunks' results along `axis`, but adds up those in `summed`, which says how many terms each has."""
+    """Joins the chunks' results along `axis`, but adds up those in `summed`, which says how many terms each has.
+
+    `shape` is that of the largest result, and `working` that of any larger tensor on the way.
+    """
     kept = _kept_tokens(shape, axis, seed)
     pieces: dict[str, list[list[Tensor]]] = defaultdict(list)
-    for tokens in chunks(shape, axis):
+    for tokens in chunks(working or shape, axis):
         index = kept[tokens].nonzero()[:, 0]
         for name, *pair in formula(tokens):
             pieces[name].append(pair if name in summed else [x.index_select(axis, index.to(x.device)) for x in pair])

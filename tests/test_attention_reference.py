@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from kernelgate import Query
+from kernelgate.numerics import compare
 from kernelgate.references import attention as references
 from kernelgate.references import attention_band, attention_magnitudes
 
@@ -86,3 +88,31 @@ def test_dq_keeps_the_float32_noise_of_two_keys_that_cancel_in_every_way():
     one_ulp_in_one_dot = 16**-0.5 * 0.5 * 16 * 2**-23
     assert not dq.value.any()
     assert (2**-8 * dq.magnitude > one_ulp_in_one_dot).all()
+
+
+def running_sum(terms):
+    """One float32 addition after another, as a dot without tensor cores does."""
+    return torch.from_numpy(terms.numpy().cumsum(0, dtype="float32")[-1])
+
+
+def within_a_few_roundoffs(actual, name, tensors, grad):
+    expected = references.expected(Query(tensors, {"out": grad}, torch.float32, {}, 0))[name]
+    return compare.strict(name, actual.view_as(expected.value), expected, {"max": 3.0}, ordinary=False).passed
+
+
+def test_a_running_float32_sum_may_drop_tiny_weights():
+    q, k, v = torch.ones(1, 1, 1, 8), torch.zeros(1, 60_000, 1, 8), torch.rand(1, 60_000, 1, 8) / 8 + 2
+    k[0, :, 0, 0] = -17 - torch.rand(60_000)
+    k[0, 0] = 0
+    p = k[0, :, 0, :1].exp()
+    out, tensors = running_sum(p * v[0, :, 0]) / p.sum(), {"q": q, "k": k, "v": v, "scale": 1.0}
+    assert within_a_few_roundoffs(out, "out", tensors, q)
+    assert not within_a_few_roundoffs(out * 0.99, "out", tensors, q)
+
+
+def test_a_running_float32_sum_of_one_gradient_may_drift():
+    q, k = torch.zeros(1, 60_000, 1, 64), torch.zeros(1, 1, 1, 64)
+    grad = torch.linspace(0.1, 3, 64).expand_as(q)
+    dv, tensors = running_sum(grad[0, :, 0]), {"q": q, "k": k, "v": k}
+    assert within_a_few_roundoffs(dv, "dv", tensors, grad)
+    assert not within_a_few_roundoffs(dv * 0.99, "dv", tensors, grad)

@@ -1,0 +1,52 @@
+"""The references keep within the bound of docs/search.md on the costliest draws of each shape."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kernelgate import Draw, Query
+from kernelgate.numerics import calling
+from kernelgate.search.drawing import GPU_BUDGET
+
+BOUND = 4 * 2**30
+
+
+class PeakMemory(TorchDispatchMode):
+    """Works on meta tensors, which hold nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)):
+            if id(storage) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize(
+    ("kernel", "params"),
+    [
+        ("attention", {"H": 4, "Hk": 1, "Sq": 3, "Sk": 65_536, "D": 256}),
+        ("attention", {"H": 64, "Hk": 1, "Sq": 1024, "Sk": 2048, "D": 256}),
+        ("sliding_window", {"H": 16, "N": 1024, "B": 4, "D": 256, "window": 2}),
+        ("attn_residual", {"N": 32, "S": 32, "B": 4, "T": 65_536, "D": 1}),
+        ("attn_residual", {"N": 32, "S": 32, "B": 1, "T": 8192, "D": 32}),
+    ],
+)
+def test_a_reference_keeps_within_the_bound(context, kernel, params):
+    spec = context.suite.specs[kernel]
+    assert GPU_BUDGET / 4 <= spec.domain.cost(**params) <= GPU_BUDGET
+    args = spec.make_inputs(Draw(torch.float32, "meta", 0), **params)
+    outputs = calling.call_reference(spec, spec.reference, args)
+    grads = {output.name: outputs[output.name] for output in spec.outputs if output.differentiable}
+    with PeakMemory() as memory:
+        spec.expected(Query(args, grads, torch.bfloat16, outputs, 0))
+    assert 2**28 < memory.peak < BOUND
