@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -38,8 +39,9 @@ class _Replacements:
         self._spare_deaths = 0
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_setupnodes(self, specs: list[object]) -> None:
+    def pytest_xdist_setupnodes(self, config: pytest.Config, specs: list[object]) -> None:
         self._spare_deaths = len(specs) + 1
+        _pass_paths_to_remote_workers(config)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -79,6 +81,23 @@ class _Replacements:
         elif isinstance(scheduler, EachScheduling):
             _let_replacements_crash(scheduler)
         return scheduler
+
+
+def _pass_paths_to_remote_workers(config: pytest.Config) -> None:
+    """xdist raises for any argument that names a local file which it didn't copy. The workers have their own."""
+    from xdist import workermanage
+
+    relative_to_a_copy, here = workermanage.make_reltoroot, config.invocation_params.dir
+
+    def passed_on(roots: list[Path], argument: str) -> str:
+        try:
+            return str(relative_to_a_copy(roots, [argument])[0])
+        except ValueError:
+            return argument.removeprefix(f"{here}/")
+
+    patch = pytest.MonkeyPatch()
+    patch.setattr(workermanage, "make_reltoroot", lambda roots, args: [passed_on(roots, each) for each in args])
+    config.add_cleanup(patch.undo)
 
 
 def _never_repeat_a_crash(scheduler: Any) -> None:

@@ -48,7 +48,7 @@ def _headroom(records: list[Record]) -> list[str]:
         used = ["-", "-"]
         if measures:
             measure, record = max(measures, key=lambda pair: pair[0].share)
-            share = f"{measure.share:.0%}" if measure.share < 100 else f"{measure.share:.2g}×"
+            share = f"{measure.share:.0%}" if measure.share < 100 else f"{measure.share:.4g}×"
             used = [share, f"{measure.output} {measure.metric}, {record.check}"]
         rows.append([kernel, dtype, *map(str, counts), *used, ", ".join(sorted({record.device for record in group}))])
     return aligned(rows, right=range(2, 6)) if records else []

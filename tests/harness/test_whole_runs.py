@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from . import _tiny_suite
 from .running import run_pytest, saved_run
 
 MINE = """
@@ -73,3 +74,10 @@ def test_a_run_in_which_everything_is_declined_fails_even_on_a_tx_worker(mine):
     assert "each worker chooses its own device" in process.stdout
     assert "CPU (Triton's interpreter)" in process.stdout
     assert "No numerical check ran" in process.stdout
+
+
+def test_a_worker_in_a_folder_of_its_own_gets_the_paths_of_the_command_line(tmp_path):
+    here, there = (_tiny_suite.make(tmp_path / name, {}) for name in ("here", "there"))
+    test = f"{here}/tests/test_halve.py::test_strict[triton-bfloat16-R33]"
+    process = run_pytest(f"--tx=popen//chdir={there}", "--tolerances", "tolerances.toml", test, cwd=here)
+    assert "1 passed" in process.stdout
