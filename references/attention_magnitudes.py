@@ -4,7 +4,7 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
 
     L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²
     S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + max(c², 1) t²
-    M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² M_o²     M_lse² = lse² + Σ p L²
+    M_o²  = o² + P² v² + (4p′v / u)²    E = Σ g² M_o²     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
     M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
     M_dv² = dv² + P²ᵀ g² + Σ_h dv_h²
@@ -39,6 +39,8 @@ _DRIFT_A_TERM = 2.0**-27
 # A running float32 sum rounds equal terms in one direction, each by up to 2⁻²⁴ of the sum so far.
 _DRIFT_A_REPEAT = 2.0**-25
 _DROPPED_BELOW = 2.0**-24
+# What is dropped errs in one direction, and `bias` allows only a fraction of a roundoff for that.
+_DROPPED_WEIGHT = 4
 
 
 def _squared(tensor: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class _Problem:
         return logit, 1 + self._rounding.ratio**2 * logit, block.visible.double() * self._rounding.floor**2
 
     def _dropped(self, p: Tensor, v: Tensor) -> Tensor:
-        return _squared(p.where(p < _DROPPED_BELOW, 0) @ v / self._rounding.unit)
+        return _squared(p.where(p < _DROPPED_BELOW, 0) @ v * (_DROPPED_WEIGHT / self._rounding.unit))
 
     def outputs(self) -> dict[str, Expected]:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
@@ -136,10 +138,12 @@ class _Problem:
 
         like_q, like_k = self._like_q, self._like_k
         readers = min(like_q.shape[1], self._band.width) * group
+        # The sums over keys stand behind dk and dv too, through δ and the softmax's denominator.
+        terms = max(readers, self._rounding.terms)
         return {
             "dq": self._expected(unfold(dq, like_q), unfold(dq_rounded, like_q), self._rounding.terms),
-            "dk": self._expected(unfold(dk, like_k), unfold(dk_rounded, like_k), readers),
-            "dv": self._expected(unfold(dv, like_k), unfold(dv_rounded, like_k), readers),
+            "dk": self._expected(unfold(dk, like_k), unfold(dk_rounded, like_k), terms, products=readers),
+            "dv": self._expected(unfold(dv, like_k), unfold(dv_rounded, like_k), terms, products=readers),
         }
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from kernelgate import Query
+from kernelgate import Draw, Query
 from kernelgate.numerics import compare
 from kernelgate.references import attention as references
 from kernelgate.references import attention_band, attention_magnitudes
@@ -116,3 +116,16 @@ def test_a_running_float32_sum_of_one_gradient_may_drift():
     dv, tensors = running_sum(grad[0, :, 0]), {"q": q, "k": k, "v": k}
     assert within_a_few_roundoffs(dv, "dv", tensors, grad)
     assert not within_a_few_roundoffs(dv * 0.99, "dv", tensors, grad)
+
+
+def test_dk_inherits_the_noise_of_a_sum_over_many_keys():
+    """Few queries read each key, but δ comes from an output that was summed over all keys."""
+    draw = Draw(torch.float32, "cpu", 0)
+    q, grad = draw.normal(64, 16), draw.normal(64, 16)
+    k, v = draw.normal(2, 40_000, 16, mean=3)
+    p = (q @ k.T).softmax(1)
+    out = torch.stack([running_sum(row[:, None] * v) for row in p])
+    dk = (p * (grad @ v.T - (grad * out).sum(1, keepdim=True))).T @ q
+    tensors = {name: x[None, :, None] for name, x in {"q": q, "k": k, "v": v}.items()} | {"scale": 1.0}
+    assert within_a_few_roundoffs(dk, "dk", tensors, grad[None, :, None])
+    assert not within_a_few_roundoffs(dk * 0.99, "dk", tensors, grad[None, :, None])
