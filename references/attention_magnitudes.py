@@ -4,7 +4,7 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
 
     L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²
     S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + max(c², 1) t²
-    M_o²  = o² + P² v² + (4p′v / u)²    E = Σ g² M_o²     M_lse² = lse² + Σ p L²
+    M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² M_o²     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
     M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
     M_dv² = dv² + P²ᵀ g² + Σ_h dv_h²
@@ -39,8 +39,6 @@ _DRIFT_A_TERM = 2.0**-27
 # A running float32 sum rounds equal terms in one direction, each by up to 2⁻²⁴ of the sum so far.
 _DRIFT_A_REPEAT = 2.0**-25
 _DROPPED_BELOW = 2.0**-24
-# What is dropped errs in one direction, and `bias` allows only a fraction of a roundoff for that.
-_DROPPED_WEIGHT = 4
 
 
 def _squared(tensor: Tensor) -> Tensor:
@@ -84,22 +82,28 @@ class _Problem:
         return logit, 1 + self._rounding.ratio**2 * logit, block.visible.double() * self._rounding.floor**2
 
     def _dropped(self, p: Tensor, v: Tensor) -> Tensor:
-        return _squared(p.where(p < _DROPPED_BELOW, 0) @ v * (_DROPPED_WEIGHT / self._rounding.unit))
+        return _squared(p.where(p < _DROPPED_BELOW, 0) @ v / self._rounding.unit)
 
     def outputs(self) -> dict[str, Expected]:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
         out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
+        shares = out_rounded.new_zeros(())
         for block in blocks(self._q, self._k, self._positions, self._band, self._scale):
             p, v = block.p, self._v[block.keys]
             logit, growth, underflow = self._losses(block)
             out[block.rows] = p @ v
-            out_rounded[block.rows] = (_squared(p) * growth + underflow) @ _squared(v) + self._dropped(p, v)
+            dropped = self._dropped(p, v)
+            out_rounded[block.rows] = rounded = (_squared(p) * growth + underflow) @ _squared(v) + dropped
+            shares += (dropped / (rounded + _squared(out[block.rows]))).nan_to_num_(0).sum()
             lse[block.rows] = block.logits.logsumexp(-1)
             lse_rounded[block.rows] = (p * logit).sum(-1)
         like, terms = self._like_q, self._rounding.terms
         lse, lse_rounded = (unfold(tensor, like).squeeze(3).mT for tensor in (lse, lse_rounded))
+        expected = self._expected(unfold(out, like), unfold(out_rounded, like), terms)
+        # What is dropped errs in one direction.
+        drift = expected.drift + self._rounding.unit * math.sqrt(float(shares) / out.numel())
         return {
-            "out": self._expected(unfold(out, like), unfold(out_rounded, like), terms),
+            "out": dataclasses.replace(expected, drift=drift),
             "lse": self._expected(lse, lse_rounded, terms, products=like.shape[3]),
         }
 

@@ -95,9 +95,10 @@ def running_sum(terms):
     return torch.from_numpy(terms.numpy().cumsum(0, dtype="float32")[-1])
 
 
-def within_a_few_roundoffs(actual, name, tensors, grad):
+def within_a_few_roundoffs(actual, name, tensors, grad, ordinary=False):
     expected = references.expected(Query(tensors, {"out": grad}, torch.float32, {}, 0))[name]
-    return compare.strict(name, actual.view_as(expected.value), expected, {"max": 3.0}, ordinary=False).passed
+    limits = {"max": 3.0, "rms": 0.6, "bias": 0.1}
+    return compare.strict(name, actual.view_as(expected.value), expected, limits, ordinary).passed
 
 
 def test_a_running_float32_sum_may_drop_tiny_weights():
@@ -118,7 +119,7 @@ def test_a_running_float32_sum_of_one_gradient_may_drift():
     assert not within_a_few_roundoffs(dv * 0.99, "dv", tensors, grad)
 
 
-def test_dk_inherits_the_noise_of_a_sum_over_many_keys():
+def test_out_and_dk_inherit_what_a_sum_over_many_keys_loses():
     """Few queries read each key, but δ comes from an output that was summed over all keys."""
     draw = Draw(torch.float32, "cpu", 0)
     q, grad = draw.normal(64, 16), draw.normal(64, 16)
@@ -127,5 +128,6 @@ def test_dk_inherits_the_noise_of_a_sum_over_many_keys():
     out = torch.stack([running_sum(row[:, None] * v) for row in p])
     dk = (p * (grad @ v.T - (grad * out).sum(1, keepdim=True))).T @ q
     tensors = {name: x[None, :, None] for name, x in {"q": q, "k": k, "v": v}.items()} | {"scale": 1.0}
-    assert within_a_few_roundoffs(dk, "dk", tensors, grad[None, :, None])
-    assert not within_a_few_roundoffs(dk * 0.99, "dk", tensors, grad[None, :, None])
+    for name, actual in {"out": out, "dk": dk}.items():
+        assert within_a_few_roundoffs(actual, name, tensors, grad[None, :, None], ordinary=True)
+        assert not within_a_few_roundoffs(actual * 0.999, name, tensors, grad[None, :, None], ordinary=True)
