@@ -83,7 +83,7 @@ def _number(element: Tensor) -> str:
 
 
 def _over_limit(measure: Measure) -> str:
-    limit = f"{measure.limit:g}" + (f" + {measure.slack:.2g} for its size" if measure.slack else "")
+    limit = f"{measure.limit:g}" + (f" + {measure.slack:.2g} for its size" if measure.slack >= 0.005 else "")
     return f"{measure.metric} error {measure.value:.3g} {_UNITS[measure.metric]}, limit {limit}"
 
 
