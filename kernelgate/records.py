@@ -101,10 +101,12 @@ class Timing:
     """FLOP/s of a large matrix product."""
     source: str = ""
     """The package or build behind a peer."""
+    wall_seconds: float = 0.0
+    """From the call until the device is done. Runs of the first release have none."""
 
     @property
     def is_sound(self) -> bool:
-        amounts = (self.host_seconds, self.peak_bytes, self.flops, self.bytes, self.copy_seconds)
+        amounts = (self.host_seconds, self.wall_seconds, self.peak_bytes, self.flops, self.bytes, self.copy_seconds)
         divisors = (self.seconds, self.matmul_rate)
         return all(map(math.isfinite, amounts)) and all(1 / HUGE < divisor < HUGE for divisor in divisors)
 

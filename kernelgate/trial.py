@@ -210,7 +210,7 @@ class Trial:
                 self.assess(Call(call.args, {}, calling.lacking(self._outputs(call.results), absent)), False, float64)
             raise
         for name in (output.name for output in self.spec.outputs if output.is_list):
-            got, wanted = (len(calling.among(tensors, [name])) for tensors in (call.results, expected))
+            got, wanted = len(calling.among(call.results, [name])), len(calling.among(expected, [name]))
             if got != wanted and name not in calling.absent_from(call.results):
                 raise Fault(f"{name} holds {got} tensors, but should hold {wanted}")
         self.judge(call.results, expected, ordinary)

@@ -13,6 +13,8 @@ from torch import Tensor
 
 LOG2_E = math.log2(math.e)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
+"""The bytes that one program may use, by capability. The compiler doesn't check this; the launch would."""
 
 Config = TypeVar("Config")
 
@@ -22,6 +24,11 @@ class Gpu:
     capability: int
     """80 for sm_80, 90 for sm_90."""
     multiprocessors: int
+
+    @property
+    def shared_bytes(self) -> int:
+        """For one program. A card that isn't listed is taken to have the least."""
+        return SHARED_MEMORY.get(self.capability, min(SHARED_MEMORY.values()))
 
 
 @dataclass
@@ -67,6 +74,16 @@ def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     if overrides.gpu is None and not triton.knobs.runtime.interpret:
         raise ValueError(f"the inputs must be on a CUDA device, not {tensor.device}, unless Triton is interpreting")
     return contextlib.nullcontext()
+
+
+def on_supported_gpu(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """`on_device_of`, for kernels that need bfloat16 tensor cores and NVIDIA's compiler options."""
+    # ROCm's cards report NVIDIA's capabilities: an MI200 would be taken for Hopper.
+    if tensor.is_cuda and torch.version.hip:
+        raise RuntimeError("kernelgate's kernels need an NVIDIA GPU, and don't run on ROCm")
+    if (capability := gpu_of(tensor).capability) < 80:
+        raise RuntimeError(f"kernelgate's kernels need sm_80 (Ampere) or later, but {tensor.device} is sm_{capability}")
+    return on_device_of(tensor)
 
 
 @contextlib.contextmanager

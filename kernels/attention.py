@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.kernels import attention_forward
-from kernelgate.kernels._helpers import aligned, gpu_of, on_device_of, resolve_scale
+from kernelgate.kernels._helpers import aligned, gpu_of, on_supported_gpu, resolve_scale
 from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
@@ -52,7 +52,7 @@ def _attention(
 ) -> tuple[Tensor, Tensor]:
     if not q.numel() or not k.numel():
         return blank_outputs(q)
-    with on_device_of(q):
+    with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
         if (
             backend is None

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_device_of
+from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_supported_gpu
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import Tiling, band, grid_over, heads_in_cache, locate, mask_band
 
@@ -152,7 +152,7 @@ def attention_backward(
     low, high = band(queries, keys, left, right)
     sizes = (queries, keys, heads, heads // key_heads)
     for_queries, for_keys = _tilings(q)
-    with on_device_of(q):
+    with on_supported_gpu(q):
         rows, columns, warps, stages = for_queries
         attention_bwd_dq_kernel[grid_over(q, rows)](
             *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),

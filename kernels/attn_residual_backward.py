@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_device_of
+from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu
 from kernelgate.kernels.attn_residual_tiles import (
     Config,
     Tiling,
@@ -169,7 +169,7 @@ def _walk_configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
     if tiling.size > 8:
         return [Config(warps=4, width=1024 // tiling.size, stages=3)]
     # A resident program's warps cover D with twice their width each, which is wasted on a much smaller D.
-    if 1024 < tiling.dim <= 2048:
+    if 1024 < tiling.dim <= 2048 and tiling.fits_widest_resident:
         return [Config(warps=4, width=256, residents=2)]
     if 256 < tiling.dim <= 512:
         return [Config(warps=2, width=128, stages=3, residents=4)]
@@ -199,7 +199,7 @@ def launch_backward(
     dv = v.new_empty(values.shape, dtype=dtype)
     e = lse.new_empty((w.shape[0], tokens, tiling.size))
     shares = lse.new_empty((share_count, *w.shape))
-    with on_device_of(v):
+    with on_supported_gpu(v):
         attn_residual_bwd_dv_kernel[(walk.programs(v),)](
             *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, tokens, eps),
             **tiling.options(walk),

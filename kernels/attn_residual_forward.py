@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, choose, on_device_of
+from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu
 from kernelgate.kernels.attn_residual_tiles import (
     Config,
     Tiling,
@@ -84,7 +84,7 @@ def _configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
         return [Config(warps=4, width=16)]
     if tiling.size > 8:
         return [Config(warps=4, width=64, stages=3)]
-    if tiling.dim > 2048:
+    if tiling.dim > (2048 if tiling.fits_widest_resident else 1024):
         return [Config(warps=4, width=128, stages=3)]
     # A resident program's warps cover D with twice their width each.
     if tiling.dim > 1024:
@@ -101,5 +101,5 @@ def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, ep
     tiling = Tiling.of(v, w)
     config = choose(_configs(tiling, v.dtype))
     sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector, tokens)
-    with on_device_of(v):
+    with on_supported_gpu(v):
         attn_residual_fwd_kernel[(config.programs(v),)](v, w, out, lse, *sizes, eps, **tiling.options(config))

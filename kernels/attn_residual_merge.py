@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, check_tensors, forbid_backward, gpu_of, on_device_of
+from kernelgate.kernels._helpers import aligned, check_tensors, forbid_backward, gpu_of, on_supported_gpu
 from kernelgate.kernels.attn_residual import check_dim, check_eps, check_statistic
 from kernelgate.kernels.attn_residual_tiles import token_rows, vector_length
 
@@ -139,7 +139,7 @@ def _empty_gradients(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, *
 def _forward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: float) -> Tensor:
     merged = _empty_output(partial)
     if tokens := lse.numel():
-        with on_device_of(partial):
+        with on_supported_gpu(partial):
             attn_residual_merge_fwd_kernel[(tokens,)](
                 *_shared_arguments(partial, query, out, lse, eps), merged, **_options(partial)
             )
@@ -154,7 +154,7 @@ def _backward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: flo
     # Each program leaves its share of ∂w, and the shares are summed in a fixed order.
     shares = lse.new_empty((min(tokens, programs), *query.shape))
     if tokens:
-        with on_device_of(partial):
+        with on_supported_gpu(partial):
             attn_residual_merge_bwd_kernel[(len(shares),)](
                 *_shared_arguments(partial, query, out, lse, eps),
                 *(g, du, shares, do, dlse, g.stride(0) // options["VECTOR"], tokens),

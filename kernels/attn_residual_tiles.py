@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, persistent_programs
+from kernelgate.kernels._helpers import SHARED_MEMORY, aligned, gpu_of, persistent_programs
 
 
 @triton.jit
@@ -97,15 +97,21 @@ class Tiling:
     dim: int
     size: int
     vector: int
+    shared_bytes: int = SHARED_MEMORY[90]
 
     @staticmethod
     def of(values: Tensor, queries: Tensor) -> "Tiling":
         size = max(8, triton.next_power_of_2(max(values.shape[0], queries.shape[0])))
-        return Tiling(values.shape[-1], size, vector_length(values))
+        return Tiling(values.shape[-1], size, vector_length(values), gpu_of(values).shared_bytes)
 
     @property
     def folds(self) -> int:
         return 2 if self.size == 8 else 1
+
+    @property
+    def fits_widest_resident(self) -> bool:
+        """A resident program with 2,048 columns holds 112 KiB, which is more than an A10, L4 or RTX card has."""
+        return self.shared_bytes >= 112 * 1024
 
     def strides(self, rows: Tensor) -> tuple[int, int]:
         return rows.stride(0) // self.vector, rows.stride(1) // self.vector

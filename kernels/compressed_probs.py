@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_device_of
+from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_probs_passes import (
     compressed_probs_normalise_kernel,
@@ -40,7 +40,7 @@ def _probs(
     total_q, heads, _ = q.shape
     peak, weight = (q.new_empty((heads, total_q), dtype=torch.float32) for _ in range(2))
     first, second = _tilings(q)
-    with on_device_of(q):
+    with on_supported_gpu(q):
         shared = (aligned(q), aligned(k), key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k), scale * LOG2_E)
         compressed_probs_normalise_kernel[(triton.cdiv(total_q, first.queries) * heads,)](
             peak_ptr=peak, weight_ptr=weight, **common_arguments(*shared, first)

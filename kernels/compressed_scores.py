@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_device_of
+from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_tiles import (
     NO_SEQUENCE,
@@ -85,7 +85,7 @@ def _padded_scores(
         return out.fill_(-math.inf)
     heads, total_q, width = out.shape
     tiling = _tiling(q)
-    with on_device_of(q):
+    with on_supported_gpu(q):
         ranges = key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k)
         compressed_scores_kernel[(heads * triton.cdiv(total_q, tiling.queries),)](
             out_ptr=out, width=width, **common_arguments(aligned(q), aligned(k), ranges, scale * LOG2_E, tiling)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.kernels import attention_forward, sliding_window_narrow
-from kernelgate.kernels._helpers import aligned, on_device_of, resolve_scale
+from kernelgate.kernels._helpers import aligned, on_supported_gpu, resolve_scale
 from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
@@ -25,7 +25,7 @@ def _sliding_window(
     """(out, lse). Only a backward pass needs lse, so without `keep_lse` it is empty."""
     if not q.numel():
         return _kept(*blank_outputs(q), keep_lse)
-    with on_device_of(q):
+    with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
         if sliding_window_narrow.fits(q, left, right):
             return sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)

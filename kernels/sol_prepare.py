@@ -16,7 +16,7 @@ from kernelgate.kernels._helpers import (
     check_number,
     check_tensors,
     forbid_backward,
-    on_device_of,
+    on_supported_gpu,
     resolve_scale,
 )
 from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarising_blocks
@@ -33,7 +33,7 @@ def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _prepare(q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
     kc, vc, threshold = _allocate(q)
     if q.numel():
-        with on_device_of(q), summarising_blocks(q, k, v, kc, vc) as q_mean:
+        with on_supported_gpu(q), summarising_blocks(q, k, v, kc, vc) as q_mean:
             write_thresholds(q_mean, kc, threshold, tau, scale * LOG2_E, exact)
     return kc, vc, threshold
 

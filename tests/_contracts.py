@@ -8,6 +8,7 @@ from kernelgate.spec import Case
 
 BF16 = (torch.bfloat16,)
 HALVES = (torch.bfloat16, torch.float16)
+ARCHITECTURES = (80, 86, 89, 90, 100, 120)
 
 
 def _label(name, value):

@@ -27,7 +27,7 @@ from ._banded import (
     draw_qkv,
     mean_of_visible,
 )
-from ._contracts import BF16, HALVES, case, judge_against
+from ._contracts import ARCHITECTURES, BF16, HALVES, case, judge_against
 from ._domains import LENGTH
 from ._far_end import assert_last_copy_is_right
 from .peers.attention import PEERS
@@ -110,7 +110,7 @@ CASES = [
 ]
 
 # The compiled reference stores every score and is tuned anew for each shape, so it is timed only at the first.
-FUSED = ("fa2", "fa3", "cudnn")
+FUSED = ("fa2", "fa3", "fa4", "fa4-repeatable", "cudnn")
 BENCHMARKS = [
     headline(4096, lse=False),
     headline(8192, lse=False, rivals=FUSED),
@@ -155,7 +155,7 @@ SPEC = Spec(
         Invalid("unknown-backend", "backend", lambda args: {"backend": "cutlass"}),
     ],
     backends=[
-        backend("triton", "attention_forward", partial=False, compile_for=(80, 90)),
+        backend("triton", "attention_forward", partial=False, compile_for=ARCHITECTURES),
         backend("triton_ws", "attention_ws", gpu_only=True, compile_for=(90,)),
         backend("tilelang", "attention_tilelang", gpu_only=True),
     ],

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from kernelgate import Domain, Input, Invalid, Output, Size, Spec, Work
+from kernelgate.kernels._helpers import Gpu
 from kernelgate.kernels.attn_residual import attn_residual
 from kernelgate.references import attn_residual as references
+from kernelgate.runtime import launches
 
-from ._contracts import BF16, judge_against
+from ._contracts import ARCHITECTURES, BF16, judge_against
 from ._domains import interpreting
 from ._far_end import assert_last_copy_is_right
 from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary_for_any_seed, widen, with_eps
@@ -136,6 +138,7 @@ SPEC = Spec(
     ),
     independent=("batch", "token", "query"),
     propagates_nan=("values", "queries"),
+    compile_for=ARCHITECTURES,
 )
 
 
@@ -214,3 +217,12 @@ def test_zero_gradients_stay_zero(trial):
 def test_rows_beyond_int32_are_reached(trial):
     # Forward only, since the backward pass sums over all the copies.
     assert_last_copy_is_right(trial, trial.inputs(N=3, T=1, D=8, S=10), copies=2**28, axes=["batch"], backward=False)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_card_with_little_shared_memory_gets_a_configuration_that_walks(trial):
+    with launches.forcing(0, Gpu(capability=86, multiprocessors=3)) as picks:
+        trial.verify(trial.inputs(N=5, T=3, D=1032, S=3))
+    assert picks
+    assert not [taken for _, _, taken in picks if "residents=2" in taken]

@@ -10,7 +10,7 @@ from kernelgate.kernels.attn_residual_merge import attn_residual_merge
 from kernelgate.references import attn_residual as phase_1
 from kernelgate.references import attn_residual_merge as references
 
-from ._contracts import BF16, judge_against
+from ._contracts import ARCHITECTURES, BF16, judge_against
 from ._domains import interpreting, now_and_then
 from ._far_end import assert_last_copy_is_right
 from ._residual import COARSE_EPS, INVALID_EPS, PARAMETERS, case, draw_queries, ordinary_for_any_seed, widen, with_eps
@@ -101,6 +101,7 @@ SPEC = Spec(
     ),
     independent=("batch", "token"),
     propagates_nan=("partial", "query", "out", "lse"),
+    compile_for=ARCHITECTURES,
 )
 
 

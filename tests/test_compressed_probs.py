@@ -21,6 +21,7 @@ from ._compressed import (
     visible_flops,
 )
 from ._compressed_properties import PackedSequences
+from ._contracts import ARCHITECTURES
 
 SPEC = Spec(
     kernel=compressed_probs,
@@ -39,6 +40,7 @@ SPEC = Spec(
     benchmarks=[*BENCHMARKS, Case("10xT32768-x10", model([32768] * 10), rivals=())],
     # The softmax needs two passes, since the scores are never stored.
     work=lambda args, backward: Work(2 * visible_flops(args), bytes_moved(args, args["k"].shape[1])),
+    compile_for=ARCHITECTURES,
 )
 
 

@@ -8,6 +8,7 @@ from kernelgate.spec import Case, Output, Spec, Work
 
 from ._compressed import BENCHMARKS, CASES, DOMAIN, INPUTS, INVALID, bytes_moved, make_inputs, model, visible_flops
 from ._compressed_properties import PackedSequences
+from ._contracts import ARCHITECTURES
 
 SPEC = Spec(
     kernel=compressed_scores,
@@ -25,6 +26,7 @@ SPEC = Spec(
     # Ten times the tokens, in shorter sequences: at 32768 each, the scores alone would take 43 GB.
     benchmarks=[*BENCHMARKS, Case("40xT8192-x10", model([8192] * 40), rivals=())],
     work=lambda args, backward: Work(visible_flops(args), bytes_moved(args, args["q"].shape[1])),
+    compile_for=ARCHITECTURES,
 )
 
 

@@ -23,7 +23,7 @@ from ._banded import (
     draw_qkv,
     mean_of_visible,
 )
-from ._contracts import BF16, HALVES, case, judge_against
+from ._contracts import ARCHITECTURES, BF16, HALVES, case, judge_against
 from ._domains import LENGTH
 from ._far_end import assert_last_copy_is_right, at_far_end
 from .peers.sliding_window import PEERS
@@ -147,6 +147,7 @@ SPEC = Spec(
     domain=DOMAIN,
     independent=INDEPENDENT,
     propagates_nan=("q", "k"),
+    compile_for=ARCHITECTURES,
 )
 
 

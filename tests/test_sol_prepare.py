@@ -16,7 +16,7 @@ from kernelgate.numerics import compare
 from kernelgate.references import sol_prepare as references
 from kernelgate.runtime import launches
 
-from ._contracts import BF16
+from ._contracts import ARCHITECTURES, BF16
 from ._domains import HEAD_DIM, LENGTH, SCALE, interpreting, now_and_then, tiles
 from ._far_end import assert_last_copy_is_right, at_far_end
 
@@ -129,6 +129,7 @@ SPEC = Spec(
         Case("near-T20011-H16-float16", sized(1, 20011, 16, 128), dtypes=(torch.float16,), rivals=()),
         *in_both_modes("T327600-H12-x10", sized(1, 327600, 12, 128), rivals=()),
     ],
+    compile_for=ARCHITECTURES,
 )
 
 

@@ -242,6 +242,7 @@ def time_together(
             copy_seconds=statistics.median(samples[_COPY]) * factor,
             matmul_rate=timing.matmul_rate(),
             source=timed.source,
+            wall_seconds=timed.watch.wall_seconds,
         )
         results[name] = figures, samples[name]
     return results

@@ -75,10 +75,15 @@ class Stopwatch:
             call = Staged(call)
         self._call = call
         samples: list[float] = []
+        walls: list[float] = []
         deadline = time.perf_counter() + _HOST_SECONDS
         while not samples or (len(samples) < _HOST_SAMPLES and time.perf_counter() < deadline):
             samples.append(host_sample(call))
+            returned = time.perf_counter()
             synchronize()
+            walls.append(samples[-1] + time.perf_counter() - returned)
+        self.wall_seconds = statistics.median(walls)
+        """How long it takes until the device is done too."""
         self.host_seconds = statistics.median(samples)
         """How long the call takes to return."""
         self.ever_hid_host = False

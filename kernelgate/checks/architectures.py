@@ -6,20 +6,35 @@ import pytest
 
 from kernelgate.checks import RunContext, Subject, Variant, check
 from kernelgate.errors import Fault, SetupError
+from kernelgate.numerics import calling
 from kernelgate.runtime import compiling
 from kernelgate.spec import Case
+from kernelgate.suite.overrides import SHARED_MEMORY
 from kernelgate.trial import Trial
 
 
 def variants(subject: Subject) -> Iterator[Variant]:
-    """The headline shape in the first dtype, and a probe in the others."""
+    """The headline shape in the first dtype, and a probe in the others. The tightest card also gets the widest rows."""
     cases = [*subject.spec.benchmarks, *subject.probes] if subject.first_dtype else subject.probes
-    for case in cases[:1] if subject.impl.own else []:
-        for capability in subject.impl.declared.compile_for:
-            if capability not in compiling.SHARED_MEMORY:
-                known = ", ".join(map(str, compiling.SHARED_MEMORY))
-                raise SetupError(f"{subject.spec.name}: compile_for has {capability!r}, which is none of {known}")
-            yield Variant(Case(case.id), f"sm_{capability}", {"capability": capability})
+    capabilities = subject.impl.declared.compile_for if subject.impl.own and cases else ()
+    for capability in capabilities:
+        if capability not in SHARED_MEMORY:
+            known = ", ".join(map(str, SHARED_MEMORY))
+            raise SetupError(f"{subject.spec.name}: compile_for has {capability!r}, which is none of {known}")
+        yield _variant(cases[0], capability)
+    if capabilities and subject.first_dtype and not subject.impl.partial:
+        widest = max([cases[0], *subject.cases(lambda case: True)], key=lambda case: _width(subject, case))
+        if widest is not cases[0]:
+            yield _variant(widest, min(capabilities, key=SHARED_MEMORY.__getitem__))
+
+
+def _variant(case: Case, capability: int) -> Variant:
+    return Variant(Case(case.id), f"sm_{capability}", {"capability": capability})
+
+
+def _width(subject: Subject, case: Case) -> int:
+    rows = calling.floats(subject.sketch(case)).values()
+    return max((tensor.shape[-1] for tensor in rows if tensor.dim() and tensor.numel()), default=0)
 
 
 @check(variants, needs="cpu")
@@ -29,7 +44,7 @@ def compiles(trial: Trial, case: Case, capability: int, context: RunContext) -> 
     if not kernels:
         pytest.skip("it launches no Triton kernel")
     for used in kernels:
-        if used.shared_bytes > (limit := compiling.SHARED_MEMORY[capability]):
+        if used.shared_bytes > (limit := SHARED_MEMORY[capability]):
             raise Fault(
                 f"{used.kernel} needs {used.shared_bytes:,} bytes of shared memory; sm_{capability} has {limit:,}"
             )

@@ -10,8 +10,8 @@ from kernelgate.report.markdown import escaped
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 _HEADER = (
-    "| Kernel | Case | Ours, ms | Rate | Ceiling | Peak MiB | Host µs | Others: ms (ratio; peak MiB) |",
-    "|---|---|--:|--:|--:|--:|--:|---|",
+    "| Kernel | Case | Ours, ms | Wall, ms | Rate | Ceiling | Peak MiB | Host µs | Others: ms (ratio; peak MiB) |",
+    "|---|---|--:|--:|--:|--:|--:|--:|---|",
 )
 
 
@@ -56,7 +56,7 @@ def _row(benchmark: speed.Benchmark, usual_dtype: str) -> str:
         else f"{benchmark.case}, {benchmark.dtype}"
     )
     figures = benchmark.ours.figures if benchmark.ours else {"ms": "not timed"}
-    ours = [figures.get(name, "") for name in ("ms", "rate", "ceiling", "peak", "host")]
+    ours = [figures.get(name, "") for name in ("ms", "wall", "rate", "ceiling", "peak", "host")]
     others = [*map(_other, benchmark.others), *(f"{record.impl}: {record.outcome}" for record in benchmark.untimed)]
     cells = [
         *map(escaped, [f"{benchmark.kernel} {benchmark.direction}", case, *ours]),

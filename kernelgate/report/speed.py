@@ -8,10 +8,10 @@ from kernelgate.report.terminal import grouped
 
 USUAL, NEARBY, TENFOLD = "Usual shapes", "Nearby shapes", "Ten times the usual size"
 METHOD = (
-    "Times are median device times with a cold L2. Ours is the public function, and the others are peers and our "
-    "single back ends. A ratio is their time over ours, so above 1 ours is faster. The ceiling is the slower of "
-    "PyTorch's matmul for as many operations and its copy of as many bytes, both measured in the same run, so a "
-    "kernel can pass it. Peak memory includes the results."
+    "Times are median device times with a cold L2, and a wall time runs from the call until the device is done. Ours "
+    "is the public function, and the others are peers and our single back ends. A ratio is their device time over "
+    "ours, so above 1 ours is faster. The ceiling is the slower of PyTorch's matmul for as many operations and its "
+    "copy of as many bytes, both measured in the same run, so a kernel can pass it. Peak memory includes the results."
 )
 # The public function is `default` where a kernel has several back ends.
 _OURS = ("default", "triton")
@@ -34,6 +34,7 @@ class Entry:
         timing = self.timing
         return {
             "ms": _rounded(timing.seconds * 1e3),
+            "wall": _rounded(timing.wall_seconds * 1e3) if timing.wall_seconds else "",
             "ratio": "" if self.ratio is None else f"{self.ratio:.2f}×",
             "rate": timing.rate,
             "ceiling": f"{self.share:.0%} of {'matmul' if timing.compute_bound else 'copy'}",

@@ -57,17 +57,18 @@ def _headroom(records: list[Record]) -> list[str]:
 def _speed(records: list[Record]) -> list[str]:
     lines = []
     timings = [(record, record.timing) for record in records if record.timing]
-    rows = [["kernel", "case", "pass", "impl", "ms", "rate", "of ceiling", "peak MiB", "host µs"]]
+    rows = [["kernel", "case", "pass", "impl", "ms", "wall ms", "rate", "of ceiling", "peak MiB", "host µs"]]
     for record, timing in sorted(
         timings, key=lambda p: (p[0].kernel, p[0].dtype, p[1].case, p[1].direction, p[1].seconds)
     ):
         share = f"{timing.ceiling_seconds / timing.seconds:.0%} of {'matmul' if timing.compute_bound else 'copy'}"
-        figures = [f"{timing.seconds * 1e3:.4f}", timing.rate, share]
+        wall = f"{timing.wall_seconds * 1e3:.4f}" if timing.wall_seconds else ""
+        figures = [f"{timing.seconds * 1e3:.4f}", wall, timing.rate, share]
         figures += [f"{timing.peak_bytes / 2**20:,.1f}", f"{timing.host_seconds * 1e6:.0f}"]
         rows.append([record.kernel, f"{timing.case} {record.dtype}", timing.direction, record.impl, *figures])
     if timings:
         record, timing = timings[0]
-        lines = aligned(rows, right=range(4, 9))
+        lines = aligned(rows, right=range(4, 10))
         lines.append(
             f"Median device time on {record.device}, with a cold L2. Ceilings: a copy of as many bytes, "
             f"and a matmul at {timing.matmul_rate / 1e12:.0f} TFLOP/s."

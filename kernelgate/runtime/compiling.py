@@ -18,10 +18,8 @@ from kernelgate.numerics import calling
 from kernelgate.runtime import launches
 from kernelgate.spec import Arguments, Case, Spec
 from kernelgate.suite import implementations
+from kernelgate.suite.overrides import SHARED_MEMORY as SHARED_MEMORY
 from kernelgate.suite.overrides import Gpu, overrides
-
-SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
-"""The bytes that one program may use. The compiler doesn't check this; the launch would."""
 
 _MULTIPROCESSORS = {80: 108, 90: 132}
 

@@ -21,7 +21,7 @@ timing.matmul_rate = lambda: 1e14
 timing.peak_bytes = lambda call: 2**21
 
 class Stopwatch:
-    host_seconds, ever_hid_host = 3e-5, True
+    host_seconds, wall_seconds, ever_hid_host = 3e-5, 5e-5, True
     def __init__(self, call):
         self.seconds = 1e-4 if isinstance(call(), float) else float(os.environ.get("SECONDS_EACH", 4e-4))
     def sample(self):

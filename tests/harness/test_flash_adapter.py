@@ -1,4 +1,4 @@
-"""The FlashAttention adapters, against stand-ins with the published signatures: neither package builds without CUDA."""
+"""The FlashAttention adapters, against stand-ins with the published signatures: no package runs without CUDA."""
 
 import importlib.machinery
 import math
@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 
-from ..peers import _flash, sliding_window
+from ..peers import _flash, attention, sliding_window
 
 
 def attend(q, k, v, scale, causal, window, blind_lse):
@@ -67,6 +67,23 @@ def flash_attn_3(
     return (out, lse) if return_attn_probs else out
 
 
+def flash_attn_3_with_lse(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1)):
+    """Before `return_attn_probs`."""
+    return attend(q, k, v, softmax_scale, causal, window_size, blind_lse=-math.inf)
+
+
+def flash_attn_4(
+    q, k, v, qv=None, softmax_scale=None, causal=False, window_size=(None, None), deterministic=False, return_lse=False
+):
+    """`flash_attn.cute.flash_attn_func` as of 4.0.0b43."""
+    assert qv is None
+    assert all(side is None or side >= 0 for side in window_size)
+    flash_attn_4.deterministic = deterministic
+    sides = [-1 if side is None else side for side in window_size]
+    out, lse = attend(q, k, v, softmax_scale, causal, sides, blind_lse=-math.inf)
+    return out, lse if return_lse else None
+
+
 @pytest.fixture
 def install(monkeypatch):
     def install(name, origin="stand-in", **members):
@@ -77,11 +94,12 @@ def install(monkeypatch):
     return install
 
 
-@pytest.fixture(params=["fa2", "fa3"])
+@pytest.fixture(params=["fa2", "fa3", "fa3-with-lse", "fa4"])
 def adapter(request, install):
     install("flash_attn", flash_attn_func=flash_attn_2)
-    install("flash_attn_interface", flash_attn_func=flash_attn_3)
-    return _flash.load_fa2() if request.param == "fa2" else _flash.load_fa3()
+    install("flash_attn_interface", flash_attn_func=flash_attn_3 if request.param == "fa3" else flash_attn_3_with_lse)
+    install("flash_attn.cute", flash_attn_func=flash_attn_4)
+    return getattr(_flash, f"load_{request.param[:3]}")()
 
 
 def draw(queries=5, keys=7, device="cpu"):
@@ -162,3 +180,21 @@ def test_an_absent_flash_attention_3_does_not_load(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
     with pytest.raises(ImportError, match="flash_attn_interface"):
         _flash.load_fa3()
+
+
+def test_a_flash_attention_3_without_lse_declines_only_that(install):
+    install("flash_attn_interface", flash_attn_func=lambda *args, **options: flash_attn_3_with_lse(*args, **options)[0])
+    install("flash_attn_3", __version__="3.0.0.b1")
+    q, k, v = draw()
+    assert torch.equal(_flash.load_fa3()(q, k, v, causal=True), attend(q, k, v, None, True, (-1, -1), 0)[0])
+    with pytest.raises(NotImplementedError, match="no lse"):
+        _flash.load_fa3()(q, k, v, return_lse=True)
+    assert _flash.fa3_source() == "flash_attn_interface 3.0.0.b1"
+
+
+@pytest.mark.parametrize("name", ["fa4", "fa4-repeatable"])
+def test_flash_attention_4_is_asked_to_repeat_its_bits_where_it_is_held_to_that(install, name):
+    install("flash_attn.cute", flash_attn_func=flash_attn_4)
+    (peer,) = (peer for peer in attention.PEERS if peer.name == name)
+    peer.load()(*draw())
+    assert flash_attn_4.deterministic == peer.repeatable == (name == "fa4-repeatable")

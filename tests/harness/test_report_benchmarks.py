@@ -46,7 +46,7 @@ def test_shapes_are_grouped_by_their_ids_and_ordered_by_size(page):
 
 def test_a_result_of_ours_that_was_wrong_gets_no_time_and_no_ratio(page):
     report(page, record("benchmark", variant="T5-forward", outcome="failed"), timed("fa2", 5e-3), exit_status=1)
-    assert "| T5 | not timed |  |  |  |  | fa2 5.00 (64.0)<br>triton: failed |" in page.read_text()
+    assert "| T5 | not timed |  |  |  |  |  | fa2 5.00 (64.0)<br>triton: failed |" in page.read_text()
     assert "This run did not pass" in page.read_text()
 
 
@@ -67,7 +67,7 @@ def test_the_chart_draws_ours_and_a_peer_to_one_scale(page):
 def test_names_stay_text(page):
     report(page, *(timed(impl, 1, MARKUP, kernel=MARKUP, source=END) for impl in ("triton", MARKUP)), device=MARKUP)
     row = next(line for line in page.read_text().splitlines() if "TB/s" in line)
-    assert len(re.findall(r"(?<!\\)\|", row)) == 9
+    assert len(re.findall(r"(?<!\\)\|", row)) == 10
     assert not re.search(r"(?<!\\)<script", page.read_text())
     assert page.read_text().count(END) == 1
     assert MARKUP in [text.text for text in chart(page, "text")]

@@ -191,3 +191,18 @@ def test_compiling_stays_within_the_memory_and_outlives_a_crash(monkeypatch):
     assert sorted(group[-1].impl for group in together) == [job.impl for job in jobs]
     assert all(len(group) == 1 or sum(job.nbytes for job in group) <= 10 * 2**30 for group in together)
     assert max(map(len, together)) > 1
+
+
+def test_wall_time_counts_the_wait_for_the_device_and_host_time_does_not(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0, queued=0.0)
+
+    def call():
+        clock.now, clock.queued = clock.now + 3e-5, 1e-4
+
+    def synchronize():
+        clock.now, clock.queued = clock.now + clock.queued, 0.0
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(timing, "synchronize", synchronize)
+    watch = timing.Stopwatch(call)
+    assert (watch.host_seconds, watch.wall_seconds) == pytest.approx((3e-5, 1.3e-4))

@@ -1,8 +1,11 @@
-"""FlashAttention-2, from the flash-attn package or else from PyTorch, and FlashAttention-3."""
+"""FlashAttention-2, from the flash-attn package or else from PyTorch, and FlashAttention-3 and -4."""
 
 import importlib
+import importlib.metadata
 import importlib.util
+import inspect
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,12 +29,42 @@ def fa2_source() -> str:
 
 
 def load_fa3() -> Function:
-    return _adapt(importlib.import_module("flash_attn_interface").flash_attn_func)
+    function = importlib.import_module("flash_attn_interface").flash_attn_func
+    if "return_attn_probs" in inspect.signature(function).parameters:
+        return _adapt(function)
+
+    def released(*tensors: Tensor, return_attn_probs: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
+        """That of flash-attn 2.8.3 returns out alone, and earlier ones always add lse."""
+        result = function(*tensors, **options)
+        if isinstance(result, tuple):
+            return result if return_attn_probs else result[0]
+        require(not return_attn_probs, "this release returns no lse")
+        return result
+
+    return _adapt(released)
 
 
 def fa3_source() -> str:
-    module = importlib.import_module("flash_attn_interface")
-    return f"flash_attn_interface {getattr(module, '__version__', 'without a version')}"
+    """The interface is a lone module, and its version is that of the package beside it."""
+    holder = "flash_attn_3" if importlib.util.find_spec("flash_attn_3") else "flash_attn_interface"
+    return f"flash_attn_interface {getattr(importlib.import_module(holder), '__version__', 'without a version')}"
+
+
+def load_fa4(deterministic: bool = False) -> Function:
+    function = importlib.import_module("flash_attn.cute").flash_attn_func
+
+    def fa4(*tensors: Tensor, window_size: tuple[int, int], return_attn_probs: bool, **options: Any) -> Any:
+        window = tuple(None if side < 0 else side for side in window_size)
+        out, lse = function(
+            *tensors, window_size=window, deterministic=deterministic, return_lse=return_attn_probs, **options
+        )
+        return (out, lse) if return_attn_probs else out
+
+    return _adapt(fa4)
+
+
+def fa4_source() -> str:
+    return f"flash-attn-4 {importlib.metadata.version('flash-attn-4')}"
 
 
 def _has_package() -> bool:
@@ -70,7 +103,7 @@ def _bundled(
 
 
 def _adapt(flash_attn_func: Function) -> Function:
-    """Both generations take the same keywords, in different positions."""
+    """Takes a function with FlashAttention-2's keywords."""
 
     def attention(
         q: Tensor,

@@ -57,6 +57,8 @@ def flex(
 PEERS: list[Impl] = [
     Impl("fa2", _flash.load_fa2, gpu_only=True, repeatable=False, source=_flash.fa2_source, waives=_flash.FA2_FAULTS),
     Impl("fa3", _flash.load_fa3, gpu_only=True, repeatable=False, source=_flash.fa3_source),
+    Impl("fa4", _flash.load_fa4, gpu_only=True, repeatable=False, source=_flash.fa4_source),
+    Impl("fa4-repeatable", lambda: _flash.load_fa4(deterministic=True), gpu_only=True, source=_flash.fa4_source),
     Impl("cudnn", load_cudnn, gpu_only=True, repeatable=False, source=cudnn_source),
     Impl("flex", lambda: flex, gpu_only=True, source=_flex.source),
 ]
