@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from kernelgate.errors import Fault, Unsupported
 from kernelgate.numerics import compare
 from kernelgate.spec import Arguments, Function, Output, Spec, declared_name
 
+Value = TypeVar("Value")
 Results = dict[str, Tensor]
 """Outputs and gradients by name."""
 
@@ -64,9 +65,9 @@ def items(name: str, values: Sequence[Any]) -> dict[str, Any]:
     return {f"{name}[{index}]": value for index, value in enumerate(values)}
 
 
-def among(named: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+def among(named: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
     """Those that have one of `names`, or belong to a list that has."""
-    return {name: tensor for name, tensor in named.items() if name in names or declared_name(name) in names}
+    return {name: value for name, value in named.items() if name in names or declared_name(name) in names}
 
 
 def floats(args: Mapping[str, Any]) -> dict[str, Tensor]:

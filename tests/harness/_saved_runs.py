@@ -11,7 +11,9 @@ def record(check="strict", *, kernel="norm", impl="triton", dtype="bfloat16", va
 
 def timed(impl, seconds, case="T5", direction="forward", source="", **fields):
     """Moves 3 GB, which a copy does in 1 ms."""
-    timing = Timing(case, direction, seconds, 25e-6, 64 * 2**20, 0, 3e9, 1e-3, 700e12, source)
+    timing = Timing(
+        case, direction, seconds, 25e-6, 64 * 2**20, 0, 3e9, 1e-3, 700e12, source, wall_seconds=1.5 * seconds
+    )
     return record("benchmark", impl=impl, variant=f"{case}-{direction}", timing=timing, **fields)
 
 

@@ -33,7 +33,7 @@ def test_a_row_sets_the_public_function_beside_back_ends_and_peers(page):
     others = [timed("fa2", 5e-3, source="flash-attn 2.8"), timed("triton", 1.9e-3)]
     assert report(page, timed("default", 2e-3), *others, not_covered=["fa3 is absent"]) == 0
     lines = page.read_text().splitlines()
-    ours = "| norm forward | T5 | 2.00 | 1.50 TB/s | 50% of copy | 64.0 | 25 |"
+    ours = "| norm forward | T5 | 2.00 | 3.00 | 1.50 TB/s | 50% of copy | 64.0 | 25 |"
     assert f"{ours} triton 1.90 (0.95×; 64.0)<br>fa2 5.00 (2.50×; 64.0) |" in lines
     assert {"### GPU A, 2026-01-02", "- fa2 is flash-attn 2.8", "- fa3 is absent"} <= set(lines)
 
