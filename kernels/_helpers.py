@@ -141,6 +141,13 @@ def check_number(name: str, value: float) -> float:
     return float(value)
 
 
+def check_integer(name: str, value: int, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+
+
 def resolve_scale(scale: float | None, dim: int) -> float:
     return dim**-0.5 if scale is None else check_number("scale", scale)
 

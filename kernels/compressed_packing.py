@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import check_head_dim, check_head_groups, check_tensors, resolve_scale
+from kernelgate.kernels._helpers import check_head_dim, check_head_groups, check_integer, check_tensors, resolve_scale
 
 _QUERIES_PER_PROGRAM = 128
 
@@ -73,6 +73,11 @@ def key_ranges(
     return ranges
 
 
+def token_ranges(tokens: Tensor, cu_seqlens: Tensor) -> Tensor:
+    """`key_ranges` with a key for each token: where its sequence starts, and its position plus one (0 in none)."""
+    return key_ranges(tokens, tokens, 1, 1, cu_seqlens, cu_seqlens, tokens.shape[0])
+
+
 def check_arguments(
     q: Tensor,
     k: Tensor,
@@ -90,25 +95,18 @@ def check_arguments(
     if k.shape[2] != q.shape[2]:
         raise ValueError(f"k must have the head dimension of q, {q.shape[2]}, not {k.shape[2]}")
     check_head_groups(q.shape[1], k.shape[1])
-    _check_integer("kernel_size", kernel_size, least=1)
-    _check_integer("kernel_stride", kernel_stride, least=1)
-    _check_integer("max_seqlen_q", max_seqlen_q, least=0)
-    _check_integer("max_seqlen_k", max_seqlen_k, least=0)
-    _check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
-    _check_prefix_sums("cu_seqlens_k", cu_seqlens_k, q.device)
+    check_integer("kernel_size", kernel_size, least=1)
+    check_integer("kernel_stride", kernel_stride, least=1)
+    check_integer("max_seqlen_q", max_seqlen_q, least=0)
+    check_integer("max_seqlen_k", max_seqlen_k, least=0)
+    check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
+    check_prefix_sums("cu_seqlens_k", cu_seqlens_k, q.device)
     if cu_seqlens_k.shape != cu_seqlens_q.shape:
         raise ValueError(f"cu_seqlens_k has {len(cu_seqlens_k)} entries, but cu_seqlens_q has {len(cu_seqlens_q)}")
     return resolve_scale(scale, q.shape[2])
 
 
-def _check_integer(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-
-
-def _check_prefix_sums(name: str, sums: Tensor, device: torch.device) -> None:
+def check_prefix_sums(name: str, sums: Tensor, device: torch.device) -> None:
     if not isinstance(sums, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(sums).__name__}")
     if sums.dtype != torch.int32:
@@ -116,4 +114,4 @@ def _check_prefix_sums(name: str, sums: Tensor, device: torch.device) -> None:
     if sums.dim() != 1 or sums.shape[0] == 0:
         raise ValueError(f"{name} must have shape [sequences + 1], not {tuple(sums.shape)}")
     if sums.device != device:
-        raise ValueError(f"{name} is on {sums.device}, but q is on {device}")
+        raise ValueError(f"{name} is on {sums.device}, but the other inputs are on {device}")

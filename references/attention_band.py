@@ -24,6 +24,15 @@ class Band:
     def width(self) -> int:
         return self.high - self.low + 1
 
+    @property
+    def most_seen(self) -> int:
+        return self.width
+
+    def visible(self, slices: slice, queries: Tensor, keys: Tensor) -> Tensor:
+        """[queries, keys] for these positions, or [slices, queries, keys] for a mask that differs between slices."""
+        distance = keys - queries[:, None]
+        return (self.low <= distance) & (distance <= self.high)
+
 
 @dataclass(frozen=True)
 class Block:
@@ -72,11 +81,11 @@ def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) ->
         here = positions[rows]
         first = max(int(here[0]) + band.low, 0)
         end = max(min(int(here[-1]) + band.high + 1, k.shape[1]), first + 1)
-        distance = torch.arange(first, end, device=q.device) - here.to(q.device, non_blocking=True)[:, None]
-        visible = (band.low <= distance) & (distance <= band.high)
+        places = here.to(q.device, non_blocking=True), torch.arange(first, end, device=q.device)
         together = max(1, _BLOCK_SCORES // (max(len(here), q.shape[2]) * (end - first)))
         for index in range(0, len(q), together):
             slices, keys = slice(index, index + together), slice(first, end)
+            visible = band.visible(slices, *places)
             logits = (scale * (q[slices, rows] @ k[slices, keys].mT)).masked_fill(~visible, -math.inf)
             p = logits.softmax(-1).masked_fill(~visible, 0)
             yield Block((slices, rows), (slices, keys), visible, logits, p)

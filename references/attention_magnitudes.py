@@ -55,7 +55,18 @@ def _repeats(tensor: Tensor) -> bool:
     return any(tensor.shape[dim] > 1 and torch.equal(tensor.select(dim, 0), tensor.select(dim, -1)) for dim in (1, 2))
 
 
-class _Problem:
+def drift_a_term(dtype: torch.dtype, *summed: Tensor) -> float:
+    if dtype != torch.float32:
+        return _DRIFT_A_TERM
+    return _DRIFT_A_REPEAT if any(map(_repeats, summed)) else 0
+
+
+def dropped_squared(p: Tensor, v: Tensor, rounding: Rounding) -> Tensor:
+    """(p′v / u)²"""
+    return _squared(p.where(p < _DROPPED_BELOW, 0) @ v / rounding.unit)
+
+
+class Problem:
     """Attention for the queries at `positions`, which q holds in that order."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor, band: Band, query: Query) -> None:
@@ -63,11 +74,8 @@ class _Problem:
         self._q, self._k, self._v = (fold(tensor, k.shape[2]) for tensor in (q, k, v))
         self._scale = resolve_scale(query.args.get("scale"), q)
         self._positions, self._band = positions, band
-        self._rounding = Rounding(query.dtype, terms=min(k.shape[1], band.width))
-        if query.dtype != torch.float32:
-            self._drift = _DRIFT_A_TERM
-        else:
-            self._drift = _DRIFT_A_REPEAT if any(map(_repeats, [k, v, *query.grads.values()])) else 0
+        self._rounding = Rounding(query.dtype, terms=min(k.shape[1], band.most_seen))
+        self._drift = drift_a_term(query.dtype, k, v, *query.grads.values())
 
     def _expected(self, value: Tensor, rounded: Tensor, terms: int, products: int | None = None) -> Expected:
         """`rounded` is M² less the square of the value itself. `products` is the length of its dot product."""
@@ -81,9 +89,6 @@ class _Problem:
         logit += 1 + _squared(block.logits.masked_fill(~block.visible, 0))
         return logit, 1 + self._rounding.ratio**2 * logit, block.visible.double() * self._rounding.floor**2
 
-    def _dropped(self, p: Tensor, v: Tensor) -> Tensor:
-        return _squared(p.where(p < _DROPPED_BELOW, 0) @ v / self._rounding.unit)
-
     def outputs(self) -> dict[str, Expected]:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
         out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
@@ -92,7 +97,7 @@ class _Problem:
             p, v = block.p, self._v[block.keys]
             logit, growth, underflow = self._losses(block)
             out[block.rows] = p @ v
-            dropped = self._dropped(p, v)
+            dropped = dropped_squared(p, v, self._rounding)
             out_rounded[block.rows] = rounded = (_squared(p) * growth + underflow) @ _squared(v) + dropped
             shares += (dropped / (rounded + _squared(out[block.rows]))).nan_to_num_(0).sum()
             lse[block.rows] = block.logits.logsumexp(-1)
@@ -125,7 +130,7 @@ class _Problem:
 
             _, growth, underflow = self._losses(block)
             p_rounded = _squared(p) * growth + underflow
-            out_rounded = p_rounded @ _squared(v) + self._dropped(p, v)
+            out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
             inherited = (_squared(g) * (_squared(out) + out_rounded)).sum(-1, keepdim=True)
             noise = self._rounding.ratio**2 * (_squared(g) @ _squared(v).mT + _squared(delta))
             noise += self._rounding.unit**2 * inherited
@@ -151,14 +156,14 @@ class _Problem:
         }
 
 
-def _sampled_rows(length: int, chance: random.Random) -> Tensor:
+def sampled_rows(length: int, chance: random.Random) -> Tensor:
     """The edges of the first tiles, the middle, the end, and a seeded row of every tile."""
     rows = {row for row in (0, 1, 63, 64, 127, 128, length // 2, length - 2, length - 1) if 0 <= row < length}
     rows |= {chance.randrange(start, min(start + _TILE, length)) for start in range(0, length, _TILE)}
     return torch.tensor(sorted(rows))
 
 
-def _last_and_another(count: int, chance: random.Random) -> Tensor:
+def last_and_another(count: int, chance: random.Random) -> Tensor:
     """The last index has the greatest offsets."""
     return torch.tensor(sorted({chance.randrange(max(count - 1, 1)), count - 1}))
 
@@ -168,16 +173,16 @@ def _sampled(query: Query, band: Band) -> dict[str, Expected]:
     q, k, v = (query.args[name] for name in "qkv")
     batch, queries, heads, _ = q.shape
     chance = random.Random(query.seed)
-    rows = _sampled_rows(queries, chance)
+    rows = sampled_rows(queries, chance)
     samples = {"out": Sample(tuple(q.shape), {1: rows}), "lse": Sample((batch, heads, queries), {2: rows})}
-    results = _Problem(samples["out"].take(q), k, v, rows, band, query).outputs()
+    results = Problem(samples["out"].take(q), k, v, rows, band, query).outputs()
     if query.grads:
-        batches, key_heads = _last_and_another(batch, chance), _last_and_another(k.shape[2], chance)
+        batches, key_heads = last_and_another(batch, chance), last_and_another(k.shape[2], chance)
         query_heads = torch.arange(heads).view(k.shape[2], -1)[key_heads].flatten()
         of_q = Sample(tuple(q.shape), {0: batches, 2: query_heads})
         of_k = Sample(tuple(k.shape), {0: batches, 2: key_heads})
         samples |= {"dq": of_q, "dk": of_k, "dv": of_k}
-        problem = _Problem(of_q.take(q), of_k.take(k), of_k.take(v), torch.arange(queries), band, query)
+        problem = Problem(of_q.take(q), of_k.take(k), of_k.take(v), torch.arange(queries), band, query)
         results |= problem.gradients(of_q.take(query.grads["out"]))
     return {name: dataclasses.replace(result, sample=samples[name]) for name, result in results.items()}
 
@@ -193,5 +198,5 @@ def expect(query: Query, band: Band) -> dict[str, Expected]:
         return {name: Expected(value, torch.zeros_like(value)) for name, value in values.items()}
     if math.prod(q.shape[:3]) * min(k.shape[1], band.width) > _MOST_SCORES or q.numel() > _MOST_ELEMENTS:
         return _sampled(query, band)
-    problem = _Problem(q, k, v, torch.arange(q.shape[1]), band, query)
+    problem = Problem(q, k, v, torch.arange(q.shape[1]), band, query)
     return problem.outputs() | (problem.gradients(query.grads["out"]) if query.grads else {})

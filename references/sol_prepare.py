@@ -45,7 +45,7 @@ def threshold(
     """The thresholds that belong to this kc. The summaries are small, so they are worked on in float64."""
     blocks, dim = kc.shape[1], kc.shape[3]
     lam = (1 / math.sqrt(dim) if scale is None else scale) / math.log(2)
-    sums, squares, lengths = _block_sums(q)
+    sums, squares, lengths = block_sums(q)
     q_mean, kc = sums.double() / lengths, kc.double()
     q_weight = q_mean.square() + squares.double() / lengths.square()
     mu = kc.mean(dim=1, keepdim=True)
@@ -70,13 +70,13 @@ def _quadratic_form(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 def _summary(x: Tensor, dtype: torch.dtype, mean: bool) -> Expected:
-    sums, squares, lengths = _block_sums(x)
+    sums, squares, lengths = block_sums(x)
     magnitude = sums.hypot(Rounding(dtype, BLOCK).ratio * squares.sqrt())
     divisor = lengths if mean else 1
     return Expected(sums / divisor, magnitude / divisor, terms=BLOCK)
 
 
-def _block_sums(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def block_sums(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Σ x and Σ x² over each block, [B, N, H, D], and the blocks' lengths, [N, 1, 1]."""
     batch, tokens, heads, dim = x.shape
     sums, squares = [], []

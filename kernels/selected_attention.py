@@ -1,0 +1,158 @@
+"""The selected pass of Native Sparse Attention and InfLLM-v2: causal attention over each query's own key blocks.
+
+    q, out [total,Hq,D]    k, v [total,Hk,D]    block_indices [Hk,total,top_k]
+
+    out_t = Σ_u softmax_u(scale q_t·k_u) v_u    over the tokens u ≤ t for which ⌊u / block_size⌋ is among t's indices
+
+t and u count within a sequence, and a group of heads shares its indices. The backward pass is in `selected_backward`.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelgate.kernels._helpers import (
+    LOG2_E,
+    aligned,
+    check_head_dim,
+    check_head_groups,
+    check_integer,
+    check_tensors,
+    on_supported_gpu,
+    resolve_scale,
+)
+from kernelgate.kernels.attention_memory import Strided
+from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels.compressed_packing import check_prefix_sums, token_ranges
+from kernelgate.kernels.selected_backward import selected_backward
+from kernelgate.kernels.selected_tiles import (
+    SIZES,
+    grid_over_queries,
+    heads_of_a_token,
+    keys_of_step,
+    load_rows,
+    locate_heads,
+    sizes_of,
+    store_rows,
+    tiling_for_queries,
+    tokens_of_a_head,
+)
+
+
+@triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["indices_ptr"])
+def selected_fwd_kernel(
+    q_tiles: "Strided",
+    k_tiles: "Strided",
+    v_tiles: "Strided",
+    out_tiles: "Strided",
+    lse_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    total: tl.int32,
+    heads: tl.int32,
+    group: tl.int32,
+    top_k: tl.int32,
+    block_size: tl.int32,
+    log2_scale: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token, key_head, head, end_head = locate_heads(total, group, ROWS)
+    start, seen = tl.load(ranges_ptr + 2 * token), tl.load(ranges_ptr + 2 * token + 1)
+    indices_ptr += (key_head * total + token) * top_k
+    q = load_rows(q_tiles, token, head, end_head)
+
+    peak, weights, weighted = nothing_seen(q)
+    for step in range(top_k * tl.cdiv(block_size, COLUMNS)):
+        key, end = keys_of_step(indices_ptr, step, start, seen, block_size, COLUMNS)
+        logits = tl.dot(q, load_rows(k_tiles, key_head, key, end).T, input_precision="ieee") * log2_scale
+        logits = tl.where(tl.arange(0, COLUMNS)[None, :] < end - key, logits, float("-inf"))
+        peak, weights, weighted = accumulate(peak, weights, weighted, logits, load_rows(v_tiles, key_head, key, end), 1)
+
+    store_rows(out_tiles, token, head, end_head, weighted * tl.where(weights == 0, 0.0, 1 / weights)[:, None])
+    rows = head + tl.arange(0, ROWS)
+    tl.store(lse_ptr + token * heads + rows, peak + tl.log2(weights), rows < end_head)
+
+
+def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+
+@torch.library.custom_op("kernelgate::selected_attention", mutates_args=())
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, cu_seqlens: Tensor, block_size: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """(out, base-2 lse)"""
+    out, lse = _allocate(q)
+    if not q.numel() or not block_indices.numel():
+        return out.zero_(), lse.fill_(float("-inf"))
+    rows, columns, warps, stages = tiling_for_queries(q)
+    with on_supported_gpu(q):
+        selected_fwd_kernel[grid_over_queries(q, k, rows)](
+            heads_of_a_token(aligned(q), rows),
+            *(tokens_of_a_head(aligned(tensor), columns) for tensor in (k, v)),
+            *(heads_of_a_token(out, rows), lse, block_indices.contiguous(), token_ranges(q, cu_seqlens)),
+            *(*sizes_of(q, block_indices, block_size), scale * LOG2_E),
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=warps,
+            num_stages=stages,
+        )
+    return out, lse
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:5])
+    ctx.mark_non_differentiable(output[1])
+    ctx.settings = inputs[5:]
+
+
+def _backward(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *selected_backward(g, *ctx.saved_tensors, *ctx.settings), None, None, None, None
+
+
+_attend.register_fake(_allocate)
+_attend.register_autograd(_backward, setup_context=_save)
+
+
+def _check_indices(indices: Tensor, k: Tensor) -> None:
+    if not isinstance(indices, Tensor):
+        raise TypeError(f"block_indices must be a tensor, not {type(indices).__name__}")
+    if indices.dtype != torch.int32:
+        raise TypeError(f"block_indices must be int32, not {indices.dtype}")
+    if indices.dim() != 3 or indices.shape[:2] != (k.shape[1], k.shape[0]):
+        raise ValueError(
+            f"block_indices must have shape [{k.shape[1]}, {k.shape[0]}, top_k], not {tuple(indices.shape)}"
+        )
+    if indices.device != k.device:
+        raise ValueError(f"block_indices is on {indices.device}, but q is on {k.device}")
+
+
+def selected_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    cu_seqlens: Tensor,
+    *,
+    block_size: int = 64,
+    scale: float | None = None,
+) -> Tensor:
+    """Takes packed tensors and the result of `select_blocks`, and is differentiable in q, k and v.
+
+    An index that is negative or past the query's own block is ignored, and a query without any block gives 0.
+    """
+    check_tensors(q=(q, 3), k=(k, 3), v=(v, 3))
+    if k.shape[0] != q.shape[0] or k.shape[2] != q.shape[2]:
+        raise ValueError(f"k {tuple(k.shape)} must have the tokens and the head dimension of q {tuple(q.shape)}")
+    if v.shape != k.shape:
+        raise ValueError(f"v {tuple(v.shape)} must have the shape of k {tuple(k.shape)}")
+    check_head_dim("q", q.shape[2])
+    check_head_groups(q.shape[1], k.shape[1])
+    _check_indices(block_indices, k)
+    check_prefix_sums("cu_seqlens", cu_seqlens, q.device)
+    check_integer("block_size", block_size, least=1)
+    return _attend(q, k, v, block_indices, cu_seqlens, block_size, resolve_scale(scale, q.shape[2]))[0]

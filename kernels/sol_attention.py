@@ -1,0 +1,179 @@
+"""Sol-Attn: attention in which a block of 64 queries takes some key blocks exactly, and the rest by their summaries.
+
+With kc, vc and θ from `sol_prepare`, λ = scale·log₂e, and ℓ_j tokens in block j, a query t of block i has the logits
+a_tj = λ q_t·kc_j. The pair (i, j) is exact if the mean of a_tj over block i is above θ_i, if |i − j| ≤ 1, or if block j
+holds a sink. With e_tu = 2^(λ q_t·k_u), u over the exact blocks' tokens and j over the other blocks:
+
+    out_t = (Σ_u e_tu v_u + Σ_j 2^a_tj vc_j) / (Σ_u e_tu + Σ_j ℓ_j 2^a_tj)
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelgate.kernels._helpers import (
+    LOG2_E,
+    aligned,
+    check_integer,
+    choose,
+    forbid_backward,
+    gpu_of,
+    on_supported_gpu,
+    resolve_scale,
+)
+from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels.attention_tiles import Tiling, grid_over
+from kernelgate.kernels.sol_prepare import sol_prepare
+
+_BLOCK = 64
+
+
+@triton.jit
+def lowest_bit(bits: tl.tensor):  # type: ignore[no-untyped-def]
+    """Its position, which is the exponent of its value as a float, and the other bits."""
+    others = bits & (bits - 1)
+    return ((bits ^ others).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, others
+
+
+@triton.jit(do_not_specialize=["tokens", "heads", "first_sink", "end_sink", "stored_routes"])
+def sol_attention_kernel(
+    q_tiles: "Tiles",
+    k_tiles: "Tiles",
+    v_tiles: "Tiles",
+    kc_tiles: "Tiles",
+    vc_tiles: "Tiles",
+    out_tiles: "Tiles",
+    threshold_ptr: tl.tensor,
+    routes_ptr: tl.tensor,
+    tokens: tl.int32,
+    heads: tl.int32,
+    first_sink: tl.int32,
+    end_sink: tl.int32,
+    stored_routes: tl.int32,
+    log2_scale: tl.tensor,
+    BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A program owns a block of queries. It routes a tile of summaries at a time, and visits the exact blocks."""
+    blocks = tl.cdiv(tokens, BLOCK)
+    own = tl.program_id(0) % blocks
+    head = tl.program_id(0) // blocks % heads
+    batch = tl.program_id(0) // blocks // heads
+    q = load_tile(q_tiles, batch, own * BLOCK, head)
+    threshold = tl.load(threshold_ptr + (batch * blocks + own) * heads + head)
+    columns = tl.arange(0, COLUMNS)
+
+    peak, total, weighted = nothing_seen(q)
+    for first in range(0, blocks, COLUMNS):
+        block = first + columns
+        logits = tl.dot(q, load_tile(kc_tiles, batch, first, head).T, input_precision="ieee") * log2_scale
+        # Rows past the end are zero, and add nothing.
+        above = tl.sum(logits, 0) / tl.minimum(tokens - own * BLOCK, BLOCK) > threshold
+        forced = (tl.abs(block - own) <= 1) | ((block >= first_sink) & (block < end_sink))
+        exact = (above | forced) & (block < blocks)
+        tl.store(routes_ptr + tl.program_id(0).to(tl.int64) * blocks + block, exact, block < stored_routes)
+
+        logits = tl.where((exact | (block >= blocks))[None, :], float("-inf"), logits)
+        lengths = tl.minimum(tokens - block * BLOCK, BLOCK)[None, :]
+        vc = load_tile(vc_tiles, batch, first, head)
+        peak, total, weighted = accumulate(peak, total, weighted, logits, vc, lengths)
+
+        bits = tl.sum(exact.to(tl.uint64) << columns.to(tl.uint64), 0)
+        for _ in range(tl.sum(exact.to(tl.int32), 0)):
+            column, bits = lowest_bit(bits)
+            for part in range(BLOCK // COLUMNS):
+                key = (first + column) * BLOCK + part * COLUMNS
+                scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee") * log2_scale
+                scores = tl.where(columns[None, :] < tokens - key, scores, float("-inf"))
+                v = load_tile(v_tiles, batch, key, head)
+                peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1)
+
+    store_tile(out_tiles, batch, own * BLOCK, head, weighted / total[:, None])
+
+
+def _tiling(q: Tensor) -> Tiling:
+    dim = padded_dim(q)
+    if q.dtype == torch.float32:
+        return choose([Tiling(_BLOCK, 32 if dim <= 64 else 16, 8, 1)])
+    if dim == 256:
+        return choose([Tiling(_BLOCK, 32, 4, 2 if gpu_of(q).shared_bytes > 2**17 else 1)])
+    return choose([Tiling(_BLOCK, 64, 4, 2)])
+
+
+def _allocate(q: Tensor, return_routes: bool) -> tuple[Tensor, Tensor]:
+    batch, tokens, heads, _ = q.shape
+    blocks = (tokens + _BLOCK - 1) // _BLOCK if return_routes else 0
+    return q.new_empty(q.shape), q.new_empty((batch, heads, blocks, blocks), dtype=torch.bool)
+
+
+@torch.library.custom_op("kernelgate::sol_attention", mutates_args=())
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    kc: Tensor,
+    vc: Tensor,
+    threshold: Tensor,
+    scale: float,
+    first_sink: int,
+    end_sink: int,
+    return_routes: bool,
+) -> tuple[Tensor, Tensor]:
+    out, routes = _allocate(q, return_routes)
+    if not q.numel():
+        return out, routes
+    rows, columns, warps, stages = _tiling(q)
+    with on_supported_gpu(q):
+        sol_attention_kernel[grid_over(q, rows)](
+            tiles_of(aligned(q), rows),
+            *(tiles_of(aligned(tensor), columns) for tensor in (k, v, kc, vc)),
+            *(tiles_of(out, rows), threshold.contiguous(), routes),
+            *(q.shape[1], q.shape[2], first_sink, end_sink, routes.shape[3], scale * LOG2_E),
+            BLOCK=rows,
+            COLUMNS=columns,
+            num_warps=warps,
+            num_stages=stages,
+        )
+    return out, routes
+
+
+_attend.register_fake(lambda q, *rest: _allocate(q, rest[-1]))
+forbid_backward(_attend, "sol_attention")
+
+
+def _sink_blocks(tokens: int, sink_tokens: int, sink_start: int | None) -> tuple[int, int]:
+    check_integer("sink_tokens", sink_tokens, least=0)
+    if sink_tokens > tokens:
+        raise ValueError(f"sink_tokens must be at most the {tokens} tokens of q, not {sink_tokens}")
+    start = tokens - sink_tokens if sink_start is None else sink_start
+    check_integer("sink_start", start, least=0)
+    if start + sink_tokens > tokens:
+        raise ValueError(f"{sink_tokens} sink_tokens from sink_start={start} on end past the {tokens} tokens of q")
+    return (start // _BLOCK, (start + sink_tokens + _BLOCK - 1) // _BLOCK) if sink_tokens else (0, 0)
+
+
+def sol_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    tau: float = 1.0,
+    scale: float | None = None,
+    thresh_type: str = "diag",
+    sink_tokens: int = 0,
+    sink_start: int | None = None,
+    return_routes: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Returns out [B, T, H, D], and with `return_routes` also the exact pairs, as booleans [B, H, ⌈T/64⌉, ⌈T/64⌉].
+
+    A greater `tau` makes fewer pairs exact. The `sink_tokens` tokens from `sink_start` on, by default the last ones,
+    are exact for every query. Not causal, and forward only.
+    """
+    if not isinstance(return_routes, bool):
+        raise TypeError(f"return_routes must be True or False, not {return_routes!r}")
+    summaries = sol_prepare(q, k, v, tau=tau, scale=scale, thresh_type=thresh_type)
+    sinks = _sink_blocks(q.shape[1], sink_tokens, sink_start)
+    out, routes = _attend(q, k, v, *summaries, resolve_scale(scale, q.shape[3]), *sinks, return_routes)
+    return (out, routes) if return_routes else out
