@@ -63,30 +63,31 @@ def sol_attention_kernel(
     batch = tl.program_id(0) // blocks // heads
     q = load_tile(q_tiles, batch, own * BLOCK, head)
     threshold = tl.load(threshold_ptr + (batch * blocks + own) * heads + head)
-    columns = tl.arange(0, COLUMNS)
+    # With one axis, the sums over these would stop Triton 3.6's compiler for sm_100.
+    columns = tl.arange(0, COLUMNS)[None, :]
 
     peak, total, weighted = nothing_seen(q)
     for first in range(0, blocks, COLUMNS):
         block = first + columns
         logits = tl.dot(q, load_tile(kc_tiles, batch, first, head).T, input_precision="ieee") * log2_scale
         # Rows past the end are zero, and add nothing.
-        above = tl.sum(logits, 0) / tl.minimum(tokens - own * BLOCK, BLOCK) > threshold
+        above = tl.sum(logits, 0, keep_dims=True) / tl.minimum(tokens - own * BLOCK, BLOCK) > threshold
         forced = (tl.abs(block - own) <= 1) | ((block >= first_sink) & (block < end_sink))
         exact = (above | forced) & (block < blocks)
         tl.store(routes_ptr + tl.program_id(0).to(tl.int64) * blocks + block, exact, block < stored_routes)
 
-        logits = tl.where((exact | (block >= blocks))[None, :], float("-inf"), logits)
-        lengths = tl.minimum(tokens - block * BLOCK, BLOCK)[None, :]
+        logits = tl.where(exact | (block >= blocks), float("-inf"), logits)
+        lengths = tl.minimum(tokens - block * BLOCK, BLOCK)
         vc = load_tile(vc_tiles, batch, first, head)
         peak, total, weighted = accumulate(peak, total, weighted, logits, vc, lengths)
 
-        bits = tl.sum(exact.to(tl.uint64) << columns.to(tl.uint64), 0)
-        for _ in range(tl.sum(exact.to(tl.int32), 0)):
+        bits = tl.sum(exact.to(tl.uint64) << columns.to(tl.uint64))
+        for _ in range(tl.sum(exact.to(tl.int32))):
             column, bits = lowest_bit(bits)
             for part in range(BLOCK // COLUMNS):
                 key = (first + column) * BLOCK + part * COLUMNS
                 scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee") * log2_scale
-                scores = tl.where(columns[None, :] < tokens - key, scores, float("-inf"))
+                scores = tl.where(columns < tokens - key, scores, float("-inf"))
                 v = load_tile(v_tiles, batch, key, head)
                 peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1)
 

@@ -89,6 +89,9 @@ DOMAIN = Domain(
         "levels": now_and_then(2, 0),
     },
     params=_params,
+    where=lambda size=32, stride=16, block_size=64, top_k=16, init_blocks=1, local_blocks=2, **_: (
+        size % stride == block_size % stride == 0 and top_k >= init_blocks + local_blocks
+    ),
     cost=_cost,
 )
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from kernelgate import Case, Domain, Input, Invalid, Maybe, OneOf, Output, Several, Size, Spec, Work
-from kernelgate.kernels.attention import attention
 from kernelgate.kernels.selected_attention import selected_attention
 from kernelgate.references import selected_attention as references
+from kernelgate.references.attention import attention
 from kernelgate.runtime import launches
 from kernelgate.runtime.memory import watched
 

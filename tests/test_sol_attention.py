@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kernelgate import Case, Domain, Input, Invalid, Maybe, OneOf, Output, Size, Spec, Threshold, Work
-from kernelgate.kernels.attention import attention
 from kernelgate.kernels.sol_attention import sol_attention
 from kernelgate.references import sol_attention as references
+from kernelgate.references.attention import attention
 from kernelgate.runtime import launches
 
 from ._contracts import ARCHITECTURES, BF16, case, judge_against
@@ -88,6 +88,7 @@ DOMAIN = Domain(
         "gain": now_and_then(8.0),
     },
     params=_params,
+    where=lambda T, sink_tokens=0, sink_start=0, **_: sink_start + sink_tokens <= T,
     cost=_cost,
     ordinary=lambda T, scale=None, **_: T >= 63 and scale != 0,
 )

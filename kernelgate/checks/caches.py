@@ -33,7 +33,12 @@ def changed_option(trial: Trial, case: Case) -> None:
                 f"{name}={options[name]!r}" if name in options else f"no {name}" for name in sorted(changed)
             )
             with contextlib.suppress(Unsupported), explaining(f"in a later call on the same tensors, with {now}"):
-                trial.verify(tensors | options)
+                try:
+                    call = trial.attempt(tensors | options, trial.gradients)
+                except ValueError:
+                    # These options don't go together, though the domain has no `where` that says so.
+                    continue
+                trial.assess(call)
                 varied |= changed
     if not varied:
         pytest.skip("it accepts no other value for any argument that isn't a tensor")

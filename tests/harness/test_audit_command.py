@@ -168,4 +168,6 @@ def test_calibrate_measures_ours_and_an_outside_function_there_too(tmp_path):
     process = kernelgate(root, "calibrate", *words, "--write")
     assert "12 tests of mine.py:total, triton" in process.stdout, process.stderr
     assert len(Run.load(root / "run.json").records) == 12
-    assert "1 of 1 rms and max limits" in kernelgate(root, "calibrate", "run.json").stdout
+    again = kernelgate(root, "calibrate", "run.json").stdout
+    _, _, worst, limit, _, proposed, *_ = next(line for line in again.splitlines() if line.startswith("  max")).split()
+    assert float(worst) < float(limit) == float(proposed)

@@ -38,7 +38,8 @@ def test_the_users_tree_index_and_branches_are_left_alone(bad_change):
 
 
 def test_a_reference_that_is_bent_to_fit_the_kernel_is_caught_by_bases_checks(bad_change):
-    assert [topic for topic, *_ in found(bad_change[0], "colluding", "failed")] == ["base's checks"] * 2
+    topics = [topic for topic, *_ in found(bad_change[0], "colluding", "failed")]
+    assert topics == ["tolerances"] * 4 + ["base's checks"] * 2
     assert ("checks", "", "2 of 2 tests passed") in found(bad_change[0], "colluding", "passed")
 
 

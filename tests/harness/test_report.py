@@ -135,7 +135,7 @@ def test_speed_stands_beside_peers_and_the_ceiling():
     wrong = record("benchmark", impl="flex", variant="T5-forward", outcome="skipped", message="its result is wrong")
     page = page_of(timed("triton", 2e-3), timed("fa2", 5e-3), wrong)
     text = " ".join(re.sub("<.*?>", " ", page).split())
-    assert "triton (ours) 2.00 1.50 TB/s 50% of copy 64.0 25 fa2 5.00 2.50× 0.60 TB/s 20% of copy 64.0 25" in text
+    assert "triton (ours) 2.00 3.00 1.50 TB/s 50% of copy 64.0 25 fa2 5.00 7.50 2.50× 0.60 TB/s 20% of copy" in text
     assert "flex skipped: its result is wrong" in text
     assert re.findall(r'style="width: (.*?)%"', page) == ["50.0", "20.0"]
 

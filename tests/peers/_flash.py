@@ -46,8 +46,11 @@ def load_fa3() -> Function:
 
 def fa3_source() -> str:
     """The interface is a lone module, and its version is that of the package beside it."""
-    holder = "flash_attn_3" if importlib.util.find_spec("flash_attn_3") else "flash_attn_interface"
-    return f"flash_attn_interface {getattr(importlib.import_module(holder), '__version__', 'without a version')}"
+    if importlib.util.find_spec("flash_attn_3"):
+        holder = importlib.import_module("flash_attn_3")
+    else:
+        holder = importlib.import_module("flash_attn_interface")
+    return f"flash_attn_interface {getattr(holder, '__version__', 'without a version')}"
 
 
 def load_fa4(deterministic: bool = False) -> Function:
