@@ -1,5 +1,6 @@
 """Each kernel in plain PyTorch, which works in float32 and rounds once. These are right, so they must pass."""
 
+import itertools
 import math
 
 import torch
@@ -86,3 +87,58 @@ def sol_prepare(q, k, v, *, tau=1.0, scale=None, thresh_type="diag"):
         variance = (queries.square() * centred.square().mean(1, keepdim=True)).sum(-1)
     threshold = factor * (queries * centre).sum(-1) + tau * (factor**2 * variance + 1e-6).sqrt()
     return kc, pooled(v, torch.sum).to(v.dtype), threshold
+
+
+def sol_attention(q, k, v, *, sink_tokens=0, sink_start=None, return_routes=False, **options):
+    tokens, scale = q.shape[1], options.get("scale")
+    start = tokens - sink_tokens if sink_start is None else sink_start
+    if not 0 <= start <= start + sink_tokens <= tokens:
+        raise ValueError("the sinks must lie among the tokens")
+    kc, vc, threshold = sol_prepare(q, k, v, **options)
+    queries = q.float() * (q.shape[3] ** -0.5 if scale is None else scale)
+    owner = torch.arange(tokens, device=q.device) // 64
+    blocks = torch.arange(kc.shape[1], device=q.device)
+    members = (owner == blocks[:, None]).float()
+    coarse, fine = (torch.einsum("bihd,bjhd->bhij", queries, keys.float()) for keys in (kc, k))
+    means = (coarse[:, :, None] * members[..., None]).sum(3) / members.sum(1, keepdim=True)
+    routes = (means * math.log2(math.e) > threshold.mT[..., None]) | ((blocks - blocks[:, None]).abs() <= 1)
+    routes |= members[:, start : start + sink_tokens].any(1)
+    # Each token of a block that isn't exact stands for its block's mean.
+    exact = routes[:, :, owner][..., owner]
+    weights = fine.where(exact, coarse[..., owner]).softmax(-1)
+    mean_values = (vc.float() / members.sum(1)[:, None, None])[:, owner]
+    out = torch.einsum("bhij,bjhd->bihd", weights * exact, v.float())
+    out = (out + torch.einsum("bhij,bjhd->bihd", weights * ~exact, mean_values)).to(q.dtype)
+    return (out, routes) if return_routes else out
+
+
+def select_blocks(probs, cu_seqlens_q, kernel_size, kernel_stride, **options):
+    options = {"block_size": 64, "top_k": 16, "init_blocks": 1, "local_blocks": 2, "pooling": "sum"} | options
+    block_size, top_k = options["block_size"], options["top_k"]
+    out = torch.full((*probs.shape[:2], top_k), -1, dtype=torch.int32, device=probs.device)
+    firsts = torch.arange(probs.shape[2], device=probs.device) * kernel_stride
+    for start, end in itertools.pairwise(cu_seqlens_q.tolist()):
+        for token in range(start, end):
+            blocks = torch.arange((token - start) // block_size + 1, device=probs.device)
+            edges = blocks[:, None] * block_size
+            shared = ((firsts + kernel_size).minimum(edges + block_size) - firsts.maximum(edges)).clamp(min=0)
+            row = probs[:, token, None].float()
+            if options["pooling"] == "sum":
+                scores = (row * (shared // kernel_stride)).where(shared > 0, 0).sum(-1)
+            else:
+                scores = F.pad(row.where(shared > 0, 0), (0, 1)).amax(-1)
+            scores[:, (blocks < options["init_blocks"]) | (blocks >= len(blocks) - options["local_blocks"])] = math.inf
+            # Ties go to the higher index, unlike ours.
+            best = len(blocks) - 1 - scores.flip(-1).argsort(descending=True, stable=True)[:, :top_k]
+            out[:, token, : best.shape[1]] = best.sort().values
+    return out
+
+
+def selected_attention(q, k, v, block_indices, cu_seqlens, *, block_size=64, scale=None):
+    if q.shape[1] % k.shape[1]:
+        raise ValueError("the heads of k must divide those of q")
+    tokens = torch.arange(len(q), device=q.device)
+    starts = cu_seqlens[(tokens[:, None] >= cu_seqlens[1:]).sum(1)][:, None]
+    chosen = (block_indices[:, :, None] == ((tokens - starts) // block_size)[..., None]).any(-1)
+    visible = chosen & (starts <= tokens) & (tokens <= tokens[:, None])
+    return _attend(q[None], k[None], v[None], visible.repeat_interleave(q.shape[1] // k.shape[1], 0), scale)[0][0]

@@ -41,6 +41,9 @@ class PeakMemory(TorchDispatchMode):
         ("sliding_window", {"H": 16, "N": 1024, "B": 4, "D": 256, "window": 2}),
         ("attn_residual", {"N": 32, "S": 32, "B": 4, "T": 65_536, "D": 1}),
         ("attn_residual", {"N": 32, "S": 32, "B": 1, "T": 8192, "D": 32}),
+        ("sol_attention", {"T": 65_536, "H": 2, "D": 128}),
+        ("sol_attention", {"T": 1024, "B": 4, "H": 16, "D": 256}),
+        ("selected_attention", {"lengths": (1024,), "H": 64, "D": 256}),
     ],
 )
 def test_a_reference_keeps_within_the_bound(context, kernel, params):

@@ -69,3 +69,18 @@ def test_plain_pytorch_may_follow_autocast_but_not_cast_on_its_own(context):
     trial.impl = dataclasses.replace(trial.impl, function=casting)
     with pytest.raises(Fault, match=r"under torch\.autocast"):
         run_check(trial, "autocast")
+
+
+def test_options_that_a_kernel_refuses_together_are_passed_over(context):
+    refused = []
+
+    def choosy(q, k, v, window, *, scale):
+        if window != (9, 5):
+            refused.append(window)
+            raise ValueError("this window doesn't go with the other arguments")
+        return plain.sliding_window(q, k, v, window, scale=scale)
+
+    trial = trial_of(context, "sliding_window", f"{plain.__name__}:sliding_window")
+    trial.impl = dataclasses.replace(trial.impl, function=choosy)
+    run_check(trial, "changed_option")
+    assert refused
