@@ -1,7 +1,7 @@
 """`sol_attention` in plain PyTorch, as one softmax over the tokens and the summaries, each under its mask.
 
 The routes are judged by their margin, mean a − θ, and out by the routes that the kernel returned. If it returned none,
-a block of queries that has a route without a clear margin only has to stay within the range of v.
+a block of queries that has a route without a clear margin only has to be of the size of v.
 
 The magnitudes are those of `attention`, with a summary as one more key. kc is rounded but not returned, so where a mean
 lies within float32 noise of a tie, Δ is the step between its two roundings. With d_ij = λ |q̄_i|·Δ_j:
@@ -131,8 +131,7 @@ class _Call:
             rounded += o.square() * (1 + (share.square() * growth).sum(-1, keepdim=True))
             squared[slices, part] = rounded
             shares += (dropped / rounded).nan_to_num_(0).sum()
-        drift = drift_a_term(self.dtype, self.k, self.v) * tokens if out.numel() else 0
-        drift += rounding.unit * math.sqrt(float(shares) / max(out.numel(), 1))
+        drift = rounding.unit * math.sqrt(float(shares) / max(out.numel(), 1))
         value, magnitude = (
             x.unflatten(0, (batch, heads)).transpose(1, 2) for x in (out, squared.sqrt_().to(out.dtype))
         )
@@ -172,9 +171,10 @@ def expected(query: Query) -> dict[str, Expected]:
         unclear = (margin.value.abs() <= _CLEAR_MARGIN * roundoff).any(-1).mT[:, rows // BLOCK, :, None]
         anything = call.v.abs().amax(1, keepdim=True) / Rounding(query.dtype, out.terms).unit if tokens else 0
         magnitude = torch.where(unclear, out.magnitude + anything, out.magnitude)
+    drift = out.drift + (drift_a_term(query.dtype, call.k, call.v) * tokens if call.q.numel() else 0)
     sample = Sample(tuple(call.q.shape), {1: rows}) if large else None
     return {
-        "out": Expected(out.value, magnitude, out.terms, sample, drift=out.drift),
+        "out": Expected(out.value, magnitude, out.terms, sample, drift=drift),
         "routes": Expected(true, torch.zeros_like(true), scores=margin),
     }
 

@@ -74,7 +74,7 @@ def test_plain_pytorch_may_follow_autocast_but_not_cast_on_its_own(context):
 def test_options_that_a_kernel_refuses_together_are_passed_over(context):
     refused = []
 
-    def choosy(q, k, v, window, *, scale):
+    def choosy(q, k, v, window=17, *, scale=None):
         if window != (9, 5):
             refused.append(window)
             raise ValueError("this window doesn't go with the other arguments")
