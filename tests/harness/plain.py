@@ -118,19 +118,21 @@ def select_blocks(probs, cu_seqlens_q, kernel_size, kernel_stride, **options):
     out = torch.full((*probs.shape[:2], top_k), -1, dtype=torch.int32, device=probs.device)
     firsts = torch.arange(probs.shape[2], device=probs.device) * kernel_stride
     for start, end in itertools.pairwise(cu_seqlens_q.tolist()):
-        for token in range(start, end):
-            blocks = torch.arange((token - start) // block_size + 1, device=probs.device)
+        for own, first in enumerate(range(start, end, block_size)):
+            tokens, blocks = slice(first, min(first + block_size, end)), torch.arange(own + 1, device=probs.device)
             edges = blocks[:, None] * block_size
             shared = ((firsts + kernel_size).minimum(edges + block_size) - firsts.maximum(edges)).clamp(min=0)
-            row = probs[:, token, None].float()
+            row = probs[:, tokens, None].float()
             if options["pooling"] == "sum":
                 scores = (row * (shared // kernel_stride)).where(shared > 0, 0).sum(-1)
             else:
                 scores = F.pad(row.where(shared > 0, 0), (0, 1)).amax(-1)
-            scores[:, (blocks < options["init_blocks"]) | (blocks >= len(blocks) - options["local_blocks"])] = math.inf
+            scores[..., (blocks < options["init_blocks"]) | (blocks >= len(blocks) - options["local_blocks"])] = (
+                math.inf
+            )
             # Ties go to the higher index, unlike ours.
-            best = len(blocks) - 1 - scores.flip(-1).argsort(descending=True, stable=True)[:, :top_k]
-            out[:, token, : best.shape[1]] = best.sort().values
+            best = len(blocks) - 1 - scores.flip(-1).argsort(descending=True, stable=True)[..., :top_k]
+            out[:, tokens, : best.shape[2]] = best.sort().values
     return out
 
 

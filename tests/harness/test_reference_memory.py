@@ -41,7 +41,7 @@ class PeakMemory(TorchDispatchMode):
         ("sliding_window", {"H": 16, "N": 1024, "B": 4, "D": 256, "window": 2}),
         ("attn_residual", {"N": 32, "S": 32, "B": 4, "T": 65_536, "D": 1}),
         ("attn_residual", {"N": 32, "S": 32, "B": 1, "T": 8192, "D": 32}),
-        ("sol_attention", {"T": 65_536, "H": 2, "D": 128}),
+        ("sol_attention", {"T": 16_384, "H": 4, "D": 256}),
         ("sol_attention", {"T": 1024, "B": 4, "H": 16, "D": 256}),
         ("selected_attention", {"lengths": (1024,), "H": 64, "D": 256}),
     ],
@@ -50,7 +50,8 @@ def test_a_reference_keeps_within_the_bound(context, kernel, params):
     spec = context.suite.specs[kernel]
     assert GPU_BUDGET / 4 <= spec.domain.cost(**params) <= GPU_BUDGET
     args = spec.make_inputs(Draw(torch.float32, "meta", 0), **params)
-    outputs = calling.call_reference(spec, spec.reference, args)
+    with PeakMemory():
+        outputs = calling.call_reference(spec, spec.reference, args)
     grads = {output.name: outputs[output.name] for output in spec.outputs if output.differentiable}
     with PeakMemory() as memory:
         spec.expected(Query(args, grads, torch.bfloat16, outputs, 0))
