@@ -127,9 +127,8 @@ def select_blocks(probs, cu_seqlens_q, kernel_size, kernel_stride, **options):
                 scores = (row * (shared // kernel_stride)).where(shared > 0, 0).sum(-1)
             else:
                 scores = F.pad(row.where(shared > 0, 0), (0, 1)).amax(-1)
-            scores[..., (blocks < options["init_blocks"]) | (blocks >= len(blocks) - options["local_blocks"])] = (
-                math.inf
-            )
+            forced = (blocks < options["init_blocks"]) | (blocks >= len(blocks) - options["local_blocks"])
+            scores = scores.clamp(max=torch.finfo(scores.dtype).max).masked_fill(forced, math.inf)
             # Ties go to the higher index, unlike ours.
             best = len(blocks) - 1 - scores.flip(-1).argsort(descending=True, stable=True)[..., :top_k]
             out[:, tokens, : best.shape[2]] = best.sort().values
