@@ -22,7 +22,7 @@ class Sources:
     """Files are named relative to the suite, as in kernels/NAME.py."""
 
     def __init__(self, tree: Tree) -> None:
-        self._tree, self._imports = tree, Imports(tree.top)
+        self._tree, self._imports = tree, Imports(tree.top, [tree.root.relative_to(tree.top) / "kernelgate"])
         self.users: dict[str, list[str]] = {}
         """For each kernel's module and each sibling that one imports, the kernels that use it."""
         for kernel in trees.kernels_of(tree):
@@ -49,6 +49,7 @@ class Sources:
         tests = [*trees.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
         files = [*self._reached(tests), *_harness_files()]
         facts = [
+            kernel,
             tolerances.load(root / tolerances.FILE_NAME).get(kernel.lower()),
             *map(importlib.metadata.version, _LIBRARIES),
         ]

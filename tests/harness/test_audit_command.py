@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -128,6 +129,17 @@ def test_results_are_dropped_only_after_an_edit_that_can_affect_them(tmp_path, f
     with (tmp_path / file).open("a") as stream:
         stream.write(text)
     assert (Sources(tree).fingerprint("row_sum") != before) == matters
+
+
+def test_bundled_kernels_have_fingerprints_of_their_own_which_other_kernels_leave_alone(tmp_path):
+    tree = trees.copy_working_tree(Path(__file__).parents[2], tmp_path / "tree")
+    kernels = ["attention", "sliding_window", "select_blocks"]
+    before = list(map(Sources(tree).fingerprint, kernels))
+    with (tree.root / "kernels/select_blocks.py").open("a") as stream:
+        stream.write("LIMIT = 1")
+    after = list(map(Sources(tree).fingerprint, kernels))
+    assert after[:2] == before[:2]
+    assert len({*before, *after}) == 4
 
 
 @pytest.mark.parametrize("module", ["interpreter/arithmetic.py", "new/package/module.py", "kernels/_helpers.py"])
