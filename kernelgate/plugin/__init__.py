@@ -1,6 +1,7 @@
 """The pytest plugin. A suite's conftest.py loads it with `pytest_plugins = ["kernelgate.plugin"]`."""
 
 pytest_plugins = [
+    "kernelgate.plugin.startup",
     "kernelgate.plugin.settings",
     "kernelgate.plugin.options",
     "kernelgate.plugin.neighbours",
