@@ -186,9 +186,12 @@ def test_a_closed_terminal_leaves_no_process_and_no_copy(tmp_path, number):
             time.sleep(0.1)
         return condition()
 
-    with subprocess.Popen(command, cwd=repository.root, env=environment) as process:
+    # Under nohup the gate would rightly ignore the signal.
+    hear_hangups = ["env", "--default-signal=HUP"]
+    with subprocess.Popen([*hear_hangups, *command], cwd=repository.root, env=environment) as process:
         assert soon(lambda: (tmp_path / "pids").exists() and (tmp_path / "pids").read_text())
         process.send_signal(number)
+        assert soon(lambda: process.poll() is not None)
     pids = set(map(int, (tmp_path / "pids").read_text().split()))
     assert soon(
         lambda: not pids & dict(janitor._running()).keys() and not list((tmp_path / "tmp").glob("kernelgate-*"))

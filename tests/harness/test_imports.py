@@ -15,6 +15,7 @@ ALLOWED = {
     "references": (
         "torch",
         "kernelgate.references",
+        "kernelgate.errors",
         "kernelgate.expected",
         "kernelgate.spec",
         "kernelgate.numerics.precision",
