@@ -236,6 +236,8 @@ class Spec:
     """Checks that every implementation is excused from, each with the reason."""
     compile_for: tuple[int, ...] = (80, 90)
     """The architectures for which a run without a GPU compiles `kernel`. Each of `backends` names its own."""
+    rows_optional: bool = False
+    """For a kernel that is newer than tables in use: one without its rows leaves it out, unless it is asked for."""
 
     def __post_init__(self) -> None:
         known = {

@@ -140,6 +140,7 @@ SPEC = Spec(
     ],
     work=work,
     compile_for=ARCHITECTURES,
+    rows_optional=True,
 )
 
 

@@ -142,6 +142,7 @@ SPEC = Spec(
     benchmarks=[timed(T=32768, H=12), timed(T=75600, H=40), timed("near-", T=131072, H=12)],
     work=work,
     compile_for=ARCHITECTURES,
+    rows_optional=True,
 )
 
 

@@ -57,6 +57,9 @@ class Context:
         device = devices.activate(kind, int(worker or 0))
         loaded = suite.load(root_of(config), settings.tolerances and here / settings.tolerances, settings.kernel)
         context = cls(loaded, device, Sidecar(settings.hang_timeout, option="--hang-timeout"), remote)
+        if not settings.kernel:
+            left_out = [name for name in loaded.kernels if name not in loaded.specs]
+            context.absent += [f"{name} wasn't tested: the table has no row for it" for name in left_out]
         if not remote:
             context._find_implementations(settings.impl, option.benchmark_only)
             context._check_dtypes(settings.dtype)

@@ -139,11 +139,13 @@ def load(root: Path, table_path: Path | None = None, selected: Sequence[str] = (
             # Work on one kernel can go on while another is broken.
             if not selected or name in selected:
                 raise
+    left_out = {name for name, spec in specs.items() if spec.rows_optional and name.lower() not in rows} - {*selected}
+    covered = [name for name in files if name not in left_out]
     try:
-        tolerances.check_names(rows, {name: specs[name].results if name in specs else None for name in files})
+        tolerances.check_names(rows, {name: specs[name].results if name in specs else None for name in covered})
     except SetupError as error:
         raise SetupError(f"{table_path}: {error}") from None
-    return Suite(Location(root, table_path), rows, list(files), {name: specs[name] for name in selected or files})
+    return Suite(Location(root, table_path), rows, list(files), {name: specs[name] for name in selected or covered})
 
 
 def _import_spec(name: str, path: Path) -> "Spec":

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +11,11 @@ from unittest import mock
 import pytest
 
 import kernelgate
-from kernelgate import _moved, cli
+from kernelgate import _moved, cli, suite
+from kernelgate.errors import SetupError
 from kernelgate.records import Measure, Record, Run
 
-from .running import ROOT
+from .running import ROOT, run_pytest
 
 RELEASED = [line.split() for line in Path(__file__).with_name("released_names.txt").read_text().splitlines()[1:]]
 
@@ -58,3 +60,19 @@ def test_a_run_of_version_1_gets_the_causes_of_its_skips(tmp_path):
     saved = json.loads((tmp_path / "run.json").read_text())
     assert (saved["version"], len(saved["records"][0])) == (1, 15)
     assert Run.load(tmp_path / "run.json") == run
+
+
+def test_a_table_from_before_the_sparse_kernels_leaves_them_out_and_says_so(tmp_path, context):
+    assert list(suite.load(ROOT).specs) == context.suite.kernels
+    newer = ["select_blocks", "selected_attention", "sol_attention"]
+    table = tmp_path / "old.toml"
+    rows = re.split(r"^(?=\[)", (ROOT / "tolerances.toml").read_text(), flags=re.MULTILINE)
+    table.write_text("".join(row for row in rows if not row[1:].startswith(tuple(newer))))
+    process = run_pytest("-n0", "--collect-only", f"--tolerances={table}")
+    assert process.returncode == 0, process.stdout
+    assert sorted(set(re.findall(r"^(\w+) wasn't tested: the table has no row", process.stdout, re.MULTILINE))) == newer
+    assert "test_sol_prepare.py" in process.stdout
+    assert "test_sol_attention.py" not in process.stdout
+    assert list(suite.load(ROOT, table, ["attention"]).specs) == ["attention"]
+    with pytest.raises(SetupError, match="the kernel 'sol_attention' has no row"):
+        suite.load(ROOT, table, ["sol_attention"])
