@@ -10,15 +10,17 @@ pass.
 
 from types import ModuleType
 
-import torch
 from torch import Tensor
 
-from kernelgate.kernels import attention_forward
-from kernelgate.kernels._helpers import aligned, gpu_of, on_supported_gpu, resolve_scale
+from kernelgate.kernels import attention_decode, attention_forward
+from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu, resolve_scale
+from kernelgate.kernels._operators import operator
 from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 BACKENDS = ("triton", "triton_ws", "tilelang")
+# Up to here, packing a group's heads gains more than warp specialisation, and splitting the keys more than it costs.
+_MOST_PACKED_QUERIES, _MOST_SPLIT_QUERIES = 64, 256
 
 
 def attention(
@@ -46,7 +48,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
-@torch.library.custom_op("kernelgate::attention", mutates_args=())
+@operator("kernelgate::attention")
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float, backend: str | None
 ) -> tuple[Tensor, Tensor]:
@@ -54,17 +56,16 @@ def _attention(
         return blank_outputs(q)
     with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
-        if (
-            backend is None
-            and gpu_of(q).capability == 90
-            and not _module("triton_ws").unsupported(q, k, v, causal, scale)
-        ):
-            backend = "triton_ws"
-        elif backend is None or backend == "triton":
-            return attention_forward.forward(q, k, v, *_window(causal), scale)
-        elif reason := _module(backend).unsupported(q, k, v, causal, scale):
+        if backend is None:
+            fast = gpu_of(q).capability == 90 and not _module("triton_ws").unsupported(q, k, v, causal, scale)
+            backend = "triton_ws" if fast and not attention_decode.suits(q, k, _MOST_PACKED_QUERIES) else "triton"
+        elif backend != "triton" and (reason := _module(backend).unsupported(q, k, v, causal, scale)):
             raise NotImplementedError(f"backend {backend!r} can't take this call: {reason}")
-        return _module(backend).forward(q, k, v, causal, scale)
+        if backend != "triton":
+            return _module(backend).forward(q, k, v, causal, scale)
+        if choose(["whole", "split"], best=attention_decode.suits(q, k, _MOST_SPLIT_QUERIES)) == "split":
+            return attention_decode.forward(q, k, v, causal, scale)
+        return attention_forward.forward(q, k, v, *_window(causal), scale)
 
 
 def _module(backend: str) -> ModuleType:

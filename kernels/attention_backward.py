@@ -6,8 +6,9 @@ With g = ∂out, p = exp(scale q·k − lse) inside the band, and δ = Σ_d g·o
 
 ds is scaled before it is rounded. Unscaled, it would overflow float16 under a loss scaler while ∂q and ∂k still fit.
 
-One kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of five,
-but every sum has one owner and one order, so the bits are the same on every call.
+Here one kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of five,
+but every sum has one owner and one order, so the bits are the same on every call. Narrow windows have a faster kernel in
+`sliding_window_backward`, and long sequences on Hopper in `attention_ws_backward`.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels import sliding_window_backward
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import Tiling, band, grid_over, heads_in_cache, locate, mask_band
 
@@ -127,7 +131,7 @@ def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
     return choose([(for_queries, Tiling(64, 64 if hopper else 32, 4, 2))])
 
 
-@torch.library.custom_op("kernelgate::attention_backward", mutates_args=())
+@operator("kernelgate::attention_backward")
 def attention_backward(
     q: Tensor,
     k: Tensor,
@@ -140,40 +144,66 @@ def attention_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Contiguous (∂q, ∂k, ∂v), given the forward pass's out and lse."""
-    dq, dk, dv = _empty_gradients(q, k, v)
+    dq, dk, dv = gradients = _empty_gradients(q, k, v)
     if not q.numel() or not k.numel():
         return dq.zero_(), dk.zero_(), dv.zero_()
+    with on_supported_gpu(q):
+        ways = _ways(q, k, left, right)
+        fill = ways[choose(list(ways))]
+        fill(tuple(map(aligned, (q, k, v, g, out))), lse.contiguous(), gradients, left, right, scale)
+    return gradients
 
-    q, k, v, out, g = map(aligned, (q, k, v, out, g))
-    lse = lse.contiguous()
+
+def _ways(q: Tensor, k: Tensor, left: int | None, right: int | None) -> dict[str, Callable[..., None]]:
+    """The kernels that can take the call, the fastest first."""
+    portable = {"two passes": _fill_in_two_passes}
+    if left is not None and right is not None and sliding_window_backward.fits(q, k, left, right):
+        return {"narrow": sliding_window_backward.fill_gradients, **portable}
+    if left is None and gpu_of(q).capability == 90 and not triton.knobs.runtime.interpret:
+        # Gluon is of no use on most GPUs.
+        from kernelgate.kernels import attention_ws_backward
+
+        if attention_ws_backward.fits(q):
+            ordered = {"ordered": attention_ws_backward.fill_gradients}
+            return ordered | portable if attention_ws_backward.pays(q, k) else portable | ordered
+    return portable
+
+
+def _fill_in_two_passes(
+    inputs: tuple[Tensor, ...],
+    lse: Tensor,
+    gradients: tuple[Tensor, ...],
+    left: int | None,
+    right: int | None,
+    scale: float,
+) -> None:
+    (q, k, v, g, out), (dq, dk, dv) = inputs, gradients
     pairs = lse.new_empty((*lse.shape, 2))
     _, queries, heads, _ = q.shape
     _, keys, key_heads, _ = k.shape
     low, high = band(queries, keys, left, right)
     sizes = (queries, keys, heads, heads // key_heads)
     for_queries, for_keys = _tilings(q)
-    with on_supported_gpu(q):
-        rows, columns, warps, stages = for_queries
-        attention_bwd_dq_kernel[grid_over(q, rows)](
-            *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),
-            *(tiles_of(out, rows), tiles_of(dq, rows), lse, pairs),
-            *(*sizes, heads_in_cache(k, low, high), low, high, scale),
-            ROWS=rows,
-            COLUMNS=columns,
-            num_warps=warps,
-            num_stages=stages,
-        )
-        rows, columns, warps, stages = for_keys
-        attention_bwd_dkv_kernel[grid_over(k, rows)](
-            *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
-            *(tiles_of(dk, rows), tiles_of(dv, rows), pairs),
-            *(*sizes, heads_in_cache(q, low, high), low, high, scale),
-            ROWS=rows,
-            COLUMNS=columns,
-            num_warps=warps,
-            num_stages=stages,
-        )
-    return dq, dk, dv
+    rows, columns, warps, stages = for_queries
+    launch(attention_bwd_dq_kernel, grid_over(q, rows))(
+        *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),
+        *(tiles_of(out, rows), tiles_of(dq, rows), lse, pairs),
+        *(*sizes, heads_in_cache(k, low, high), low, high, scale),
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    rows, columns, warps, stages = for_keys
+    launch(attention_bwd_dkv_kernel, grid_over(k, rows))(
+        *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
+        *(tiles_of(dk, rows), tiles_of(dv, rows), pairs),
+        *(*sizes, heads_in_cache(q, low, high), low, high, scale),
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=warps,
+        num_stages=stages,
+    )
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
@@ -189,9 +219,13 @@ def register_backward(operator: Any, settings: Callable[..., tuple[int | None, i
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(*inputs[:3], *output)
         ctx.mark_non_differentiable(output[1])
+        # Filling a gradient of lse with zeros would take a launch.
+        ctx.set_materialize_grads(False)
         ctx.rest = inputs[3:]
 
-    def backward(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, g: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if g is None:
+            return (None,) * (3 + len(ctx.rest))
         q, k, v, out, lse = ctx.saved_tensors
         return *attention_backward(q, k, v, out, lse, g, *settings(*ctx.rest)), *(None for _ in ctx.rest)
 

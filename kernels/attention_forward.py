@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import (
     Tiling,
@@ -88,7 +89,7 @@ def forward(
     q, log2_scale = positive_scale(q, scale)
     out, lse = empty_outputs(q)
     rows, columns, warps, stages = _tiling(q)
-    attention_fwd_kernel[grid_over(q, rows)](
+    launch(attention_fwd_kernel, grid_over(q, rows))(
         *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(out, rows), lse),
         *(queries, keys, heads, heads // key_heads, heads_in_cache(k, low, high), low, high, log2_scale),
         ROWS=rows,

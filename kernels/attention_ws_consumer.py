@@ -4,6 +4,9 @@ A step starts two products, q·kᵀ for one key tile and p·v for the tile befor
 consumers take turns to start their products, so that the tensor cores work for one while the other computes. They stay
 busy only if all else in a step is quicker than its products: every instruction between two turns counts.
 A job's last p·v shares a step with the next job's first q·kᵀ.
+
+A wide head, of more than 128 channels, leaves no room for all of q in registers, nor for a staged output in shared memory.
+So q's second piece takes the place of that, and the output is staged in the slot in which the next q came.
 """
 
 import math
@@ -13,7 +16,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
+from kernelgate.kernels import attention_ws_pieces as pieces
 from kernelgate.kernels import attention_ws_softmax as softmax
+from kernelgate.kernels.attention_parts import places
+from kernelgate.kernels.attention_ws_memory import store
 from kernelgate.kernels.attention_ws_ring import (
     FIRST_TURN_BARRIER,
     TILE,
@@ -24,14 +30,13 @@ from kernelgate.kernels.attention_ws_ring import (
     barrier,
     job_of,
     release,
+    slot_at,
     ticket_at,
     tile_at,
 )
 from kernelgate.kernels.attention_ws_softmax import LOWEST, ROWS
 
 _LN_2 = gl.constexpr(math.log(2))
-
-_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 class Rows(NamedTuple):
@@ -40,18 +45,18 @@ class Rows(NamedTuple):
     reference: gl.tensor
     sums: gl.tensor
     packed: gl.tensor
-    weighted: gl.tensor
+    weighted: gl.tuple
 
 
 @gluon.jit
 def _start_products(
-    ring: Ring, position: gl.tensor, q: gl.tensor, rows: Rows, HALF: gl.constexpr
-) -> tuple[gl.base_value, gl.base_value]:
+    ring: Ring, position: gl.tensor, q: gl.tuple, rows: Rows, HALF: gl.constexpr, DIMS: gl.constexpr
+) -> tuple[gl.base_value, gl.tuple]:
     """The keys have been awaited. Like the values, they are awaited while a product runs, when that costs nothing."""
     barrier("sync", FIRST_TURN_BARRIER + HALF, 2 * WARPGROUP)
-    scores = softmax.start_scores(q, tile_at(ring, position))
+    scores = pieces.start_scores(q, tile_at(ring, position), DIMS)
     await_tile(ring, position + 1)
-    weighted = softmax.start_weighted(rows.packed, tile_at(ring, position + 1), rows.weighted)
+    weighted = pieces.start_weighted(rows.packed, tile_at(ring, position + 1), rows.weighted, DIMS)
     barrier("arrive", FIRST_TURN_BARRIER + 1 - HALF, 2 * WARPGROUP)
     return scores, weighted
 
@@ -60,28 +65,30 @@ def _start_products(
 def _step(
     ring: Ring,
     position: gl.tensor,
-    q: gl.tensor,
+    q: gl.tuple,
     rows: Rows,
     log2_scale: gl.tensor,
     HALF: gl.constexpr,
+    DIMS: gl.constexpr,
     corner: gl.tuple = None,
 ) -> Rows:
     """Any key tile but a job's first. One that needs a mask comes with its first query and key."""
-    scores, weighted = _start_products(ring, position, q, rows, HALF)
-    scores = warpgroup_mma_wait(1, deps=[scores])
+    DTYPE: gl.constexpr = ring.tiles.dtype
+    scores, weighted = _start_products(ring, position, q, rows, HALF, DIMS)
+    scores = warpgroup_mma_wait(len(DIMS), deps=[scores])
     release(position)
     await_tile(ring, position + 2)
-    weighted = warpgroup_mma_wait(0, deps=[weighted])
+    weighted = pieces.await_weighted(weighted)
     release(position + 1)
     if corner is not None:
         scores = softmax.mask(scores, *corner)
     reference, sums = rows.reference, rows.sums
-    packed, added = softmax.weigh(scores, reference, log2_scale, q.dtype)
-    if softmax.too_heavy(added):
+    packed, added = softmax.weigh(scores, reference, log2_scale, DTYPE)
+    if softmax.too_heavy(added, DTYPE):
         reference = gl.maximum(gl.max(scores, 1) * log2_scale, reference)
-        packed, added = softmax.weigh(scores, reference, log2_scale, q.dtype)
+        packed, added = softmax.weigh(scores, reference, log2_scale, DTYPE)
         shrink = gl.exp2(rows.reference - reference)
-        sums, weighted = softmax.scale_rows(sums, shrink), softmax.scale_rows(weighted, shrink)
+        sums, weighted = softmax.scale_rows(sums, shrink), pieces.scale_rows(weighted, shrink)
     return Rows(reference, sums + added, packed, weighted)
 
 
@@ -92,20 +99,62 @@ def _write(
     lse_ptr: gl.tensor,
     place: gl.tuple,
     rows: Rows,
-    weighted: gl.tensor,
     problem: Problem,
+    DIMS: gl.constexpr,
 ) -> None:
-    batch, head, query = place
+    batch, head, query, _ = place
     total = gl.convert_layout(gl.sum(rows.sums, 1), rows.reference.type.layout, assert_trivial=True)
-    out = softmax.scale_rows(weighted, gl.where(total == 0, 0.0, 1 / total)).to(out_tiles.dtype)
+    out = pieces.scale_rows(rows.weighted, gl.where(total == 0, 0.0, 1 / total))
     tma.store_wait(0)
-    staged.reshape(out.shape).store(out)
+    for piece in gl.static_range(len(DIMS)):
+        pieces.columns_of(staged.reshape([ROWS, staged.shape[3]]), DIMS, piece).store(out[piece].to(out_tiles.dtype))
     fence_async_shared()
-    _store(out_tiles, [batch, head, query, 0], staged)
+    store(out_tiles, [batch, head, query, 0], staged)
 
     queries = query + gl.arange(0, ROWS, total.type.layout)
     lse_ptr += (batch * problem.heads + head).to(gl.int64) * problem.queries
     gl.store(lse_ptr + queries, (rows.reference + gl.log2(total)) * _LN_2, queries < problem.queries)
+
+
+@gluon.jit
+def _write_part(
+    parts_ptr: gl.tensor, dim: gl.tensor, place: gl.tuple, rows: Rows, problem: Problem, DIMS: gl.constexpr
+) -> None:
+    batch, head, query, part = place
+    first_row = (batch.to(gl.int64) * problem.queries + query) * problem.heads + head
+    all_rows = problem.batch_heads.to(gl.int64) * problem.queries
+    weighted_ptr, peak_ptr = places(parts_ptr, part, first_row, problem.parts, all_rows, dim)
+    for piece in gl.static_range(len(DIMS)):
+        tile = rows.weighted[piece]
+        row = gl.arange(0, ROWS, gl.SliceLayout(1, tile.type.layout))[:, None]
+        channel = DIMS[0] * piece + gl.arange(0, DIMS[piece], gl.SliceLayout(0, tile.type.layout))[None, :]
+        inside = (row < problem.queries - query) & (channel < dim)
+        gl.store(weighted_ptr + row.to(gl.int64) * problem.heads * dim + channel, tile, inside)
+    total = gl.convert_layout(gl.sum(rows.sums, 1), rows.reference.type.layout, assert_trivial=True)
+    own = gl.arange(0, ROWS, total.type.layout)
+    gl.store(peak_ptr + 2 * own * problem.heads, rows.reference, own < problem.queries - query)
+    gl.store(peak_ptr + 2 * own * problem.heads + 1, total, own < problem.queries - query)
+
+
+@gluon.jit
+def _take_queries(
+    ring: Ring, position: gl.tensor, staged: gl.shared_memory_descriptor, HALF: gl.constexpr, DIMS: gl.constexpr
+) -> gl.tuple:
+    """The first tile has been awaited."""
+    LAYOUT: gl.constexpr = softmax.operand_layout(ring.tiles.shape[3])
+    if ring.tiles.shape[3] == ROWS:
+        await_tile(ring, position + 1)
+        tile = tile_at(ring, position + HALF)
+        back = staged.reshape([ROWS, DIMS[1]])
+        back.store(pieces.columns_of(tile, DIMS, 1).load(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])))
+        fence_async_shared()
+        q = pieces.columns_of(tile, DIMS, 0).load(LAYOUT), back
+    else:
+        tile = tile_at(ring, position).slice(HALF * ROWS, ROWS)
+        q = ()  # type: ignore[assignment]
+        for piece in gl.static_range(len(DIMS)):
+            q += (pieces.columns_of(tile, DIMS, piece).load(LAYOUT),)  # type: ignore[assignment]
+    return q
 
 
 @gluon.jit
@@ -117,45 +166,60 @@ def consume(
     log2_scale: gl.tensor,
     problem: Problem,
     HALF: gl.constexpr,
+    BACK: gl.constexpr = 0,
+    parts_ptr: gl.tensor = None,
+    dim: gl.tensor = None,
 ) -> None:
-    DIM: gl.constexpr = out_tiles.block_shape[3]
+    """BACK is the width of the second piece. With `parts_ptr`, it leaves parts for `attention_parts` to join."""
+    DIMS: gl.constexpr = (out_tiles.block_shape[3] // 2, BACK) if BACK else (out_tiles.block_shape[3],)
+    KEYS: gl.constexpr = ring.tiles.shape[3]
+    Q_SLOTS: gl.constexpr = TILE // KEYS
     if HALF == 1:
         barrier("arrive", FIRST_TURN_BARRIER, 2 * WARPGROUP)
 
     # The job before the first lies past the last query, where stores are clipped.
-    batch, head, query = 0, 0, problem.queries
-    reference = gl.max(softmax.zeros(TILE), 1)
-    packed, sums = softmax.weigh(softmax.zeros(TILE), reference, 0.0, out_tiles.dtype)
-    rows = Rows(reference, sums, packed, softmax.zeros(DIM))
+    batch, head, query, part = 0, 0, problem.queries, 0
+    reference = gl.max(softmax.zeros(KEYS), 1)
+    packed, sums = softmax.weigh(softmax.zeros(KEYS), reference, 0.0, out_tiles.dtype)
+    rows = Rows(reference, sums, packed, pieces.zeros(DIMS))
     position, more = 0, True
     await_tile(ring, position)
     while more:
-        q = tile_at(ring, position).slice(HALF * ROWS, ROWS).load(softmax.operand_layout(TILE))
+        q = _take_queries(ring, position, staged, HALF, DIMS)
         ticket = ticket_at(ring, position)
-        await_tile(ring, position + 1)
-        scores, weighted = _start_products(ring, position + 1, q, rows, HALF)
-        job = job_of(ticket, problem)
-        key = job.last_tile * TILE
-        scores, weighted = warpgroup_mma_wait(0, deps=[scores, weighted])
-        for used in gl.static_range(3):
-            release(position + used)
-        position += 3
+        await_tile(ring, position + Q_SLOTS)
+        scores, weighted = _start_products(ring, position + Q_SLOTS, q, rows, HALF, DIMS)
+        job = job_of(ticket, problem, KEYS)
+        key, first_key = job.last_tile * KEYS, job.part * problem.span * KEYS
+        scores = warpgroup_mma_wait(0, deps=[scores])
+        rows = Rows(rows.reference, rows.sums, rows.packed, pieces.await_weighted(weighted))
+        for used in gl.static_range(Q_SLOTS + 2):
+            if Q_SLOTS == 1 or used != HALF:
+                release(position + used)
         scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
         reference = gl.maximum(gl.max(scores, 1) * log2_scale, LOWEST)
-        packed, sums = softmax.weigh(scores, reference, log2_scale, q.dtype)
-        _write(out_tiles, staged, lse_ptr, (batch, head, query), rows, weighted, problem)
+        packed, sums = softmax.weigh(scores, reference, log2_scale, out_tiles.dtype)
+        if parts_ptr is not None:
+            _write_part(parts_ptr, dim, (batch, head, query, part), rows, problem, DIMS)
+        else:
+            stage = staged if Q_SLOTS == 1 else slot_at(ring, position + HALF)
+            _write(out_tiles, stage, lse_ptr, (batch, head, query, part), rows, problem, DIMS)
+        if Q_SLOTS == 2:
+            tma.store_wait(0)
+            release(position + HALF)
+        position += Q_SLOTS + 2
         if job.exists:
             await_tile(ring, position)
 
-        batch, head, query, more = job.batch, job.head, job.query + HALF * ROWS, job.exists
-        rows = Rows(reference, sums, packed, softmax.zeros(DIM))
-        # A diagonal that misses the corners of the tiles crosses two of them.
-        if (key > 0) & (key - 1 > query + problem.reach):
-            key -= TILE
-            rows = _step(ring, position, q, rows, log2_scale, HALF, (query, key, problem))
+        batch, head, query, part, more = job.batch, job.head, job.query + HALF * ROWS, job.part, job.exists
+        rows = Rows(reference, sums, packed, pieces.zeros(DIMS))
+        # A diagonal that misses the corners of the tiles crosses more of them.
+        while (key > first_key) & (key - 1 > query + problem.reach):
+            key -= KEYS
+            rows = _step(ring, position, q, rows, log2_scale, HALF, DIMS, (query, key, problem))
             position += 2
-        for _key in range(0, key, TILE):
-            rows = _step(ring, position, q, rows, log2_scale, HALF)
+        for _key in range(first_key, key, KEYS):
+            rows = _step(ring, position, q, rows, log2_scale, HALF, DIMS)
             position += 2
 
     if HALF == 0:

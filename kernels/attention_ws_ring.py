@@ -1,8 +1,9 @@
 """How the warp-specialised attention's tiles reach its consumers: a queue of jobs, a ring of slots, and the producer.
 
-A job is 128 queries of one head. Its key tiles are walked from the last, n, down to 0, so the masked ones come first.
-Tiles of q, k and v have one shape and share one ring in shared memory. A tile of v is needed a step after its keys,
-so the order in the ring is
+A job is 128 queries of one head, and all their keys or a part of them. Its key tiles are walked from the last, n, down to
+its first, here 0, so the masked ones come first. Tiles of q, k and v have one shape and share one ring in shared memory.
+They have 128 tokens, or for wide heads 64, and then q takes two. A tile of v is needed a step after its keys, so the
+order in the ring is
 
     … | q, k[n], v[0] of the job before | k[n−1], v[n] | … | k[0], v[1] | the next q …
 
@@ -16,6 +17,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from kernelgate.kernels.attention_ws_memory import load
+
 TILE = gl.constexpr(128)
 WARPGROUP = gl.constexpr(128)
 """Threads."""
@@ -26,9 +29,6 @@ SLOTS = gl.constexpr(6)
 _FIRST_SLOT_BARRIER = gl.constexpr(8)
 FIRST_TURN_BARRIER = gl.constexpr(14)
 _SLOT_THREADS = gl.constexpr(2 * WARPGROUP + 32)
-
-# Triton 3.9 knows only the new name, and 3.6 only the old one.
-_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
 class Problem(NamedTuple):
@@ -42,6 +42,12 @@ class Problem(NamedTuple):
     batch_heads: gl.tensor
     interleaved: gl.tensor
     """How many heads are worked on at a time."""
+    parts: gl.tensor = 1
+    """Into how many the keys are split."""
+    span: gl.tensor = 2**24
+    """The tiles of keys in a part."""
+    queued: gl.tensor = 1
+    """Whether programs draw their jobs from a counter, and don't take them in turn."""
 
 
 class Job(NamedTuple):
@@ -50,6 +56,7 @@ class Job(NamedTuple):
     head: gl.tensor
     query: gl.tensor
     last_tile: gl.tensor
+    part: gl.tensor = 0
 
 
 class Ring(NamedTuple):
@@ -60,19 +67,22 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def job_of(ticket: gl.tensor, problem: Problem) -> Job:
+def job_of(ticket: gl.tensor, problem: Problem, KEYS: gl.constexpr = TILE) -> Job:
     """Jobs come a few heads at a time, so that those stay in L2, and the longest first, so that all end together."""
     tiles = gl.cdiv(problem.queries, TILE)
-    exists = ticket < problem.batch_heads * tiles
+    exists = ticket < problem.batch_heads * tiles * problem.parts
     ticket = gl.where(exists, ticket, 0)
+    part, ticket = ticket % problem.parts, ticket // problem.parts
     first_head = ticket // (tiles * problem.interleaved) * problem.interleaved
     width = gl.minimum(problem.interleaved, problem.batch_heads - first_head)
     place = ticket - first_head * tiles
     batch_head = first_head + place % width
     query = (tiles - 1 - place // width) * TILE
     last_key = gl.minimum(query + TILE - 1 + problem.reach, problem.keys - 1)
-    last_tile = gl.where(exists, gl.maximum(last_key, 0) // TILE, 0)
-    return Job(exists, batch_head // problem.heads, batch_head % problem.heads, query, last_tile)
+    # A part that its queries don't see still takes one tile, which is masked.
+    more_tiles = gl.minimum(gl.maximum(last_key // KEYS - part * problem.span, 0), problem.span - 1)
+    last_tile = gl.where(exists, part * problem.span + more_tiles, 0)
+    return Job(exists, batch_head // problem.heads, batch_head % problem.heads, query, last_tile, part)
 
 
 @gluon.jit
@@ -84,7 +94,9 @@ def barrier(ACTION: gl.constexpr, index: gl.tensor, THREADS: gl.constexpr) -> No
 
 @gluon.jit
 def allocate_ring(q_tiles: tma.tensor_descriptor) -> Ring:
-    tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TILE, q_tiles.block_shape[3]], q_tiles.layout)
+    TOKENS: gl.constexpr = q_tiles.block_shape[2]
+    DIM: gl.constexpr = q_tiles.block_shape[3]
+    tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TOKENS, DIM], q_tiles.layout)
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     tickets = gl.allocate_shared_memory(gl.int32, [SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for slot in gl.static_range(SLOTS):
@@ -106,15 +118,24 @@ def await_tile(ring: Ring, position: gl.tensor) -> None:
 
 
 @gluon.jit
+def slot_at(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring.tiles.index(_slot(position))
+
+
+@gluon.jit
 def tile_at(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
-    return ring.tiles.index(_slot(position)).reshape([TILE, ring.tiles.shape[4]])
+    return slot_at(ring, position).reshape([ring.tiles.shape[3], ring.tiles.shape[4]])
+
+
+@gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """The shuffle shows ptxas that a warp agrees, which keeps loop counters and addresses in uniform registers."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
 
 
 @gluon.jit
 def ticket_at(ring: Ring, position: gl.tensor) -> gl.tensor:
-    ticket = gl.max(ring.tickets.index(_slot(position)).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
-    # The shuffle shows ptxas that a warp agrees, which keeps loop counters and addresses in uniform registers.
-    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [ticket], gl.int32, False, 1)
+    return uniform(gl.max(ring.tickets.index(_slot(position)).load(gl.BlockedLayout([1], [32], [4], [0])), 0))
 
 
 @gluon.jit
@@ -147,7 +168,7 @@ def _put(
     if ticket is not None:
         ring.tickets.index(slot).store(gl.full([1], ticket, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
     mbarrier.expect(ring.filled.index(slot), tiles.block_type.nbytes)
-    _load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
+    load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
     return position + 1
 
 
@@ -160,19 +181,24 @@ def produce(
     drawn_ptr: gl.tensor,
     problem: Problem,
 ) -> None:
-    """One warp draws jobs from a shared counter. Which program gets a job changes no bit of its result."""
+    """One warp hands out the jobs. Which program gets a job changes no bit of its result."""
+    KEYS: gl.constexpr = k_tiles.block_shape[2]
     ticket = gl.program_id(0)
-    position, batch, head, more = 0, 0, 0, True
+    position, batch, head, first_key, more = 0, 0, 0, 0, True
     while more:
-        job = job_of(ticket, problem)
+        job = job_of(ticket, problem, KEYS)
         position = _put(ring, position, q_tiles, job.batch, job.head, job.query, ticket)
-        position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * TILE)
-        position = _put(ring, position, v_tiles, batch, head, 0)
-        batch, head, more = job.batch, job.head // problem.group, job.exists
-        for key in range(job.last_tile * TILE, 0, -TILE):
-            position = _put(ring, position, k_tiles, batch, head, key - TILE)
+        if KEYS < TILE:
+            position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
+        position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * KEYS)
+        position = _put(ring, position, v_tiles, batch, head, first_key)
+        batch, head, first_key, more = job.batch, job.head // problem.group, job.part * problem.span * KEYS, job.exists
+        for key in range(job.last_tile * KEYS, first_key, -KEYS):
+            position = _put(ring, position, k_tiles, batch, head, key - KEYS)
             position = _put(ring, position, v_tiles, batch, head, key)
-        ticket = gl.num_programs(0) + gl.atomic_add(drawn_ptr, 1, sem="relaxed")
+        if problem.queued:
+            ticket = gl.atomic_add(drawn_ptr, 1, sem="relaxed")
+        ticket += gl.num_programs(0)
     # No barrier is left half full at exit.
     for ahead in range(SLOTS):
         _await_release(position + ahead)

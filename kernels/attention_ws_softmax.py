@@ -1,18 +1,20 @@
-"""The register-level maths of the warp-specialised attention, on one warpgroup's 64 queries and a tile of 128 keys."""
+"""The register-level maths of the warp-specialised attention, on one warpgroup's 64 queries and a tile of keys."""
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from kernelgate.kernels.attention_ws_ring import TILE, Problem
+from kernelgate.kernels.attention_ws_ring import Problem
 
 ROWS = gl.constexpr(64)
 LOWEST = gl.constexpr(torch.finfo(torch.float32).min)
 """The first reference logit. Being finite, it keeps ∞ − ∞ out of a row that has seen no key."""
 
-# 2¹⁵ is the greatest power of two in float16. A thread has two rows, and so two sums.
-_COMPARE = gl.constexpr("{ .reg .pred heavy; setp.gt.f32 heavy, $2, 32768.0; setp.gt.or.f32 heavy, $3, 32768.0, heavy;")
+# A thread has two rows, and so two sums.
+_COMPARE = "{{ .reg .pred heavy; setp.gt.f32 heavy, $2, {0:.1f}; setp.gt.or.f32 heavy, $3, {0:.1f}, heavy;"
+# The greatest power of two in float16. bfloat16 has the range of float32, of which we leave most to the values.
+_COMPARE_FLOAT16, _COMPARE_BFLOAT16 = (gl.constexpr(_COMPARE.format(2.0**bits)) for bits in (15, 48))
 _VOTE = gl.constexpr("vote.sync.any.pred heavy, heavy, -1; selp.b32 $0, 1, 0, heavy; }")
 
 
@@ -38,24 +40,26 @@ def scale_rows(tile: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def start_scores(q: gl.tensor, k: gl.shared_memory_descriptor) -> gl.base_value:
-    return warpgroup_mma(q, k.permute((1, 0)), zeros(TILE), use_acc=False, is_async=True)
+def start_scores(q: gl.tensor, k: gl.shared_memory_descriptor, earlier: gl.base_value = None) -> gl.base_value:
+    """q may lie in shared memory too. `earlier` is the product over other channels, to which this one adds."""
+    start = zeros(k.shape[0]) if earlier is None else earlier
+    return warpgroup_mma(q, k.permute((1, 0)), start, use_acc=earlier is not None, is_async=True)
 
 
 @gluon.jit
 def mask(scores: gl.tensor, query: gl.tensor, key: gl.tensor, problem: Problem) -> gl.tensor:
     """Hides what the queries don't see, in a tile whose first entry is (query, key)."""
     rows = query + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
-    columns = gl.arange(0, TILE, gl.SliceLayout(0, scores.type.layout))[None, :]
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     last = gl.minimum(rows + problem.reach, problem.keys - 1) - key
     # Only bits 1 and 2 of a column differ between threads. Moved across, they leave constants instead of 32 registers.
     return gl.where((columns & ~6) <= last - (columns & 6), scores, float("-inf"))
 
 
 @gluon.jit
-def _pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def pack(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Rounds pairs into 32-bit words. Carried around a loop as 16-bit values, they would be split and joined again."""
-    low, high = gl.split(weights.reshape([ROWS, TILE // 2, 2]))
+    low, high = gl.split(weights.reshape([ROWS, weights.shape[1] // 2, 2]))
     convert: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32 $0, $2, $1;"
     return gl.inline_asm_elementwise(convert, "=r,f,f", [low, high], gl.uint32, is_pure=False, pack=1)
 
@@ -66,22 +70,27 @@ def weigh(
 ) -> tuple[gl.tensor, gl.tensor]:
     """The packed weights, and their row sums in four parts, one for each thread that shares the row."""
     weights = gl.exp2(gl.fma(scores, log2_scale, -reference[:, None]))
-    return _pack(weights, DTYPE), gl.sum(gl.sum(weights.reshape([ROWS, TILE // 8, 4, 2]), 3), 1)
+    return pack(weights, DTYPE), gl.sum(gl.sum(weights.reshape([ROWS, scores.shape[1] // 8, 4, 2]), 3), 1)
 
 
 @gluon.jit
-def too_heavy(sums: gl.tensor) -> gl.tensor:
+def too_heavy(sums: gl.tensor, DTYPE: gl.constexpr = gl.float16) -> gl.tensor:
     """Whether a weight may have overflowed in this warp's 16 rows. The answer differs from warp to warp.
 
     Gluon makes a scalar only by reducing over the warpgroup, through shared memory, which costs a tenth of a step. So
     one statement opens a PTX scope and compares, and the next votes and closes it.
     """
-    gl.inline_asm_elementwise(_COMPARE, "=f,=f,f,f", [sums], gl.float32, is_pure=False, pack=2)
+    compare: gl.constexpr = _COMPARE_BFLOAT16 if DTYPE.is_bf16() else _COMPARE_FLOAT16
+    gl.inline_asm_elementwise(compare, "=f,=f,f,f", [sums], gl.float32, is_pure=False, pack=2)
     return gl.inline_asm_elementwise(_VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0
 
 
 @gluon.jit
+def as_operand(packed: gl.tensor, DTYPE: gl.constexpr, COLUMNS: gl.constexpr) -> gl.tensor:
+    halves = gl.join(packed.to(gl.uint16), (packed >> 16).to(gl.uint16)).reshape([ROWS, 2 * packed.shape[1]])
+    return gl.convert_layout(halves.to(DTYPE, bitcast=True), operand_layout(COLUMNS), assert_trivial=True)
+
+
+@gluon.jit
 def start_weighted(packed: gl.tensor, v: gl.shared_memory_descriptor, weighted: gl.tensor) -> gl.base_value:
-    halves = gl.join(packed.to(gl.uint16), (packed >> 16).to(gl.uint16)).reshape([ROWS, TILE])
-    weights = gl.convert_layout(halves.to(v.dtype, bitcast=True), operand_layout(v.shape[1]), assert_trivial=True)
-    return warpgroup_mma(weights, v, weighted, is_async=True)
+    return warpgroup_mma(as_operand(packed, v.dtype, v.shape[1]), v, weighted, is_async=True)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.kernels._helpers import check_number, check_tensors, forbid_backward
+from kernelgate.kernels._operators import operator
 from kernelgate.kernels.attn_residual_backward import launch_backward
 from kernelgate.kernels.attn_residual_forward import launch_forward
 
@@ -80,7 +81,7 @@ def _empty_outputs(values: Tensor, queries: Tensor, eps: float) -> tuple[Tensor,
     return values.new_empty(shape), values.new_empty(shape[:3], dtype=torch.float32)
 
 
-@torch.library.custom_op("kernelgate::attn_residual", mutates_args=())
+@operator("kernelgate::attn_residual")
 def _forward(values: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     out, lse = _empty_outputs(values, queries, eps)
     if not values.numel() or not queries.numel():
@@ -89,7 +90,7 @@ def _forward(values: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tenso
     return out, lse
 
 
-@torch.library.custom_op("kernelgate::attn_residual_backward", mutates_args=())
+@operator("kernelgate::attn_residual_backward")
 def _backward(
     values: Tensor, queries: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

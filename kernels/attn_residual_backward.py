@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attn_residual_tiles import (
     Config,
     Tiling,
@@ -200,11 +201,11 @@ def launch_backward(
     e = lse.new_empty((w.shape[0], tokens, tiling.size))
     shares = lse.new_empty((share_count, *w.shape))
     with on_supported_gpu(v):
-        attn_residual_bwd_dv_kernel[(walk.programs(v),)](
+        launch(attn_residual_bwd_dv_kernel, (walk.programs(v),))(
             *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, tokens, eps),
             **tiling.options(walk),
         )
-        _query_gradients[(strips, share_count)](
+        launch(_query_gradients, (strips, share_count))(
             *(v, e, shares, tokens, *sizes),
             DTYPE=_OPERANDS[dtype],
             SIZE=tiling.size,

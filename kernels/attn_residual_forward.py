@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attn_residual_tiles import (
     Config,
     Tiling,
@@ -102,4 +103,4 @@ def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, ep
     config = choose(_configs(tiling, v.dtype))
     sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector, tokens)
     with on_supported_gpu(v):
-        attn_residual_fwd_kernel[(config.programs(v),)](v, w, out, lse, *sizes, eps, **tiling.options(config))
+        launch(attn_residual_fwd_kernel, (config.programs(v),))(v, w, out, lse, *sizes, eps, **tiling.options(config))

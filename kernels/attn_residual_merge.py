@@ -11,12 +11,13 @@ which equals phase 1 with u appended to its values. With g = ∂y and δ = α (1
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import aligned, check_tensors, forbid_backward, gpu_of, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attn_residual import check_dim, check_eps, check_statistic
 from kernelgate.kernels.attn_residual_tiles import token_rows, vector_length
 
@@ -135,18 +136,18 @@ def _empty_gradients(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, *
     return [tensor.new_empty(tensor.shape) for tensor in (partial, query, out, lse)]
 
 
-@torch.library.custom_op("kernelgate::attn_residual_merge", mutates_args=())
+@operator("kernelgate::attn_residual_merge")
 def _forward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: float) -> Tensor:
     merged = _empty_output(partial)
     if tokens := lse.numel():
         with on_supported_gpu(partial):
-            attn_residual_merge_fwd_kernel[(tokens,)](
+            launch(attn_residual_merge_fwd_kernel, (tokens,))(
                 *_shared_arguments(partial, query, out, lse, eps), merged, **_options(partial)
             )
     return merged
 
 
-@torch.library.custom_op("kernelgate::attn_residual_merge_backward", mutates_args=())
+@operator("kernelgate::attn_residual_merge_backward")
 def _backward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: float, grad: Tensor) -> list[Tensor]:
     du, dw, do, dlse = _empty_gradients(partial, query, out, lse)
     g, options, tokens = token_rows(grad), _options(partial), lse.numel()
@@ -155,7 +156,7 @@ def _backward(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: flo
     shares = lse.new_empty((min(tokens, programs), *query.shape))
     if tokens:
         with on_supported_gpu(partial):
-            attn_residual_merge_bwd_kernel[(len(shares),)](
+            launch(attn_residual_merge_bwd_kernel, (len(shares),))(
                 *_shared_arguments(partial, query, out, lse, eps),
                 *(g, du, shares, do, dlse, g.stride(0) // options["VECTOR"], tokens),
                 **options,

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import check_head_dim, check_head_groups, check_integer, check_tensors, resolve_scale
+from kernelgate.kernels._plans import launch
 
 _QUERIES_PER_PROGRAM = 128
 
@@ -57,7 +58,7 @@ def key_ranges(
     """[total_q, 2] int32: where each query's sequence starts in k, and how many keys it sees from there."""
     total_q, sequences = q.shape[0], cu_seqlens_q.shape[0] - 1
     ranges = q.new_empty((total_q, 2), dtype=torch.int32)
-    compressed_ranges_kernel[(triton.cdiv(total_q, _QUERIES_PER_PROGRAM),)](
+    launch(compressed_ranges_kernel, (triton.cdiv(total_q, _QUERIES_PER_PROGRAM),))(
         cu_seqlens_q.contiguous(),
         cu_seqlens_k.contiguous(),
         ranges,

@@ -10,6 +10,8 @@ import triton
 from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_probs_passes import (
     compressed_probs_normalise_kernel,
@@ -30,7 +32,7 @@ def _allocate(q: Tensor, k: Tensor, max_seqlen_k: int) -> Tensor:
     return q.new_empty((k.shape[1], q.shape[0], max_seqlen_k))
 
 
-@torch.library.custom_op("kernelgate::compressed_probs", mutates_args=())
+@operator("kernelgate::compressed_probs")
 def _probs(
     q: Tensor, k: Tensor, size: int, stride: int, cu_q: Tensor, cu_k: Tensor, max_seqlen_k: int, scale: float
 ) -> Tensor:
@@ -42,12 +44,13 @@ def _probs(
     first, second = _tilings(q)
     with on_supported_gpu(q):
         shared = (aligned(q), aligned(k), key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k), scale * LOG2_E)
-        compressed_probs_normalise_kernel[(triton.cdiv(total_q, first.queries) * heads,)](
+        launch(compressed_probs_normalise_kernel, (triton.cdiv(total_q, first.queries) * heads,))(
             peak_ptr=peak, weight_ptr=weight, **common_arguments(*shared, first)
         )
-        compressed_probs_sum_heads_kernel[
-            (triton.cdiv(total_q, second.queries) * k.shape[1] * triton.cdiv(max_seqlen_k, second.keys),)
-        ](peak_ptr=peak, weight_ptr=weight, out_ptr=out, width=max_seqlen_k, **common_arguments(*shared, second))
+        programs = triton.cdiv(total_q, second.queries) * k.shape[1] * triton.cdiv(max_seqlen_k, second.keys)
+        launch(compressed_probs_sum_heads_kernel, (programs,))(
+            peak_ptr=peak, weight_ptr=weight, out_ptr=out, width=max_seqlen_k, **common_arguments(*shared, second)
+        )
     return out
 
 

@@ -14,6 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_tiles import (
     NO_SEQUENCE,
@@ -76,7 +78,7 @@ def _allocate(q: Tensor, max_seqlen_k: int) -> Tensor:
     return q.new_empty((q.shape[1], q.shape[0], (max_seqlen_k + _ROW_MULTIPLE - 1) // _ROW_MULTIPLE * _ROW_MULTIPLE))
 
 
-@torch.library.custom_op("kernelgate::compressed_scores", mutates_args=())
+@operator("kernelgate::compressed_scores")
 def _padded_scores(
     q: Tensor, k: Tensor, size: int, stride: int, cu_q: Tensor, cu_k: Tensor, max_seqlen_k: int, scale: float
 ) -> Tensor:
@@ -87,7 +89,7 @@ def _padded_scores(
     tiling = _tiling(q)
     with on_supported_gpu(q):
         ranges = key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k)
-        compressed_scores_kernel[(heads * triton.cdiv(total_q, tiling.queries),)](
+        launch(compressed_scores_kernel, (heads * triton.cdiv(total_q, tiling.queries),))(
             out_ptr=out, width=width, **common_arguments(aligned(q), aligned(k), ranges, scale * LOG2_E, tiling)
         )
     return out

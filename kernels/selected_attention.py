@@ -24,6 +24,8 @@ from kernelgate.kernels._helpers import (
     on_supported_gpu,
     resolve_scale,
 )
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Strided
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels.compressed_packing import check_prefix_sums, token_ranges
@@ -81,7 +83,7 @@ def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
 
-@torch.library.custom_op("kernelgate::selected_attention", mutates_args=())
+@operator("kernelgate::selected_attention")
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor, cu_seqlens: Tensor, block_size: int, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -91,7 +93,7 @@ def _attend(
         return out.zero_(), lse.fill_(float("-inf"))
     rows, columns, warps, stages = tiling_for_queries(q)
     with on_supported_gpu(q):
-        selected_fwd_kernel[grid_over_queries(q, k, rows)](
+        launch(selected_fwd_kernel, grid_over_queries(q, k, rows))(
             heads_of_a_token(aligned(q), rows),
             *(tokens_of_a_head(aligned(tensor), columns) for tensor in (k, v)),
             *(heads_of_a_token(out, rows), lse, block_indices.contiguous(), token_ranges(q, cu_seqlens)),

@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Strided, padded_dim
 from kernelgate.kernels.attention_tiles import Tiling
 from kernelgate.kernels.compressed_packing import token_ranges
@@ -165,7 +167,7 @@ def _allocate(g: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, *_: obj
     return q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
 
 
-@torch.library.custom_op("kernelgate::selected_attention_backward", mutates_args=())
+@operator("kernelgate::selected_attention_backward")
 def selected_backward(
     g: Tensor,
     out: Tensor,
@@ -189,7 +191,7 @@ def selected_backward(
     with on_supported_gpu(q):
         ranges = token_ranges(q, cu_seqlens)
         rows, columns, warps, stages = tiling_for_queries(q)
-        selected_bwd_dq_kernel[grid_over_queries(q, k, rows)](
+        launch(selected_bwd_dq_kernel, grid_over_queries(q, k, rows))(
             *(heads_of_a_token(tensor, rows) for tensor in (q, g, out, dq)),
             *(tokens_of_a_head(tensor, columns) for tensor in (k, v)),
             *(lse, delta, block_indices, ranges, *sizes, scale),
@@ -205,7 +207,7 @@ def selected_backward(
         shares = _shares(block_indices)
         # Tokens outside every sequence lie in no tile.
         sums = q.new_zeros((2, total, shares, *k.shape[1:]), dtype=torch.float32)
-        selected_bwd_dkv_kernel[(tiles * key_heads * shares,)](
+        launch(selected_bwd_dkv_kernel, (tiles * key_heads * shares,))(
             *(heads_of_a_token(tensor, columns) for tensor in (q, g)),
             *(tokens_of_a_head(tensor, rows) for tensor in (k, v, *sums.flatten(2, 3))),
             *(lse, delta, *readers, tiles, shares, heads, group, scale),

@@ -12,13 +12,14 @@ from torch import Tensor
 
 from kernelgate.kernels import attention_forward, sliding_window_narrow
 from kernelgate.kernels._helpers import aligned, on_supported_gpu, resolve_scale
+from kernelgate.kernels._operators import operator
 from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 _LONGEST = 2**31 - 1
 
 
-@torch.library.custom_op("kernelgate::sliding_window", mutates_args=())
+@operator("kernelgate::sliding_window")
 def _sliding_window(
     q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float, keep_lse: bool
 ) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import choose, gpu_of, persistent_programs
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
 from kernelgate.kernels.attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
 
@@ -100,7 +101,7 @@ def forward(
     q, log2_scale = positive_scale(q, scale)
     out = q.new_empty(q.shape)
     lse = q.new_empty((batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
-    sliding_window_narrow_fwd_kernel[(programs,)](
+    launch(sliding_window_narrow_fwd_kernel, (programs,))(
         tiles_of(q, rows),
         *(tiles_of(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),
         *(strided(out, rows), lse, items, length, heads, heads // k.shape[2], left, right, step, int(keep_lse)),

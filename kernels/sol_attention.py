@@ -22,6 +22,8 @@ from kernelgate.kernels._helpers import (
     on_supported_gpu,
     resolve_scale,
 )
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels.attention_tiles import Tiling, grid_over
@@ -109,7 +111,7 @@ def _allocate(q: Tensor, return_routes: bool) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), q.new_empty((batch, heads, blocks, blocks), dtype=torch.bool)
 
 
-@torch.library.custom_op("kernelgate::sol_attention", mutates_args=())
+@operator("kernelgate::sol_attention")
 def _attend(
     q: Tensor,
     k: Tensor,
@@ -127,7 +129,7 @@ def _attend(
         return out, routes
     rows, columns, warps, stages = _tiling(q)
     with on_supported_gpu(q):
-        sol_attention_kernel[grid_over(q, rows)](
+        launch(sol_attention_kernel, grid_over(q, rows))(
             tiles_of(aligned(q), rows),
             *(tiles_of(aligned(tensor), columns) for tensor in (k, v, kc, vc)),
             *(tiles_of(out, rows), threshold.contiguous(), routes),

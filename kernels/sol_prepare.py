@@ -19,6 +19,7 @@ from kernelgate.kernels._helpers import (
     on_supported_gpu,
     resolve_scale,
 )
+from kernelgate.kernels._operators import operator
 from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarising_blocks
 from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 
@@ -29,7 +30,7 @@ def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty((*shape, dim)), q.new_empty((*shape, dim)), q.new_empty(shape, dtype=torch.float32)
 
 
-@torch.library.custom_op("kernelgate::sol_prepare", mutates_args=())
+@operator("kernelgate::sol_prepare")
 def _prepare(q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
     kc, vc, threshold = _allocate(q)
     if q.numel():

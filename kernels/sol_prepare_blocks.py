@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import aligned, alongside, choose, persistent_programs
+from kernelgate.kernels._plans import launch
 
 BLOCK = 64
 """Tokens in a block."""
@@ -99,7 +100,7 @@ def _launch(
     items = batch * blocks * triton.cdiv(heads * dim, columns)
     programs = persistent_programs(inputs[0], items, residents)
     sizes = (sources[0].value, items, tokens, heads, dim // vector)
-    sol_prepare_summaries_kernel[(programs, len(sources))](
+    launch(sol_prepare_summaries_kernel, (programs, len(sources)))(
         *inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, **_OPTIONS
     )
 

@@ -65,7 +65,7 @@ def _harness_files() -> list[Path]:
     package = Path(kernelgate.__file__).parent
     bundled = [package / name for name in ("kernels", "references", "bundled/tests")]
     modules = [path for path in package.rglob("*.py") if not any(map(path.is_relative_to, bundled))]
-    return sorted([*modules, *package.glob("*/_helpers.py")])
+    return sorted([*modules, *package.glob("*/_[a-z]*.py")])
 
 
 def read(path: Path) -> str:

@@ -68,6 +68,9 @@ def forcing(config_index: int = 0, gpu: Gpu | None = None, *, turn: int | None =
         yield picks
 
 
-def not_running(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def not_running(device: torch.device) -> Iterator[None]:
     """Launchers do their work, but no Triton kernel is compiled or run."""
-    return memcheck.grids_only() if device.type == "cpu" else mock.patch.object(JITFunction, "run")
+    stopped = memcheck.grids_only() if device.type == "cpu" else mock.patch.object(JITFunction, "run")
+    with stopped, mock.patch.object(overrides, "plans", False):
+        yield

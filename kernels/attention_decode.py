@@ -1,0 +1,102 @@
+"""The forward pass for few queries and many keys, which is bound by reading the keys.
+
+The rows of a tile are the queries of all heads in a group, so that a key is read once for all of them. The keys are
+split over the programs, and `attention_parts` joins what they leave.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels._plans import launch
+from kernelgate.kernels.attention_memory import Strided, Tiles, load_tile, padded_dim, strided, tiles_of
+from kernelgate.kernels.attention_parts import empty_parts, join, places, split_keys
+from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels.attention_tiles import Tiling, empty_outputs, positive_scale
+
+_LEAST_KEYS = 256
+
+
+@triton.jit(do_not_specialize=["batches", "queries", "keys", "key_heads", "group", "parts", "span", "reach"])
+def attention_decode_kernel(
+    q_tiles: "Strided",
+    k_tiles: "Tiles",
+    v_tiles: "Tiles",
+    parts_ptr: tl.tensor,
+    batches: tl.int64,
+    queries: tl.int32,
+    keys: tl.int32,
+    key_heads: tl.int32,
+    group: tl.int32,
+    parts: tl.int32,
+    span: tl.int32,
+    reach: tl.int32,
+    log2_scale: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Query i sees the keys up to i + reach. Neighbouring programs take neighbouring heads, as they lie in memory."""
+    ROWS: tl.constexpr = q_tiles.tokens
+    size: tl.constexpr = q_tiles.base.dtype.element_ty.primitive_bitwidth // 8
+    tiles, dim = tl.cdiv(queries * group, ROWS), q_tiles.row_bytes // size
+    key_head = tl.program_id(0) // tiles % key_heads
+    part = tl.program_id(0) // tiles // key_heads % parts
+    batch = tl.program_id(0) // tiles // key_heads // parts
+    packed = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    query, head = packed // group, key_head * group + packed % group
+    dims = tl.arange(0, q_tiles.padded_dim)[None, :]
+    inside = (query < queries)[:, None] & (dims < dim)
+    starts = query.to(tl.int64) * (q_tiles.token_bytes // size) + head.to(tl.int64) * (q_tiles.head_bytes // size)
+    starts += batch.to(tl.int64) * (q_tiles.batch_bytes // size)
+    q = tl.load(q_tiles.base + starts[:, None] + dims, inside, 0.0)
+
+    last = tl.minimum(query + reach, keys - 1)[:, None]
+    peak, total, weighted = nothing_seen(q)
+    for key in range(part * span, tl.minimum((part + 1) * span, keys), COLUMNS):
+        logits = tl.dot(q, load_tile(k_tiles, batch, key, key_head).T, input_precision="ieee") * log2_scale
+        logits = tl.where(tl.arange(0, COLUMNS)[None, :] <= last - key, logits, float("-inf"))
+        peak, total, weighted = accumulate(peak, total, weighted, logits, load_tile(v_tiles, batch, key, key_head), 1)
+
+    heads = key_heads * group
+    row = (batch.to(tl.int64) * queries + query) * heads + head
+    weighted_ptr, peak_ptr = places(parts_ptr, part, row, parts, batches * queries * heads, dim)
+    tl.store(weighted_ptr[:, None] + dims, weighted, inside)
+    tl.store(peak_ptr, peak, query < queries)
+    tl.store(peak_ptr + 1, total, query < queries)
+
+
+def suits(q: Tensor, k: Tensor, most_queries: int) -> bool:
+    """With fewer keys, the float32 parts would cost more than they save."""
+    return q.shape[1] <= most_queries and k.shape[1] >= max(_LEAST_KEYS, 8 * q.shape[1])
+
+
+def _tiling(q: Tensor, rows: int) -> tuple[Tiling, int]:
+    """Also how many programs share a multiprocessor."""
+    dim, roomy = padded_dim(q), gpu_of(q).shared_bytes > 2**17
+    if q.dtype == torch.float32:
+        return choose([(Tiling(16, 32 if dim <= 64 else 16, 4, 1), 2)])
+    columns, stages = 32 if dim == 256 else 64, 3 if roomy else 2
+    return choose([(Tiling(height, columns, 4, stages), 2) for height in (16, 64)], best=int(rows > 16))
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """(out, lse) of aligned tensors that aren't empty."""
+    batch, queries, heads, _ = q.shape
+    _, keys, key_heads, _ = k.shape
+    group = heads // key_heads
+    (rows, columns, warps, stages), residents = _tiling(q, queries * group)
+    jobs = batch * key_heads * triton.cdiv(queries * group, rows)
+    parts, span = split_keys(jobs, triton.cdiv(keys, columns), gpu_of(q).multiprocessors * residents, overhead=2)
+    q, log2_scale = positive_scale(q, scale)
+    out, lse = empty_outputs(q)
+    sums = empty_parts(out, parts)
+    launch(attention_decode_kernel, (jobs * parts,))(
+        *(strided(q, rows), tiles_of(k, columns), tiles_of(v, columns), sums, batch, queries, keys, key_heads, group),
+        *(parts, span * columns, keys - queries if causal else keys, log2_scale),
+        COLUMNS=columns,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    join(sums, parts, out, lse)
+    return out, lse

@@ -1,0 +1,38 @@
+"""Moves tiles between a [B,S,H,D] tensor and shared memory for the Gluon kernels, under every Triton's names."""
+
+from typing import Any
+
+from torch import Tensor
+from triton._C.libtriton import ir
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from kernelgate.kernels.attention_memory import padded_dim
+
+_SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
+
+
+@builtin
+def _add(tiles: tma.tensor_descriptor, place: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any) -> None:
+    coordinates = _semantic._convert_to_ir_values(place, require_i64=False)
+    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tiles.handle, coordinates, tile.handle)
+
+
+# Triton 3.6 has older names for two of these, and none for the third.
+load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+add = getattr(tma, "async_atomic_add", _add)
+
+
+def swizzled_dim(tensor: Tensor) -> int:
+    return max(64, padded_dim(tensor))
+
+
+def swizzled_tiles(tensor: Tensor, tokens: int) -> TensorDescriptor:
+    batch, length, heads, dim = tensor.shape
+    batch_stride, token_stride, head_stride, _ = tensor.stride()
+    strides = [batch_stride, head_stride, token_stride, 1]
+    block = [1, 1, tokens, swizzled_dim(tensor)]
+    return TensorDescriptor(tensor, [batch, heads, length, dim], strides, block, _SWIZZLED)
