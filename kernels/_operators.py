@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgate.kernels._plans import planned
-
-_PLAIN = (Tensor, torch.nn.Parameter)
+from kernelgate.kernels._plans import intercepted, is_plain, planned
+from kernelgate.kernels._recording import current
 
 
 class Operator:
@@ -37,26 +36,17 @@ class Operator:
         self._differentiably = function.apply
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or kwargs or _intercepted(args):
+        if torch.compiler.is_compiling() or kwargs:
             return self.registered(*args, **kwargs)
-        differentiable = False
-        for arg in args:
-            if isinstance(arg, Tensor):
-                if type(arg) not in _PLAIN or arg.is_meta or arg.is_neg():
-                    return self.registered(*args)
-                differentiable |= arg.requires_grad
-        return self._differentiably(*args) if differentiable and torch.is_grad_enabled() else self.launcher(*args)
+        if current.recorder:
+            return self.launcher(*args)
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if intercepted() or not all(map(is_plain, tensors)):
+            return self.registered(*args)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return self._differentiably(*args)
+        return self.launcher(*args)
 
 
 def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
     return lambda launcher: Operator(name, launcher)
-
-
-def _intercepted(args: tuple[Any, ...]) -> bool:
-    """Whether a mode, a transform or a tracer has to see the operator."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.overrides.has_torch_function(args)
-    )

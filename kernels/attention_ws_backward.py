@@ -22,7 +22,6 @@ from kernelgate.kernels.attention_ws_memory import swizzled_dim, swizzled_tiles
 
 _SIZES = ["queries", "keys", "reach", "heads", "group", "interleaved"]
 _EVEN, _ODD = gl.constexpr(0), gl.constexpr(1)
-ORDER = 0
 
 
 @gluon.jit(do_not_specialize=_SIZES)
@@ -43,14 +42,13 @@ def attention_ws_bwd_kernel(
     group: gl.tensor,
     interleaved: gl.tensor,
     scale: gl.tensor,
-    ORDER: gl.constexpr,
 ) -> None:
     job = job_of(queries, keys, reach, heads, group, interleaved, q_tiles.block_shape[2])
     shared = allocate(q_tiles, k_tiles, statistics_tiles, sums_tiles)
     gl.warp_specialize(
         [
-            (consume, (shared, job, dk_tiles, dv_tiles, scale, _EVEN, ORDER)),
-            (consume, (shared, job, dk_tiles, dv_tiles, scale, _ODD, ORDER)),
+            (consume, (shared, job, dk_tiles, dv_tiles, scale, _EVEN)),
+            (consume, (shared, job, dk_tiles, dv_tiles, scale, _ODD)),
             (produce, (shared, job, q_tiles, k_tiles, v_tiles, g_tiles, statistics_tiles)),
             (add_in_turn, (shared, job, sums_tiles, turns_ptr, _EVEN)),
             (add_in_turn, (shared, job, sums_tiles, turns_ptr, _ODD)),
@@ -98,7 +96,6 @@ def fill_gradients(
         *(swizzled_tiles(g, rows), swizzled_tiles(dk, KEYS.value), swizzled_tiles(dv, KEYS.value)),
         *(_plain_tiles(statistics, [1, rows]), _plain_tiles(sums, list(SUMS_SHAPE)), turns),
         *(queries, keys, reach, heads, heads // key_heads, interleaved, scale),
-        ORDER=ORDER,
         num_warps=4,
         # The mean over the three warpgroups, which share it out once they have split.
         maxnreg=168,

@@ -78,7 +78,6 @@ def _step(
     dv: gl.tensor,
     scale: gl.tensor,
     HALF: gl.constexpr,
-    ORDER: gl.constexpr,
     query: gl.tensor = None,
 ) -> tuple[gl.tensor, gl.tensor]:
     """A tile that needs a mask comes with its first query."""
@@ -94,27 +93,18 @@ def _step(
     p = gl.exp2(gl.fma(scores, scale * _LOG2_E, -_for_each_query(shared.lse.index(slot), scores)))
     if query is not None:
         p = _mask(p, job, job.key + HALF * ROWS, query)
-    if ORDER & 1:
-        dv = softmax.start_weighted(softmax.pack(p, q.dtype), g, dv)
-    dp = warpgroup_mma_wait(ORDER & 1, deps=[dp])
+    dp = warpgroup_mma_wait(0, deps=[dp])
     ds = softmax.pack(p * gl.fma(dp, scale, -_for_each_query(shared.delta.index(slot), scores)), q.dtype)
-    if not ORDER & 1:
-        dv = softmax.start_weighted(softmax.pack(p, q.dtype), g, dv)
+    dv = softmax.start_weighted(softmax.pack(p, q.dtype), g, dv)
     shared.ds.index(slot).slice(HALF * ROWS, ROWS).store(softmax.as_operand(ds, q.dtype, q.shape[1]))
     fence_async_shared()
-    if ORDER & 2:
-        dk = softmax.start_weighted(ds, q, dk)
-        dq = _start_dq(shared.ds.index(slot), k, HALF)
-        dk, dv = warpgroup_mma_wait(1, deps=[dk, dv])
-        release_queries(step)
-        _stage_dq(shared, step, warpgroup_mma_wait(0, deps=[dq]), HALF)
-    else:
-        dq = _start_dq(shared.ds.index(slot), k, HALF)
-        dk = softmax.start_weighted(ds, q, dk)
-        dq, dv = warpgroup_mma_wait(1, deps=[dq, dv])
-        _stage_dq(shared, step, dq, HALF)
-        dk = warpgroup_mma_wait(0, deps=[dk])
-        release_queries(step)
+    # ∂q is staged while the tensor cores work on ∂k.
+    dq = _start_dq(shared.ds.index(slot), k, HALF)
+    dk = softmax.start_weighted(ds, q, dk)
+    dq, dv = warpgroup_mma_wait(1, deps=[dq, dv])
+    _stage_dq(shared, step, dq, HALF)
+    dk = warpgroup_mma_wait(0, deps=[dk])
+    release_queries(step)
     return dk, dv
 
 
@@ -126,7 +116,6 @@ def consume(
     dv_tiles: tma.tensor_descriptor,
     scale: gl.tensor,
     HALF: gl.constexpr,
-    ORDER: gl.constexpr,
 ) -> None:
     QUERIES: gl.constexpr = shared.q.shape[3]
     dk, dv = softmax.zeros(shared.q.shape[4]), softmax.zeros(shared.q.shape[4])
@@ -138,10 +127,10 @@ def consume(
     step = 0
     for _member in range(group):
         for tile in range(first_tile, masked):
-            dk, dv = _step(shared, job, step, dk, dv, scale, HALF, ORDER, tile * QUERIES)
+            dk, dv = _step(shared, job, step, dk, dv, scale, HALF, tile * QUERIES)
             step += 1
         for _tile in range(masked, tiles):
-            dk, dv = _step(shared, job, step, dk, dv, scale, HALF, ORDER)
+            dk, dv = _step(shared, job, step, dk, dv, scale, HALF)
             step += 1
 
     # The gradients are staged where k and v were, once the other consumer is done with those.

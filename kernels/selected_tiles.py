@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels._helpers import choose
 from kernelgate.kernels.attention_memory import Strided, addresses, padded_dim, strided
 from kernelgate.kernels.attention_tiles import Tiling
 
@@ -66,7 +66,8 @@ def tiling_for_queries(q: Tensor) -> Tiling:
     dim = padded_dim(q[None])
     if q.dtype == torch.float32:
         return choose([Tiling(16, 32 if dim <= 64 else 16, 4, 1)])
-    return choose([Tiling(16, 32 if dim == 256 else 64, 4, 3 if gpu_of(q).shared_bytes > 2**17 else 2)])
+    # A warp on its own exchanges no maxima and no weights through shared memory.
+    return choose([Tiling(16, 32, 4, 2) if dim == 256 else Tiling(16, 32, 1, 3)])
 
 
 def grid_over_queries(q: Tensor, k: Tensor, rows: int) -> tuple[int]:

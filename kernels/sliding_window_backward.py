@@ -50,10 +50,11 @@ def sliding_window_narrow_bwd_kernel(
     right: tl.tensor,
     step: tl.tensor,
     scale: tl.tensor,
+    STAGES: tl.constexpr,
 ) -> None:
     """An item is `step` tokens of one head. Heads vary fastest, as they do in memory."""
     tiles = tl.cdiv(length, step)
-    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+    for item in tl.range(tl.program_id(0), items, tl.num_programs(0), num_stages=STAGES):
         head = item % heads
         batch = item // heads // tiles
         own = item // heads % tiles * step
@@ -102,5 +103,5 @@ def fill_gradients(
         *(strided(tensor, rows) for tensor in gradients),
         *(lse, items, q.shape[1], q.shape[2], left, right, step, scale),
         num_warps=warps,
-        num_stages=stages,
+        STAGES=stages,
     )

@@ -23,7 +23,7 @@ from kernelgate.kernels._helpers import (
     resolve_scale,
 )
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch
+from kernelgate.kernels._plans import launch, planned
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels.attention_tiles import Tiling, grid_over
@@ -89,7 +89,8 @@ def sol_attention_kernel(
             for part in range(BLOCK // COLUMNS):
                 key = (first + column) * BLOCK + part * COLUMNS
                 scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee") * log2_scale
-                scores = tl.where(columns < tokens - key, scores, float("-inf"))
+                if tokens - key < COLUMNS:
+                    scores = tl.where(columns < tokens - key, scores, float("-inf"))
                 v = load_tile(v_tiles, batch, key, head)
                 peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1)
 
@@ -157,6 +158,7 @@ def _sink_blocks(tokens: int, sink_tokens: int, sink_start: int | None) -> tuple
     return (start // _BLOCK, (start + sink_tokens + _BLOCK - 1) // _BLOCK) if sink_tokens else (0, 0)
 
 
+@planned
 def sol_attention(
     q: Tensor,
     k: Tensor,
