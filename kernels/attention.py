@@ -20,8 +20,6 @@ from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 BACKENDS = ("triton", "triton_ws", "tilelang")
-# Up to here, packing a group's heads gains more than warp specialisation, and splitting the keys more than it costs.
-_MOST_PACKED_QUERIES, _MOST_SPLIT_QUERIES = 64, 256
 
 
 @planned
@@ -60,12 +58,12 @@ def _attention(
         q, k, v = aligned(q), aligned(k), aligned(v)
         if backend is None:
             fast = gpu_of(q).capability == 90 and not _module("triton_ws").unsupported(q, k, v, causal, scale)
-            backend = "triton_ws" if fast and not attention_decode.suits(q, k, _MOST_PACKED_QUERIES) else "triton"
+            backend = "triton_ws" if fast and not attention_decode.packing_pays(q, k) else "triton"
         elif backend != "triton" and (reason := _module(backend).unsupported(q, k, v, causal, scale)):
             raise NotImplementedError(f"backend {backend!r} can't take this call: {reason}")
         if backend != "triton":
             return _module(backend).forward(q, k, v, causal, scale)
-        if choose(["whole", "split"], best=attention_decode.suits(q, k, _MOST_SPLIT_QUERIES)) == "split":
+        if choose(["whole", "split"], best=attention_decode.pays(q, k)) == "split":
             return attention_decode.forward(q, k, v, causal, scale)
         return attention_forward.forward(q, k, v, *_window(causal), scale)
 

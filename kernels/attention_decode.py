@@ -12,11 +12,11 @@ from torch import Tensor
 from kernelgate.kernels._helpers import choose, gpu_of
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Strided, Tiles, load_tile, padded_dim, strided, tiles_of
-from kernelgate.kernels.attention_parts import empty_parts, join, places, split_keys
+from kernelgate.kernels.attention_parts import empty_parts, join, places, split_keys, worth_splitting
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels.attention_tiles import Tiling, empty_outputs, positive_scale
+from kernelgate.kernels.attention_tiles import Tiling, empty_outputs, grid_over, positive_scale
 
-_LEAST_KEYS = 256
+_MOST_PACKED_QUERIES = 64
 
 
 @triton.jit(do_not_specialize=["batches", "queries", "keys", "key_heads", "group", "parts", "span", "reach"])
@@ -66,9 +66,15 @@ def attention_decode_kernel(
     tl.store(peak_ptr + 1, total, query < queries)
 
 
-def suits(q: Tensor, k: Tensor, most_queries: int) -> bool:
-    """With fewer keys, the float32 parts would cost more than they save."""
-    return q.shape[1] <= most_queries and k.shape[1] >= max(_LEAST_KEYS, 8 * q.shape[1])
+def packing_pays(q: Tensor, k: Tensor) -> bool:
+    """Whether other kernels would leave much of a tile of queries empty."""
+    return q.shape[1] <= _MOST_PACKED_QUERIES and worth_splitting(q, k)
+
+
+def pays(q: Tensor, k: Tensor) -> bool:
+    """That, or whether whole tiles of queries would leave multiprocessors idle."""
+    (programs,) = grid_over(q, _MOST_PACKED_QUERIES)
+    return packing_pays(q, k) or (programs < gpu_of(q).multiprocessors and worth_splitting(q, k))
 
 
 def _tiling(q: Tensor, rows: int) -> tuple[Tiling, int]:

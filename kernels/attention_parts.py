@@ -15,7 +15,7 @@ from torch import Tensor
 from kernelgate.kernels._helpers import choose
 from kernelgate.kernels._plans import launch
 
-_MOST_PARTS = 128
+_LEAST_KEYS, _MOST_PARTS = 256, 128
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 _LN_2 = tl.constexpr(math.log(2))
 
@@ -60,6 +60,11 @@ def attention_join_kernel(
     tl.store(out_ptr + row * octets * 8 + channel, weighted * tl.where(total == 0, 0.0, 1 / total), row < rows)
     lse_ptr += (row // heads // queries * heads + row % heads) * queries + row // heads % queries
     tl.store(lse_ptr, (peak + tl.log2(total)) * _LN_2, (row < rows) & (octet % octets == 0))
+
+
+def worth_splitting(q: Tensor, k: Tensor) -> bool:
+    """With fewer keys, the float32 parts would cost more than they save, and a causal mask would leave some idle."""
+    return k.shape[1] >= max(_LEAST_KEYS, 8 * q.shape[1])
 
 
 def split_keys(jobs: int, tiles: int, at_once: int, overhead: int) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_parts import empty_parts, join, split_keys
+from kernelgate.kernels.attention_parts import empty_parts, join, split_keys, worth_splitting
 from kernelgate.kernels.attention_tiles import empty_outputs
 from kernelgate.kernels.attention_ws_consumer import consume
 from kernelgate.kernels.attention_ws_memory import swizzled_tiles
@@ -102,10 +102,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     dims = dims_for(dim)
     columns = TILE.value if sum(dims) <= 128 else ROWS.value
     jobs, tiles = batch * heads * -(-queries // TILE.value), -(-keys // columns)
-    # Only few queries: the parts of a job that a causal mask cuts short would be idle.
     multiprocessors = gpu_of(q).multiprocessors
-    best = split_keys(jobs, tiles, multiprocessors, overhead=4) if keys >= 8 * queries else (1, tiles)
-    parts, span = choose([best, (min(tiles, 2), -(-tiles // 2))])
+    fastest = split_keys(jobs, tiles, multiprocessors, overhead=4) if worth_splitting(q, k) else (1, tiles)
+    parts, span = fastest if choose(["fastest", "halves"]) == "fastest" else (min(tiles, 2), -(-tiles // 2))
     # Jobs of one length need no queue, nor do those that all start at once.
     queued = causal and parts == 1 and jobs > multiprocessors
     reach, interleaved = keys - queries if causal else keys, min(cached_heads, batch * heads)

@@ -13,6 +13,8 @@ from kernelgate.checks.autograd import scaled_loss
 from kernelgate.checks.strides import spread_out_or_skip
 from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
+from kernelgate.runtime import launches
+from kernelgate.runtime.memory import watched
 
 from ._banded import (
     INDEPENDENT,
@@ -96,7 +98,16 @@ CASES = [
     # Long sums of zero mean show a narrow accumulator: over keys in out and dq, over queries in dk and dv.
     case(Sq=63, Sk=4001, H=1, D=64),
     case(Sq=4001, Sk=63, H=1, D=64, dtypes=BF16),
+    # Decoding and short queries: a group's heads share a tile, or several, and the keys are split.
+    case(B=2, Sq=3, Sk=300, H=6, Hk=2, D=40, causal=True, scale=-0.1, ordinary=False),
+    case(Sq=23, Sk=257, H=3, Hk=1, D=64, causal=True, ordinary=False, dtypes=BF16),
+    case(Sq=1, Sk=32768, H=32, Hk=8, D=128, ordinary=False, gpu_only=True),
+    case(B=5, Sq=7, Sk=9001, H=48, Hk=2, D=256, causal=True, gain=8, ordinary=False, gpu_only=True, dtypes=HALVES),
+    case(Sq=200, Sk=20011, H=8, Hk=2, D=128, causal=True, gpu_only=True, dtypes=HALVES),
     # Several tiles for every multiprocessor.
+    *(case(B=3, Sq=1531, Sk=1600, H=12, Hk=4, D=D, causal=True, gpu_only=True, dtypes=BF16) for D in (96, 192, 256)),
+    case(B=7, Sq=1100, Sk=1301, H=10, Hk=5, D=128, gpu_only=True, dtypes=HALVES),
+    case(B=3, Sq=2500, Sk=2100, H=8, D=64, causal=True, gpu_only=True, dtypes=HALVES),
     case(B=2, Sq=4001, H=4, D=64, causal=True, gpu_only=True),
     case(B=3, Sq=1000, Sk=1531, H=24, Hk=4, D=128, gpu_only=True, dtypes=HALVES),
     case(B=5, Sq=1531, Sk=1000, H=12, Hk=3, D=128, causal=True, gpu_only=True, dtypes=HALVES),
@@ -115,6 +126,14 @@ BENCHMARKS = [
     headline(4096, lse=False),
     headline(8192, lse=False, rivals=FUSED),
     headline(16384, lse=False, rivals=FUSED),
+    case(Sq=1, Sk=32768, H=32, Hk=8, D=128, lse=False, ordinary=False, rivals=FUSED),
+    case(B=32, Sq=1, Sk=8192, H=32, Hk=8, D=128, lse=False, ordinary=False, rivals=FUSED),
+    case(Sq=256, Sk=32768, H=32, Hk=8, D=128, lse=False, rivals=FUSED),
+    case(B=4, Sq=4096, H=16, D=256, causal=True, lse=False, rivals=FUSED),
+    case(B=4, Sq=4096, H=32, D=96, causal=True, lse=False, rivals=FUSED),
+    case(B=64, Sq=256, H=16, D=64, lse=False, rivals=FUSED),
+    case("near-", B=4, Sq=4096, H=16, D=192, causal=True, lse=False, rivals=FUSED),
+    case("near-", B=4, Sq=8192, H=32, D=128, causal=True, gain=16, lse=False, rivals=FUSED),
     case("near-", B=16, Sq=1000, H=32, Hk=8, D=128, causal=True, lse=False, rivals=FUSED),
     case("near-", B=2, Sq=6001, H=24, D=64, lse=False, rivals=FUSED),
     headline(4096, prefix="near-", suffix="-float16", lse=False, dtypes=(torch.float16,), rivals=("fa2", "cudnn")),
@@ -190,16 +209,40 @@ def test_a_zero_query_gives_the_mean_of_the_visible_values_and_the_log_of_their_
 
 @causal_or_not
 @pytest.mark.gpu
-@pytest.mark.parametrize("lead", [10, 200])
+@pytest.mark.parametrize("lead", [10, 30, 200])
 @pytest.mark.parametrize("sink", [0, 200, 400])
 @pytest.mark.dtypes(*HALVES)
 def test_one_key_may_far_outweigh_the_rest_in_any_tile(trial, sink, lead, causal):
-    """Unless the maximum follows them, leads of 10 and 200 overflow float16 and float32 weights."""
+    """Unless the maximum follows them, leads of 10 and 200 overflow float16 and float32 weights. bfloat16 keeps 30."""
     args = trial.inputs(Sq=300, Sk=421, H=2, D=64, causal=causal)
     # Every third query only, so that rows which share a tile disagree.
     args["q"][:, ::3, :, 0] = 8
     args["k"][:, sink, :, 0] = lead
     trial.verify(args, float64=True)
+
+
+@causal_or_not
+@pytest.mark.gpu
+@pytest.mark.own_code
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim"), [(1, 1, 128), (300, 421, 128), (421, 129, 88), (257, 640, 64), (130, 300, 256)]
+)
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_kernels_for_long_sequences_are_right_on_short_ones(trial, queries, keys, dim, causal):
+    """The second candidates are split keys and, on Hopper, the backward pass that adds up dq in turns."""
+    with launches.forcing(1), watched(trial):
+        trial.verify(trial.inputs(B=2, Sq=queries, Sk=keys, H=6, Hk=2, D=dim, causal=causal), ordinary=queries > 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.own_code
+@causal_or_not
+@pytest.mark.dtypes(torch.bfloat16)
+def test_programs_add_to_dq_in_the_same_order_every_time(trial, causal):
+    args = trial.inputs(B=2, Sq=3001, H=16, Hk=8, D=128, causal=causal)
+    grads = trial.gradients(trial.run(args))
+    first, *others = (trial.run(args, grads)["dq"] for _ in range(10))
+    assert all(torch.equal(first, other) for other in others)
 
 
 def test_a_query_that_sees_nothing_gives_zero_and_gets_no_gradient(trial):

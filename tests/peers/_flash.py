@@ -1,5 +1,6 @@
 """FlashAttention-2, from the flash-attn package or else from PyTorch, and FlashAttention-3 and -4."""
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -30,7 +31,11 @@ def fa2_source() -> str:
 
 def load_fa3() -> Function:
     function = importlib.import_module("flash_attn_interface").flash_attn_func
-    if "return_attn_probs" in inspect.signature(function).parameters:
+    keywords = inspect.signature(function).parameters
+    if "num_splits" in keywords:
+        # It splits the keys only when it is told to choose for itself.
+        function = functools.partial(function, num_splits=0)
+    if "return_attn_probs" in keywords:
         return _adapt(function)
 
     def released(*tensors: Tensor, return_attn_probs: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]:
