@@ -67,7 +67,7 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
 
 def kind_of(values: Iterable[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:
     """The kind of a call, and its tensors. Both are empty if it can't have a plan."""
-    kind: list[Hashable] = []
+    kind: list[Any] = []
     tensors, differentiating = [], torch.is_grad_enabled()
     for value in values:
         type_ = type(value)

@@ -1,7 +1,7 @@
 """Records the PyTorch operators and the compiled kernels that a function runs, as a plan that holds no tensor.
 
-A call has no plan if it reads a value, takes a tensor from elsewhere, uses a second stream, starts a Triton kernel without
-`launch`, or leaves a new buffer to code that is neither Triton's nor a PyTorch operator.
+A call has no plan if it reads a value, takes a tensor from elsewhere, uses a second stream, starts a Triton kernel
+without `launch`, or leaves a new buffer to code that is neither Triton's nor a PyTorch operator.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.compiler import CompiledKernel

@@ -35,6 +35,7 @@ def relaunching(compiled: Any, grid: Sequence[int], args: Sequence[Any], locate:
     holes: list[tuple[int, int, int, Wrap]] = []
     for arg in args:
         following: Sequence[object] = ()
+        tensor: object
         wrap: Wrap
         if isinstance(arg, Tensor):
             tensor, wrap = arg, int

@@ -6,9 +6,9 @@ With g = ∂out, p = exp(scale q·k − lse) inside the band, and δ = Σ_d g·o
 
 ds is scaled before it is rounded. Unscaled, it would overflow float16 under a loss scaler while ∂q and ∂k still fit.
 
-Here one kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of five,
-but every sum has one owner and one order, so the bits are the same on every call. Narrow windows have a faster kernel in
-`sliding_window_backward`, and long sequences on Hopper in `attention_ws_backward`.
+Here one kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of
+five, but every sum has one owner and one order, so the bits are the same on every call. Narrow windows have a faster
+kernel in `sliding_window_backward`, and long sequences on Hopper in `attention_ws_backward`.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """Splits the keys of a forward pass over the multiprocessors, and joins the parts in a fixed order.
 
-For each query and head, a part leaves the m, l and a of its online softmax in float32. With M = max m and w = 2^(m − M):
+For each query and head, a part leaves the m, l and a of its online softmax in float32. With M = max m and w = 2^(m −
+M):
 
     out = Σ w a / Σ w l        lse = (M + log₂ Σ w l) ln 2
 """

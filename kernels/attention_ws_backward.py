@@ -1,8 +1,8 @@
 """A backward pass of dense and causal attention for Hopper, in Gluon, with five products and the same bits every time.
 
-A program owns 128 keys, and walks over the tiles of queries that see them. It keeps ∂k and ∂v in registers, and adds its
-part of each tile's ∂q to a float32 buffer when its turn has come: the last keys first. Programs start in that order too,
-so one waits only for those that started before it. The formulas are in `attention_backward`.
+A program owns 128 keys, and walks over the tiles of queries that see them. It keeps ∂k and ∂v in registers, and adds
+its part of each tile's ∂q to a float32 buffer when its turn has come: the last keys first. Programs start in that order
+too, so one waits only for those that started before it. The formulas are in `attention_backward`.
 """
 
 import torch

@@ -1,7 +1,7 @@
 """A consumer of Hopper's backward pass: one of two warpgroups, each with 64 of the program's keys.
 
-Tiles have keys for rows, so p and ds feed ∂v and ∂k from registers. ∂q sums over all 128 keys, so ds goes through shared
-memory too, and each consumer computes one 64 × 64 square of the tile's ∂q.
+Tiles have keys for rows, so p and ds feed ∂v and ∂k from registers. ∂q sums over all 128 keys, so ds goes through
+shared memory too, and each consumer computes one 64 × 64 square of the tile's ∂q.
 """
 
 from triton.experimental import gluon

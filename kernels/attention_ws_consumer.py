@@ -5,8 +5,8 @@ consumers take turns to start their products, so that the tensor cores work for 
 busy only if all else in a step is quicker than its products: every instruction between two turns counts.
 A job's last p·v shares a step with the next job's first q·kᵀ.
 
-A wide head, of more than 128 channels, leaves no room for all of q in registers, nor for a staged output in shared memory.
-So q's second piece takes the place of that, and the output is staged in the slot in which the next q came.
+A wide head, of more than 128 channels, leaves no room for all of q in registers, nor for a staged output in shared
+memory. So q's second piece takes the place of that, and the output is staged in the slot in which the next q came.
 """
 
 import math

@@ -1,7 +1,7 @@
 """The head dimension of the warp-specialised attention, in pieces.
 
-A product's sizes are powers of two, so 96 channels are computed as 64 and 32. DIMS is such a tuple of one or two widths,
-and q and the weighted sums are tuples with a tile for each.
+A product's sizes are powers of two, so 96 channels are computed as 64 and 32. DIMS is such a tuple of one or two
+widths, and q and the weighted sums are tuples with a tile for each.
 """
 
 from triton.experimental import gluon

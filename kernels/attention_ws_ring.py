@@ -1,9 +1,9 @@
 """How the warp-specialised attention's tiles reach its consumers: a queue of jobs, a ring of slots, and the producer.
 
-A job is 128 queries of one head, and all their keys or a part of them. Its key tiles are walked from the last, n, down to
-its first, here 0, so the masked ones come first. Tiles of q, k and v have one shape and share one ring in shared memory.
-They have 128 tokens, or for wide heads 64, and then q takes two. A tile of v is needed a step after its keys, so the
-order in the ring is
+A job is 128 queries of one head, and all their keys or a part of them. Its key tiles are walked from the last, n, down
+to its first, here 0, so the masked ones come first. Tiles of q, k and v have one shape and share one ring in shared
+memory. They have 128 tokens, or for wide heads 64, and then q takes two. A tile of v is needed a step after its keys,
+so the order in the ring is
 
     … | q, k[n], v[0] of the job before | k[n−1], v[n] | … | k[0], v[1] | the next q …
 

@@ -1,0 +1,239 @@
+"""Measures each speed target with the stopwatches that users have, and prints the table of docs/targets.md.
+
+    python -m tests.targets --write docs/targets.md
+
+It needs an idle Hopper GPU. Results aren't judged here: `pytest --benchmark-only` does that, at the same shapes.
+"""
+
+import argparse
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import triton.testing
+
+from kernelgate.draw import Draw
+from kernelgate.report import benchmarks
+from kernelgate.runtime import devices
+
+from ._compressed import model
+
+
+def do_bench(call):
+    return triton.testing.do_bench(call, return_mode="median") / 1e3
+
+
+def by_the_clock(call, wait):
+    samples = []
+    for _ in range(300):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        if wait:
+            torch.cuda.synchronize()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
+
+
+TIMERS = {
+    "do_bench": do_bench,
+    "wall": functools.partial(by_the_clock, wait=True),
+    "host": functools.partial(by_the_clock, wait=False),
+}
+
+
+def spec_of(kernel):
+    return importlib.import_module(f"tests.test_{kernel}").SPEC
+
+
+def fa2(q, k, v, window=-1, causal=False, **_):
+    sizes, sides = (q.shape[1], k.shape[1]), {"window_size_left": window, "window_size_right": window}
+    return torch.ops.aten._flash_attention_forward(q, k, v, None, None, *sizes, 0.0, causal, False, **sides)[0]
+
+
+def sdpa(q, k, v, causal, **_):
+    by_head = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(1, 2)
+
+
+def cudnn(q, k, v, causal, **_):
+    by_head = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    results = torch.ops.aten._scaled_dot_product_cudnn_attention(*by_head, None, q.requires_grad, is_causal=causal)
+    return results[0].transpose(1, 2)
+
+
+def load_fa3():
+    function = importlib.import_module("flash_attn_interface").flash_attn_func
+    # 0 lets it split the keys, which costs it time where there are many queries.
+    return lambda q, k, v, causal, **_: function(q, k, v, causal=causal, num_splits=int(q.shape[1] == k.shape[1]))
+
+
+BARE = {"fa2": lambda: fa2, "sdpa": lambda: sdpa, "cudnn": lambda: cudnn, "fa3": load_fa3}
+"""These are called without their adapters, whose checks would count as their host time."""
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: str
+    params: dict
+    passes: str = "forward"
+
+    def made(self, name=None) -> Callable:
+        """By the peer of that name, by ours, or as a copy of as many bytes."""
+        spec = spec_of(self.kernel)
+        args = spec.make_inputs(Draw(torch.bfloat16, "cuda", 0), **self.params)
+        if name == "copy":
+            source = torch.randn(int(spec.work(args, self.passes == "backward").bytes) // 8, device="cuda")
+            return functools.partial(torch.empty_like(source).copy_, source)
+        loaders = {peer.name: peer.load for peer in spec.peers} | BARE
+        forward = functools.partial(loaders[name]() if name else spec.kernel, **args)
+        if self.passes == "forward":
+            return forward
+        leaves = [args[declared.name].requires_grad_() for declared in spec.inputs if declared.grad]
+        outputs = forward()
+        grads = [torch.randn_like(output) for output in (outputs if isinstance(outputs, tuple) else [outputs])]
+        if self.passes == "backward":
+            return lambda: torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
+        return lambda: torch.autograd.grad(forward(), leaves, grads)
+
+
+@dataclass(frozen=True)
+class Target:
+    shape: str
+    call: Call
+    rivals: tuple[str, ...]
+    """The fastest counts."""
+    least: float
+    """Its time over ours."""
+    timer: str = "do_bench"
+    other_call: Call | None = None
+    """What the rivals do, if not the same. Our own kernel is a rival under its name."""
+
+    def row(self):
+        timer, theirs, times = TIMERS[self.timer], self.other_call or self.call, {}
+        ours = self.call.made()
+        for name in self.rivals:
+            try:
+                rival = theirs.made(None if name == theirs.kernel else name)
+            except ImportError:
+                return [*self.described(), "", f"{name} is absent", "", "not measured"]
+            rival(), ours()
+            # In both orders, since whoever comes second finds the card warmer.
+            first, second, third, fourth = map(timer, (ours, rival, rival, ours))
+            times[name] = (second + third) / 2, (first + fourth) / 2
+        name = min(times, key=times.__getitem__)
+        rival_seconds, seconds = times[name]
+        ratio = rival_seconds / seconds
+        figures = [f"{seconds * 1e6:,.1f}", f"{name} {rival_seconds * 1e6:,.1f}", f"{ratio:.2f}"]
+        return [*self.described(), *figures, "met" if ratio >= self.least else "**missed**"]
+
+    def described(self):
+        return [f"`{self.call.kernel}` {self.call.passes}", self.shape, self.timer, f"{self.least:.2f}"]
+
+
+def attention(passes="forward", **params):
+    return Call("attention", {"lse": False, **params}, passes)
+
+
+def headline(length, passes="forward", **params):
+    return attention(passes, B=4, Sq=length, H=32, D=128, causal=True, **(params or {"uniform": True}))
+
+
+def window(length, passes="forward"):
+    return Call("sliding_window", {"N": length, "H": 48, "D": 64, "window": 17}, passes)
+
+
+def prepare(tokens, heads, mode):
+    return Call("sol_prepare", {"shape": (1, tokens, heads, 128), "thresh_type": mode})
+
+
+def residual(dim, passes="forward", blocks=8):
+    return Call("attn_residual", {"N": blocks, "B": 4, "T": 4096 if dim == 512 else 2048, "D": dim, "S": 8}, passes)
+
+
+def selected(passes):
+    return Call("selected_attention", {"lengths": (32768,), "H": 64, "Hk": 4, "D": 128}, passes)
+
+
+def on_host(shape, call, most):
+    return Target(shape, call, ("fa2",), 1 / most, "host", window(1836))
+
+
+LENGTHS, MODES, BEST, RES = (4096, 8192, 16384), ("diag", "exact"), ("fa3", "cudnn"), ("flash-attn-res",)
+SHORT = model([1024], stride=32)
+TARGETS = [
+    Target("N = 1836", window(1836), ("fa2",), 1.5, "wall"),
+    Target("N = 1836", window(1836), ("fa2",), 4),
+    on_host("N = 1836", window(1836), 2),
+    on_host("S = 128", attention(Sq=128, H=16, D=64, causal=True), 2),
+    on_host("decoding", attention(Sq=1, Sk=32768, H=32, Hk=8, D=128), 2),
+    on_host("D = 512", residual(512), 2),
+    *(on_host("T = 1024", Call(kernel, SHORT), 2.5) for kernel in ("compressed_scores", "compressed_probs")),
+    *(on_host(f"T = 32760, {mode}", prepare(32760, 12, mode), 3.3) for mode in MODES),
+    Target("S = 128", attention("both", Sq=128, H=16, D=64, causal=True), ("sdpa",), 1 / 1.5, "wall"),
+    *(
+        Target(f"B, Sq, Sk = {B}, {Sq}, {Sk}", attention(B=B, Sq=Sq, Sk=Sk, H=32, Hk=8, D=128), BEST, 0.95)
+        for B, Sq, Sk in [(1, 1, 32768), (32, 1, 8192), (1, 256, 32768)]
+    ),
+    *(
+        Target(f"S = 4096, D = {D}", attention(B=4, Sq=4096, H=H, D=D, causal=True), BEST, 0.95)
+        for H, D in [(16, 256), (32, 96)]
+    ),
+    Target("B = 64, S = 256, D = 64", attention(B=64, Sq=256, H=16, D=64), BEST, 0.95),
+    Target("S = 8192, spread logits", headline(8192, gain=16), ("fa3",), 0.95),
+    *(Target(f"S = {length}", headline(length), BEST, 1) for length in LENGTHS),
+    *(Target(f"S = {length}", headline(length, "backward"), ("cudnn",), 1) for length in LENGTHS),
+    Target("N = 21964", window(21964), ("fa2",), 5.5),
+    Target("N = 21964", window(21964), ("copy",), 0.85),
+    Target("N = 21964", window(21964, "backward"), ("copy",), 0.6),
+    Target("T = 32768", Call("compressed_scores", model([32768])), ("copy",), 0.65),
+    *(Target(f"T = 32760, {mode}", prepare(32760, 12, mode), ("copy",), 0.7) for mode in MODES),
+    *(Target(f"T = 75600, {mode}", prepare(75600, 40, mode), ("copy",), 0.9) for mode in MODES),
+    Target("N = 9, D = 2048", residual(2048, blocks=9), ("copy",), 0.75),
+    Target("D = 2048", Call("attn_residual_merge", {"B": 4, "T": 2048, "D": 2048}), ("copy",), 0.8),
+    Target(
+        "T = 32768",
+        Call("sol_attention", {"T": 32768, "H": 12, "D": 128, "return_routes": False}),
+        ("attention",),
+        3.2,
+        other_call=attention(Sq=32768, H=12, D=128),
+    ),
+    Target(
+        "T = 32768",
+        Call("select_blocks", {"lengths": (32768,), "Hk": 4}),
+        ("compressed_probs",),
+        3,
+        other_call=Call("compressed_probs", model([32768], heads=(64, 4))),
+    ),
+    Target("T = 32768", selected("forward"), ("fla-core",), 1.1),
+    Target("T = 32768", selected("backward"), ("fla-core",), 3),
+    *(Target(f"D = {dim}", residual(dim), RES, 1.5) for dim in (512, 2048)),
+    *(Target(f"D = {dim}", residual(dim, "backward"), RES, least) for dim, least in [(512, 2), (2048, 3)]),
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--write", type=Path, metavar="PAGE.md", help="also put the table between this page's markers")
+    page = parser.parse_args().write
+    facts = devices.environment(devices.activate("cuda"))
+    lines = [", ".join(f"{name} {value}" for name, value in facts.items()) + ".", ""]
+    lines += [
+        "| Kernel | Shape | Timer | Target | Ours, µs | Rival, µs | Ratio | |",
+        "|---|---|---|--:|--:|--:|--:|---|",
+    ]
+    print(*lines, sep="\n")
+    for target in TARGETS:
+        lines.append(f"| {' | '.join(target.row())} |")
+        print(lines[-1], flush=True)
+    if page:
+        page.write_text(benchmarks.spliced(page.read_text("utf-8"), "\n".join(lines)), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
