@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import triton.testing
+from torch.utils._pytree import tree_leaves
 
 from kernelgate.draw import Draw
 from kernelgate.report import benchmarks
@@ -83,12 +84,17 @@ class Call:
     params: dict
     passes: str = "forward"
 
+    def moved_bytes(self, spec, args):
+        if spec.work:
+            return spec.work(args, self.passes == "backward").bytes
+        return sum(part.nbytes for part in tree_leaves([args, spec.kernel(**args)]) if torch.is_tensor(part))
+
     def made(self, name=None) -> Callable:
         """By the peer of that name, by ours, or as a copy of as many bytes."""
         spec = spec_of(self.kernel)
         args = spec.make_inputs(Draw(torch.bfloat16, "cuda", 0), **self.params)
         if name == "copy":
-            source = torch.randn(int(spec.work(args, self.passes == "backward").bytes) // 8, device="cuda")
+            source = torch.randn(int(self.moved_bytes(spec, args)) // 8, device="cuda")
             return functools.partial(torch.empty_like(source).copy_, source)
         loaders = {peer.name: peer.load for peer in spec.peers} | BARE
         forward = functools.partial(loaders[name]() if name else spec.kernel, **args)
