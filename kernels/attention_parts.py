@@ -42,7 +42,7 @@ def attention_join_kernel(
     OCTETS: tl.constexpr,
 ) -> None:
     """A program takes so many runs of 8 channels, whatever rows they are in. Tiles are [part, run, channel]."""
-    octet = tl.program_id(0) * OCTETS + tl.arange(0, OCTETS)[None, :, None]
+    octet = tl.program_id(0).to(tl.int64) * OCTETS + tl.arange(0, OCTETS)[None, :, None]
     row, channel = octet // octets, octet % octets * 8 + tl.arange(0, 8)[None, None, :]
     peak = tl.full((1, OCTETS, 1), _LOWEST, tl.float32)
     total = tl.zeros_like(peak)

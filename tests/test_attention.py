@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
 from kernelgate.runtime import launches
 from kernelgate.runtime.memory import watched
+from kernelgate.suite.overrides import Gpu, overrides
 
 from ._banded import (
     INDEPENDENT,
@@ -97,6 +99,7 @@ CASES = [
     case(Sq=131, H=2, D=64, mean=3),
     # Long sums of zero mean show a narrow accumulator: over keys in out and dq, over queries in dk and dv.
     case(Sq=63, Sk=4001, H=1, D=64),
+    case(Sq=520, Sk=4001, H=1, D=64, gpu_only=True),
     case(Sq=4001, Sk=63, H=1, D=64, dtypes=BF16),
     # Decoding and short queries: a group's heads share a tile, or several, and the keys are split.
     case(B=2, Sq=3, Sk=300, H=6, Hk=2, D=40, causal=True, scale=-0.1, ordinary=False),
@@ -302,15 +305,34 @@ def test_rows_beyond_int32_are_reached(trial):
 
 
 @pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_parts_beyond_int32_are_reached(trial):
+    args = trial.inputs(Sq=3, Sk=35, H=1, D=24)
+    with launches.forcing(1, Gpu(capability=90, multiprocessors=1)):
+        assert_last_copy_is_right(trial, args, copies=2**28, axes=["batch"], programs=2, backward=False)
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("keys", [9, 256], ids=["whole", "split"])
 @pytest.mark.parametrize("axis", [0, 1, 2], ids=["batch", "token", "head"])
 @pytest.mark.dtypes(torch.float32)
-def test_pointers_pass_int32_with_strides_that_fit_it(trial, axis):
+def test_pointers_pass_int32_with_strides_that_fit_it(trial, axis, keys):
     """`huge_offsets` meets descriptors. float32 takes pointers, and with nine indices a stride's bytes fit 32 bits."""
     if trial.device.type != "cpu":
         pytest.skip("it needs 8 GiB, which only a CPU gives as mere address space")
     sizes = {name: 9 if index == axis else 1 for index, name in enumerate(["B", "Sq", "H"])}
-    args = trial.inputs(**sizes, D=8)
+    args = trial.inputs(**sizes, Sk=keys, D=8)
     trial.verify(args | {"q": spread_out_or_skip(args["q"], axis)})
+
+
+@causal_or_not
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_many_parts_of_widely_spread_logits_are_joined(trial, causal):
+    """More than one program's worth of channels, and more parts than it takes at a time."""
+    args = trial.inputs(Sq=2, Sk=64 * 37 + 1, H=3, Hk=1, D=24, causal=causal, gain=40)
+    with mock.patch.object(overrides, "gpu", Gpu(capability=90, multiprocessors=132)), watched(trial):
+        trial.assess(trial.attempt(args))
 
 
 @pytest.mark.dtypes(torch.float16)
