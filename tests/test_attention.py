@@ -332,7 +332,7 @@ def test_many_parts_of_widely_spread_logits_are_joined(trial, causal):
     """More than one program's worth of channels, and more parts than it takes at a time."""
     args = trial.inputs(Sq=2, Sk=64 * 37 + 1, H=3, Hk=1, D=24, causal=causal, gain=40)
     with mock.patch.object(overrides, "gpu", Gpu(capability=90, multiprocessors=132)), watched(trial):
-        trial.assess(trial.attempt(args))
+        trial.assess(trial.attempt(args, None))
 
 
 @pytest.mark.dtypes(torch.float16)
