@@ -153,7 +153,7 @@ def _tiling_for_keys(q: Tensor) -> Tiling:
         return choose([Tiling(32, 32, 8, 1) if dim <= 64 else Tiling(16, 16, 8, 1)])
     if dim == 256:
         return choose([Tiling(32, 32, 8, 1)])
-    return choose([Tiling(64, 32, 4, 2)])
+    return choose([Tiling(64, 32, 4, 3)])
 
 
 def _shares(block_indices: Tensor) -> int:

@@ -86,19 +86,15 @@ def fits(q: Tensor, k: Tensor, left: int, right: int) -> bool:
     )
 
 
-def _tiling(q: Tensor) -> tuple[Tiling, int]:
-    return choose([(Tiling(128, 128, 8, 2), 1)])
-
-
 def fill_gradients(
     inputs: tuple[Tensor, ...], lse: Tensor, gradients: tuple[Tensor, ...], left: int, right: int, scale: float
 ) -> None:
     """`inputs` are aligned q, k, v, g and out that `fits` accepts and that aren't empty. lse is contiguous."""
     q = inputs[0]
-    (rows, _, warps, stages), residents = _tiling(q)
+    rows, _, warps, stages = choose([Tiling(128, 128, 8, 2)])
     step = rows - left - right
     (items,) = grid_over(q, step)
-    launch(sliding_window_narrow_bwd_kernel, (persistent_programs(q, items, residents),))(
+    launch(sliding_window_narrow_bwd_kernel, (persistent_programs(q, items),))(
         *(tiles_of(tensor, rows) for tensor in inputs),
         *(strided(tensor, rows) for tensor in gradients),
         *(lse, items, q.shape[1], q.shape[2], left, right, step, scale),

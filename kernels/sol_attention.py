@@ -89,8 +89,7 @@ def sol_attention_kernel(
             for part in range(BLOCK // COLUMNS):
                 key = (first + column) * BLOCK + part * COLUMNS
                 scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee") * log2_scale
-                if tokens - key < COLUMNS:
-                    scores = tl.where(columns < tokens - key, scores, float("-inf"))
+                scores = tl.where(columns < tokens - key, scores, float("-inf"))
                 v = load_tile(v_tiles, batch, key, head)
                 peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1)
 

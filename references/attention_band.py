@@ -30,8 +30,11 @@ class Band:
 
     def visible(self, slices: slice, queries: Tensor, keys: Tensor) -> Tensor:
         """[queries, keys] for these positions, or [slices, queries, keys] for a mask that differs between slices."""
-        distance = keys - queries[:, None]
-        return (self.low <= distance) & (distance <= self.high)
+        return (queries[:, None] + self.low <= keys) & (keys <= queries[:, None] + self.high)
+
+    def first_key(self, query: int) -> int:
+        """Neither this query nor a later one sees an earlier key."""
+        return max(query + self.low, 0)
 
 
 @dataclass(frozen=True)
@@ -74,20 +77,18 @@ def _positions_in_a_block(positions: Tensor, group: int, keys: int, band: Band) 
 def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
     """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
     group = q.shape[1] // len(positions)
-    step = group * _positions_in_a_block(positions, group, k.shape[1], band)
-    positions = positions.repeat_interleave(group)
+    step = _positions_in_a_block(positions, group, k.shape[1], band)
     for start in range(0, len(positions), step):
-        rows = slice(start, start + step)
-        here = positions[rows]
-        first = max(int(here[0]) + band.low, 0)
+        rows, here = slice(start * group, (start + step) * group), positions[start : start + step]
+        first = band.first_key(int(here[0]))
         end = max(min(int(here[-1]) + band.high + 1, k.shape[1]), first + 1)
         places = here.to(q.device, non_blocking=True), torch.arange(first, end, device=q.device)
-        together = max(1, _BLOCK_SCORES // (max(len(here), q.shape[2]) * (end - first)))
+        together = max(1, _BLOCK_SCORES // (max(len(here) * group, q.shape[2]) * (end - first)))
         for index in range(0, len(q), together):
             slices, keys = slice(index, index + together), slice(first, end)
-            visible = band.visible(slices, *places)
-            logits = (scale * (q[slices, rows] @ k[slices, keys].mT)).masked_fill(~visible, -math.inf)
-            p = logits.softmax(-1).masked_fill(~visible, 0)
+            visible = band.visible(slices, *places).repeat_interleave(group, dim=-2)
+            logits = (scale * (q[slices, rows] @ k[slices, keys].mT)).where(visible, -math.inf)
+            p = logits.softmax(-1).where(visible, 0)
             yield Block((slices, rows), (slices, keys), visible, logits, p)
 
 

@@ -45,6 +45,11 @@ def _squared(tensor: Tensor) -> Tensor:
     return tensor.double().square()
 
 
+def _squared_scores(scores: Tensor, factor: float = 1.0) -> Tensor:
+    """In one pass. Passes over the scores take most of a reference's time."""
+    return torch.addcmul(scores.new_zeros(1, dtype=torch.float64), scores, scores, value=factor)
+
+
 def _by_head(rows: Tensor, group: int) -> Tensor:
     """[slices, queries·group, n] → [group, slices, queries, n]"""
     return rows.unflatten(1, (-1, group)).movedim(2, 0)
@@ -84,10 +89,12 @@ class Problem:
         return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms, drift=drift)
 
     def _losses(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
-        """L², A and t²."""
+        """L² − 1, A and t²."""
         logit = (_squared(self._q[block.rows]) * self._scale**2) @ _squared(self._k[block.keys]).mT
-        logit += 1 + _squared(block.logits.masked_fill(~block.visible, 0))
-        return logit, 1 + self._rounding.ratio**2 * logit, block.visible.double() * self._rounding.floor**2
+        seen = block.logits.where(block.visible, 0)
+        logit.addcmul_(seen, seen)
+        ratio, floor = self._rounding.ratio**2, logit.new_full((), self._rounding.floor**2)
+        return logit, torch.add(logit.new_full((), 1 + ratio), logit, alpha=ratio), floor.where(block.visible, 0)
 
     def outputs(self) -> dict[str, Expected]:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
@@ -98,10 +105,10 @@ class Problem:
             logit, growth, underflow = self._losses(block)
             out[block.rows] = p @ v
             dropped = dropped_squared(p, v, self._rounding)
-            out_rounded[block.rows] = rounded = (_squared(p) * growth + underflow) @ _squared(v) + dropped
+            out_rounded[block.rows] = rounded = underflow.addcmul(_squared_scores(p), growth) @ _squared(v) + dropped
             shares += (dropped / (rounded + _squared(out[block.rows]))).nan_to_num_(0).sum()
             lse[block.rows] = block.logits.logsumexp(-1)
-            lse_rounded[block.rows] = (p * logit).sum(-1)
+            lse_rounded[block.rows] = logit.mul_(p).sum(-1) + p.sum(-1)
         like, terms = self._like_q, self._rounding.terms
         lse, lse_rounded = (unfold(tensor, like).squeeze(3).mT for tensor in (lse, lse_rounded))
         expected = self._expected(unfold(out, like), unfold(out_rounded, like), terms)
@@ -123,20 +130,22 @@ class Problem:
             q, g, k, v = self._q[rows], folded_g[rows], self._k[keys], self._v[keys]
             out = p @ v
             delta = (g * out).sum(-1, keepdim=True)
-            ds = p * (g @ v.mT - delta)
+            ds = (g @ v.mT).sub_(delta).mul_(p)
             dq[rows] = c * (ds @ k)
             dk_parts[:, *keys] += c * (_by_head(ds, group).mT @ _by_head(q, group))
             dv_parts[:, *keys] += _by_head(p, group).mT @ _by_head(g, group)
 
             _, growth, underflow = self._losses(block)
-            p_rounded = _squared(p) * growth + underflow
+            p_squared = _squared_scores(p)
+            p_rounded = underflow.addcmul(p_squared, growth)
             out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
             inherited = (_squared(g) * (_squared(out) + out_rounded)).sum(-1, keepdim=True)
-            noise = self._rounding.ratio**2 * (_squared(g) @ _squared(v).mT + _squared(delta))
-            noise += self._rounding.unit**2 * inherited
-            ds_rounded = c**2 * (_squared(ds) * growth + _squared(p) * noise) + max(c**2, 1) * underflow
+            ratio, unit = (c * self._rounding.ratio) ** 2, (c * self._rounding.unit) ** 2
+            noise = torch.baddbmm(ratio * _squared(delta) + unit * inherited, ratio * _squared(g), _squared(v).mT)
+            ds_rounded = _squared_scores(ds, c**2).mul_(growth).addcmul_(p_squared, noise)
+            ds_rounded.add_(underflow, alpha=max(c**2, 1))
             dq_rounded[rows] = ds_rounded @ _squared(k) + c**2 * (inherited + _squared(delta)) * _squared(p @ k)
-            dk_rounded[keys] += (ds_rounded + c**2 * _squared(p) * inherited).mT @ _squared(q)
+            dk_rounded[keys] += ds_rounded.mT @ _squared(q) + p_squared.mT @ (c**2 * inherited * _squared(q))
             dk_shift[keys] += c * (p.mT @ (delta * q))
             dv_rounded[keys] += p_rounded.mT @ _squared(g)
         dk_rounded += _squared(dk_shift)

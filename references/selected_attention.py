@@ -1,5 +1,6 @@
 """References for `selected_attention`: causal attention under one more mask, with the magnitudes of `attention`."""
 
+import bisect
 import dataclasses
 import random
 from dataclasses import dataclass
@@ -26,6 +27,11 @@ class _Selection(Band):
     indices: Tensor
     starts: Tensor
     block_size: int
+    sums: list[int]
+    """The prefix sums, on the host."""
+
+    def first_key(self, query: int) -> int:
+        return self.sums[bisect.bisect_right(self.sums, query) - 1]
 
     @property
     def most_seen(self) -> int:
@@ -43,7 +49,9 @@ class _Selection(Band):
 
 def _selection(q: Tensor, block_indices: Tensor, cu_seqlens: Tensor, block_size: int) -> _Selection:
     starts = sequence_starts(cu_seqlens, len(q), q.device)
-    return _Selection(1 - longest_sequence(cu_seqlens), 0, block_indices.to(q.device), starts, block_size)
+    return _Selection(
+        1 - longest_sequence(cu_seqlens), 0, block_indices.to(q.device), starts, block_size, cu_seqlens.tolist()
+    )
 
 
 def reference(

@@ -222,6 +222,8 @@ def test_rows_beyond_int32_are_reached(trial):
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
 def test_a_card_with_little_shared_memory_gets_a_configuration_that_walks(trial):
+    if trial.device.type != "cpu":
+        pytest.skip("only CPU tensors can stand for another card")
     with launches.forcing(0, Gpu(capability=86, multiprocessors=3)) as picks:
         trial.verify(trial.inputs(N=5, T=3, D=1032, S=3))
     assert picks

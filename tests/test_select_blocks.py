@@ -198,3 +198,12 @@ def test_bad_prefix_sums_never_lead_outside_the_tensors(trial, fault):
 def test_rows_beyond_int32_are_reached(trial):
     args = trial.inputs(lengths=(16,), size=1, stride=1, block_size=1, top_k=4)
     assert_last_copy_is_right(trial, args, copies=2**28, axes=["key_head"])
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.float32)
+@pytest.mark.parametrize("bits", [2**31 - 1, -1], ids=["a GPU's", "negative"])
+def test_no_nan_outranks_a_forced_block_or_leaves_a_slot_empty(trial, bits):
+    args = trial.inputs(lengths=(40,), **SMALL, top_k=4)
+    args["probs"].view(torch.int32).fill_(bits)
+    assert trial.run(args)["indices"][0, -1].tolist() == [0, 1, 8, 9]

@@ -16,7 +16,7 @@ from kernelgate.runtime.memory import watched
 from ._compressed_properties import INT32_MAX, spans
 from ._contracts import ARCHITECTURES, BF16, case, judge_against
 from ._domains import HEAD_DIM, HEADS, LENGTH, SCALE, interpreting, now_and_then, tiles
-from ._far_end import assert_last_copy_is_right
+from ._far_end import assert_last_copy_is_right, at_far_end
 from .peers.selected_attention import PEERS
 
 QUERIES, KEYS = ("query", "head", "dim"), ("key", "key_head", "dim")
@@ -226,7 +226,7 @@ def test_bad_prefix_sums_never_lead_outside_the_tensors(trial, sums):
 @pytest.mark.dtypes(torch.bfloat16)
 def test_a_list_of_queries_that_is_split_into_shares_loses_none(trial):
     with launches.forcing(1), watched(trial):
-        trial.verify(trial.inputs(lengths=(19,), H=24, top_k=2, block_size=4))
+        trial.verify(trial.inputs(lengths=(19,), H=24, Hk=2, top_k=2, block_size=4))
 
 
 @pytest.mark.own_code
@@ -234,3 +234,35 @@ def test_a_list_of_queries_that_is_split_into_shares_loses_none(trial):
 def test_rows_beyond_int32_are_reached(trial):
     args = trial.inputs(lengths=(1,), H=1, D=8, top_k=1)
     assert_last_copy_is_right(trial, args, copies=2**29, axes=["head"], backward=False)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_indices_beyond_int32_are_reached(trial):
+    total, args = 2**27, trial.inputs(lengths=(1,), H=1, D=8, top_k=32)
+    many = {name: args[name].expand(total, -1, -1) for name in "qkv"}
+    with at_far_end(trial):
+        # Memory that is never written names block 0.
+        indices = torch.empty(1, total, 32, dtype=torch.int32)
+        indices[:, -1].fill_(-1)
+        out = selected_attention(**many, block_indices=indices, cu_seqlens=trial.draw.int32([0, total - 1, total]))
+        indices[:, -1, -1].fill_(0)
+        seen = selected_attention(**many, block_indices=indices, cu_seqlens=trial.draw.int32([0, total - 1, total]))
+    assert not out[-1].any()
+    assert torch.equal(seen[-1], args["v"][0])
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_hidden_key_has_no_weight_when_every_logit_is_far_below_zero(trial):
+    args = trial.inputs(lengths=(7,), top_k=2, block_size=3)
+    args["q"][..., 0], args["k"][..., 0] = 8, -100
+    trial.verify(args, float64=True)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.float16)
+def test_a_gradient_times_an_output_may_overflow_float16(trial):
+    args = trial.inputs(lengths=(5,), D=8, top_k=2, block_size=3, mean=1.0)
+    args["v"] += 300
+    trial.assess(trial.attempt(args, lambda results: {"out": 300 * trial.gradients(results)["out"]}))

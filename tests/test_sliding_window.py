@@ -199,3 +199,11 @@ def test_the_tokens_of_one_tile_may_span_more_than_int32(trial):
     with at_far_end(trial), launches.forcing(0, Gpu(capability=80, multiprocessors=3)):
         found = sliding_window(**args | {"k": layouts.spread_out(args["k"], 1)})
     assert torch.equal(found, trial.verify(args).results["out"])
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_key_before_the_first_has_no_weight_when_every_logit_is_far_below_zero(trial):
+    args = trial.inputs(N=40, H=1, D=64)
+    args["q"][..., 0], args["k"][..., 0] = 8, -200
+    trial.verify(args, float64=True)

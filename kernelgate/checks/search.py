@@ -13,7 +13,10 @@ from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
 DRAWS = 360
-"""For each kernel and implementation on a GPU."""
+"""For each kernel and outside implementation on a GPU."""
+
+_OWN_DRAWS = 324
+"""Ours decline no draw, so they need less of a margin over 300."""
 
 _OWN_TESTS, _OUTSIDE_TESTS = 3, 6
 _OUTSIDE_CPU_DRAWS = 4
@@ -32,7 +35,7 @@ def _draws(trial: Trial, dtypes: int) -> int:
         return DRAWS // _OUTSIDE_TESTS if trial.device.type == "cuda" else _OUTSIDE_CPU_DRAWS
     if trial.device.type != "cuda":
         return 1
-    return math.ceil(DRAWS / _OWN_TESTS / (max(1, dtypes - 1) if trial.impl.partial else dtypes))
+    return math.ceil(_OWN_DRAWS / _OWN_TESTS / (max(1, dtypes - 1) if trial.impl.partial else dtypes))
 
 
 def draws_of(trial: Trial, context: RunContext) -> list[tuple[int, float]]:

@@ -56,6 +56,8 @@ class Reporter:
     command: Callable[[torch.dtype, str, str], str] = plain_command
     """Spells the command for a dtype, a case and a way of calling."""
     shrinks: bool = True
+    make_room: Callable[[], None] = lambda: None
+    """Waits until the run's other tests hold none of the GPU's memory."""
 
 
 REPORTER = contextvars.ContextVar("reporter", default=Reporter())  # noqa: B039
@@ -101,7 +103,7 @@ def run_draw(trial: Trial, context: RunContext, seed: int, budget: float) -> Non
     """Raises Unsupported if the implementation takes nothing in this dtype."""
     for candidate in _candidates(trial, seed, budget):
         try:
-            if _attempt(trial, context, candidate):
+            if _attempt_with_room(trial, context, candidate):
                 trial.record.draws += 1
                 return
         except (Unsupported, pytest.skip.Exception):
@@ -127,6 +129,14 @@ def _candidates(trial: Trial, seed: int, budget: float) -> Iterator[Drawn]:
     for other in {str(other): other for other in ways}.values():
         if (point, other) != (wish, way):
             yield Drawn(point, other)
+
+
+def _attempt_with_room(trial: Trial, context: RunContext, draw: Drawn) -> bool:
+    """Which draws run must not depend on the large test that another worker happens to be in."""
+    with contextlib.suppress(torch.OutOfMemoryError):
+        return _attempt(trial, context, draw)
+    REPORTER.get().make_room()
+    return _attempt(trial, context, draw)
 
 
 def _attempt(trial: Trial, context: RunContext, draw: Drawn) -> bool:

@@ -33,6 +33,7 @@ _IDLE_PROCESS = 1.5 * _GIB
 _POLL_SECONDS = 0.02
 _PATIENCE_SECONDS = 30.0
 _PATIENCE = pytest.StashKey[float]()
+_PRESENCE = pytest.StashKey["Presence"]()
 _LOCK = pytest.StashKey[contextlib.ExitStack]()
 
 
@@ -159,6 +160,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             torch.cuda.empty_cache()
             stack.enter_context(_locked(device, needed))
         presence = stack.enter_context(contextlib.closing(Presence(_path(device, "presence"))))
+        item.stash[_PRESENCE] = presence
         stack.callback(_give_memory_back, device, 0 if needed else _KEPT_CACHE)
         if not needed:
             return
@@ -173,6 +175,13 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     except pytest.skip.Exception as skip:
         item.stash[RECORD].skip_cause = cause
         pytest.skip(f"{skip}, since another process holds the rest" if cause == "memory held" else str(skip))
+
+
+def make_room(item: pytest.Item) -> None:
+    """Gives a running test the card to itself."""
+    if _PRESENCE in item.stash:
+        with watchdog.paused(item):
+            item.stash[_PRESENCE].wait_until_alone(Settings.of(item.config).hang_timeout)
 
 
 def _give_memory_back(device: torch.device, kept: float) -> None:

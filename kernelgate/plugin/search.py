@@ -9,7 +9,7 @@ import torch
 from kernelgate.checks import Subject, Variant, drawn, search, searching
 from kernelgate.errors import SetupError, suggest
 from kernelgate.numerics import calling
-from kernelgate.plugin import collection, crash_recovery, recording
+from kernelgate.plugin import collection, crash_recovery, gpu_lock, recording
 from kernelgate.plugin.collection import PLAN, Plan
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings
@@ -110,7 +110,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     impl = plan.subject.impl.request
     # The audit only asks whether a mutant fails.
     audited = item.config.pluginmanager.has_plugin("kernelgate.audit.server")
-    token = searching.REPORTER.set(searching.Reporter(announce, command, shrinks=not audited))
+    reporter = searching.Reporter(announce, command, not audited, lambda: gpu_lock.make_room(item))
+    token = searching.REPORTER.set(reporter)
     try:
         return (yield)
     finally:
