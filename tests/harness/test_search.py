@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate import Case, Maybe, OneOf, Run, SetupError, Several, Size
+from kernelgate.checks import drawn, searching
 from kernelgate.checks.search import DRAWS
 from kernelgate.search import notation, shrinking
-from kernelgate.search.drawing import GPU_BUDGET, Space
+from kernelgate.search.drawing import CPU_BUDGET, GPU_BUDGET, Space
+from kernelgate.suite import implementations
+from kernelgate.trial import Trial
 
 from . import _tiny_suite
 from .running import run_pytest, saved_run
@@ -58,6 +62,19 @@ def test_a_run_s_draws_reach_an_odd_shape_and_shrink_it(context, name):
     small = space.domain.params_at(shrinking.shrink(space.domain, next(filter(fails, points)), fails, lambda: True))
     assert trigger(small)
     assert small["B"] * small["H"] * (small.get("N") or small["Sq"] * max(keys(small), 1)) <= 2 * least
+
+
+@pytest.mark.parametrize(("full_for", "draws", "notes"), [(1, 1, 0), (2, 0, 1)])
+def test_a_draw_that_finds_the_card_full_asks_for_room_and_tries_once_more(context, full_for, draws, notes):
+    impl = implementations.public(context.suite.specs["attention"])
+    trial = Trial.of(context.suite, "attention", impl, torch.bfloat16, context.device, "search")
+    make_room = mock.Mock()
+    with (
+        mock.patch.object(searching, "REPORTER", mock.Mock(get=lambda: searching.Reporter(make_room=make_room))),
+        mock.patch.object(drawn, "run", side_effect=[torch.OutOfMemoryError] * full_for + [True]),
+    ):
+        searching.run_draw(trial, context, 0, CPU_BUDGET)
+    assert (make_room.call_count, trial.record.draws, len(trial.record.notes)) == (1, draws, notes)
 
 
 def test_every_bundled_kernel_has_a_domain_whose_draws_keep_to_the_budget(context):
