@@ -196,9 +196,9 @@ def low_precision(
     kc, vc, blocks = kc.to(k.dtype), vc.to(v.dtype), kc.shape[1]
     owner = torch.arange(tokens, device=q.device) // 64
     members = F.one_hot(owner, blocks).float()
-    sizes = (tokens - 64 * torch.arange(blocks, device=q.device)).clamp(max=64).float()
-    # Keys that are their block's rounded mean give the threshold of that mean.
-    cut = sol_prepare.low_precision(q.float(), kc.float()[:, owner], v.float(), **options)[2]
+    sizes = members.sum(0)
+    q_mean = torch.einsum("tn,bthd->bnhd", members / sizes, q.float())
+    cut = sol_prepare.low_precision_threshold(q_mean, kc.float(), **options)
     q, k, v, kc, vc = (tensor.transpose(1, 2) for tensor in (q, k, v, kc, vc))
     coarse = q.float() @ kc.float().mT * scale
     routes = (members / sizes).T @ coarse * math.log2(math.e) > cut.transpose(1, 2)[..., None]
@@ -208,12 +208,8 @@ def low_precision(
         routes = routes | members[first : first + sink_tokens].any(0)
     by_query = routes[:, :, owner]
     fine = (q @ k.mT * scale).float().masked_fill(~by_query[..., owner], float("-inf"))
-    coarse = coarse.masked_fill(by_query, float("-inf"))
-    # One softmax over both would need `cat`, and that version came out of torch 2.11's compiler wrong on a GPU.
-    peak = torch.maximum(fine.amax(-1, keepdim=True), coarse.amax(-1, keepdim=True))
-    fine, coarse = (fine - peak).exp(), (coarse - peak).exp()
-    total = fine.sum(-1, keepdim=True) + (coarse * sizes).sum(-1, keepdim=True)
-    out = ((fine / total).to(v.dtype) @ v + (coarse / total).to(v.dtype) @ vc).transpose(1, 2)
+    weights = torch.cat([fine, (coarse + sizes.log()).masked_fill(by_query, float("-inf"))], dim=-1).softmax(-1)
+    out = (weights.to(v.dtype) @ torch.cat([v, (vc / sizes[:, None]).to(v.dtype)], dim=2)).transpose(1, 2)
     return (out, routes) if return_routes else out
 
 

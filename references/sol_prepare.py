@@ -102,7 +102,14 @@ def low_precision(
 
     count = (tokens - 64 * torch.arange(blocks, device=q.device)).clamp(max=64).view(-1, 1, 1)
     kc = pool(k) / count
-    queries = (pool(q) / count).transpose(1, 2) * (dim**-0.5 if scale is None else scale) * math.log2(math.e)
+    return kc, pool(v), low_precision_threshold(pool(q) / count, kc, tau=tau, scale=scale, thresh_type=thresh_type)
+
+
+def low_precision_threshold(
+    q_mean: Tensor, kc: Tensor, *, tau: float = 1.0, scale: float | None = None, thresh_type: str = "diag"
+) -> Tensor:
+    _, blocks, _, dim = kc.shape
+    queries = q_mean.transpose(1, 2) * (dim**-0.5 if scale is None else scale) * math.log2(math.e)
     keys = kc.transpose(1, 2)
     centre = keys.mean(dim=2, keepdim=True)
     if thresh_type == "exact":
@@ -110,7 +117,7 @@ def low_precision(
     else:
         spread = (queries**2 * keys.var(dim=2, correction=0, keepdim=True)).sum(dim=-1)
     cut = (queries * centre).sum(dim=-1).float() + tau * (spread.float().relu() + 1e-6).sqrt()
-    return kc, pool(v), cut.transpose(1, 2)
+    return cut.transpose(1, 2)
 
 
 def compiled(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
