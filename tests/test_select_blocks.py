@@ -207,3 +207,12 @@ def test_no_nan_outranks_a_forced_block_or_leaves_a_slot_empty(trial, bits):
     args = trial.inputs(lengths=(40,), **SMALL, top_k=4)
     args["probs"].view(torch.int32).fill_(bits)
     assert trial.run(args)["indices"][0, -1].tolist() == [0, 1, 8, 9]
+
+
+@pytest.mark.dtypes(torch.float16)
+def test_a_probability_times_three_is_not_rounded_to_the_input_dtype(trial):
+    """Blocks 1 and 3 each have one key, of weight 3. In float16, the two products would be equal."""
+    args = trial.inputs(lengths=(42,), size=6, stride=2, block_size=6, top_k=4)
+    args["probs"].zero_()
+    args["probs"][..., 3], args["probs"][..., 9] = 1 + 346 / 1024, 1 + 347 / 1024
+    assert trial.run(args)["indices"][0, -1].tolist() == [0, 3, 5, 6]
