@@ -1,7 +1,8 @@
 """Cheap calls: what a function does for one kind of call is recorded once, and then repeated on new addresses.
 
-A kind of call is the device, dtype, shape, strides and alignment of each tensor, and the value of every other argument.
-Repeating a plan skips the argument checks, the dispatcher, the launcher's arithmetic and Triton's binding of arguments.
+A kind of call is the device, dtype, shape, strides and alignment of each tensor, the value of every other argument,
+and the dtypes that PyTorch would choose. Repeating a plan skips the argument checks, the dispatcher, the launcher's
+arithmetic and Triton's binding of arguments.
 """
 
 import functools
@@ -67,7 +68,7 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
 
 def kind_of(values: Iterable[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:
     """The kind of a call, and its tensors. Both are empty if it can't have a plan."""
-    kind: list[Any] = []
+    kind: list[Any] = [torch.get_default_dtype(), torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")]
     tensors, differentiating = [], torch.is_grad_enabled()
     for value in values:
         type_ = type(value)

@@ -93,6 +93,20 @@ def test_every_difference_between_calls_makes_another_kind():
     assert kind_of((memory[16:32].view(4, 4), 1))[0] == kinds[0]
 
 
+def test_the_dtypes_that_pytorch_would_choose_are_part_of_a_kind():
+    def kind():
+        return kind_of([ELSEWHERE])[0]
+
+    plain = kind()
+    with mock.patch.object(torch, "get_default_dtype", return_value=torch.float16):
+        assert kind() != plain
+    torch.set_autocast_enabled(True)
+    try:
+        assert kind() != plain
+    finally:
+        torch.set_autocast_enabled(False)
+
+
 @pytest.mark.parametrize(
     "value", [[1, 2], (1, True), torch.ones(1, requires_grad=True), torch.ones(1, dtype=torch.cfloat).conj().imag]
 )
