@@ -34,32 +34,39 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
     """`actual` is the part that `expected` covers. `rms` and `bias` apply to ordinary cases alone."""
     rounding = Rounding(expected.precision or actual.dtype, expected.terms)
     reference = expected.value.to(actual.device)
-    error, misplaced = _error(actual, reference)
-    finite = reference.isfinite()
-    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape).where(finite, 0)
-    scale = magnitude + rounding.floor
-    z = error / (rounding.unit * scale)
-    figures = [(~magnitude.isfinite() | (magnitude < 0)).any(), misplaced.any(), _largest_of(z)]
-    # Masked entries are exact in any kernel, and would dilute the averages.
-    figures.append(magnitude.count_nonzero())
-    if ordinary:
-        # Values that underflow are all drawn toward zero, which is no fault.
-        w = reference.where(finite & (reference.abs() >= rounding.floor), 0) / scale
-        figures += [z.norm(), (z * w).sum().abs(), w.norm()]
-    # In one transfer: on a GPU that processes share, each wait costs a turn.
-    unsound, any_misplaced, largest, count, *sums = torch.stack([figure.double() for figure in figures]).tolist()
-    if unsound:
+    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape)
+
+    def measured(error: Tensor, value: Tensor, magnitude: Tensor) -> tuple[Tensor, Tensor, list[float]]:
+        scale = magnitude + rounding.floor
+        z = error / (rounding.unit * scale)
+        # Masked entries are exact in any kernel, and would dilute the averages.
+        figures = [*_extremes(magnitude), _largest_of(z), magnitude.count_nonzero().double()]
+        if ordinary:
+            # Values that underflow are all drawn toward zero, which is no fault.
+            w = value.where(value.abs() >= rounding.floor, 0) / scale
+            figures += [z.norm(), (z * w).sum(), w.norm()]
+        # In one transfer: on a GPU that processes share, each wait costs a turn.
+        return z, scale, torch.stack(figures).tolist()
+
+    # Allowing for NaN, ±∞ and the ends of a range takes most of the passes, and is seldom needed.
+    misplaced = None
+    z, scale, figures = measured(actual.double() - reference.double(), reference, magnitude)
+    if is_float8(actual.dtype) or not all(map(math.isfinite, figures)):
+        (error, misplaced), finite = _error(actual, reference), reference.isfinite()
+        z, scale, figures = measured(error, reference.where(finite, 0), magnitude.where(finite, 0))
+    least, most, largest, count, *sums = figures
+    if not 0 <= least <= most < math.inf:
         raise ValueError(f"the reference gave {name} a magnitude that is NaN, infinite or negative")
     drift = expected.drift / rounding.unit
     measures = [Measure(name, "max", _bounded(largest), limits["max"], drift)]
     if ordinary and count:
         (norm, lean, weight), root = sums, math.sqrt(count)
         rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
-        bias = lean / (root * weight) if weight else 0.0
+        bias = abs(lean) / (root * weight) if weight else 0.0
         measures.append(Measure(name, "rms", _bounded(norm / root), limits["rms"], rms_slack))
         measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], 2 / root + drift))
     excess = _share(z, limits["max"] + drift)
-    comparison = _comparison(actual, reference, excess, measures, misplaced if any_misplaced else None)
+    comparison = _comparison(actual, reference, excess, measures, misplaced)
     if not comparison.passed:
         comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(count)
     return comparison
@@ -134,6 +141,10 @@ def _comparison(
 
 def _share(error: Tensor, allowed: Tensor | float) -> Tensor:
     return (error.abs() / allowed).where(error != 0, 0)
+
+
+def _extremes(values: Tensor) -> tuple[Tensor, ...]:
+    return tuple(values.aminmax()) if values.numel() else (values.new_zeros(()),) * 2
 
 
 def _largest_of(values: Tensor) -> Tensor:
