@@ -2,8 +2,8 @@
 
 With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ), and with u, ρ and t from `Rounding`:
 
-    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + t²
-    S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + max(c², 1) t²
+    L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + 2t²
+    S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + 2 max(c², 1) t²
     M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² M_o²     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
     M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
@@ -12,9 +12,10 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
 L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
 output. p′ holds the weights below 2⁻²⁴, which a running float32 sum drops. Where g·v − δ cancels, S keeps the float32
 noise of both, and the rounding of δ's error. The underflow t counts on visible entries only, and ds may be scaled
-before or after it is rounded. Where query heads share a key head, each one's part dk_h or dv_h may be rounded before
-they are added, as FlashAttention-2 and cuDNN do. Values keep the precision of the inputs; squares are float64, since
-they underflow in float32.
+before or after it is rounded. It counts twice: a subnormal's mean square error is u²t²/3, and that of a normal number x
+only about u²x²/6. Where query heads share a key head, each one's part dk_h or dv_h may be rounded before they are
+added, as FlashAttention-2 and cuDNN do. Values keep the precision of the inputs; squares are float64, since they
+underflow in float32.
 """
 
 import dataclasses
@@ -89,11 +90,11 @@ class Problem:
         return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms, drift=drift)
 
     def _losses(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
-        """L² − 1, A and t²."""
+        """L² − 1, A and 2t²."""
         logit = (_squared(self._q[block.rows]) * self._scale**2) @ _squared(self._k[block.keys]).mT
         seen = block.logits.where(block.visible, 0)
         logit.addcmul_(seen, seen)
-        ratio, floor = self._rounding.ratio**2, logit.new_full((), self._rounding.floor**2)
+        ratio, floor = self._rounding.ratio**2, logit.new_full((), 2 * self._rounding.floor**2)
         return logit, torch.add(logit.new_full((), 1 + ratio), logit, alpha=ratio), floor.where(block.visible, 0)
 
     def outputs(self) -> dict[str, Expected]:

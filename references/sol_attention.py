@@ -8,7 +8,7 @@ lies within float32 noise of a tie, Δ is the step between its two roundings. Wi
 
     M_margin² = M_θ² + λ² Σ (q̄² + Σ q²/ℓ²) kc² + (d_ij + (1 + |tau|) rms_j d_ij)² / ε²
     A = 1 + ρ²L² + c² Σ q²Δ² / u²
-    M_o² = o² (1 + Σ (ℓp)² (A − 1)) + (p²A + t²) v² + (p′v / u)² + Σ_summaries p² M_vc²
+    M_o² = o² (1 + Σ (ℓp)² (A − 1)) + (p²A + 2t²) v² + (p′v / u)² + Σ_summaries p² M_vc²
 """
 
 import math
@@ -126,7 +126,7 @@ class _Call:
             )
             growth[..., tokens:] += (c * q).square() @ (steps[slices].double() / rounding.unit).square().mT
             dropped = dropped_squared(p, v, rounding)
-            rounded = (p.square() * (1 + growth) + rounding.floor**2 * ~hidden) @ v.square() + dropped
+            rounded = (p.square() * (1 + growth) + 2 * rounding.floor**2 * ~hidden) @ v.square() + dropped
             rounded += p[..., tokens:].square() @ vc_rounded[slices].double()
             rounded += o.square() * (1 + (share.square() * growth).sum(-1, keepdim=True))
             squared[slices, part] = rounded

@@ -131,3 +131,15 @@ def test_out_and_dk_inherit_what_a_sum_over_many_keys_loses():
     for name, actual in {"out": out, "dk": dk}.items():
         assert within_a_few_roundoffs(actual, name, tensors, grad[None, :, None], ordinary=True)
         assert not within_a_few_roundoffs(actual * 0.999, name, tensors, grad[None, :, None], ordinary=True)
+
+
+def test_rounding_to_subnormals_measures_as_other_rounding_does():
+    """With many keys and a small scale, all of ds is subnormal in float16."""
+    draw, scale = Draw(torch.float16, "cpu", 0), 0.02
+    q, k, v, grad = (draw.normal(length, 32).float() for length in (64, 40_000, 40_000, 64))
+    p = (scale * q @ k.T).softmax(1)
+    dq = (scale * p * (grad @ v.T - (grad * (p @ v)).sum(1, keepdim=True))).half().float() @ k
+    tensors = {name: x[None, :, None] for name, x in {"q": q, "k": k, "v": v}.items()} | {"scale": scale}
+    expected = references.expected(Query(tensors, {"out": grad[None, :, None]}, torch.float16, {}, 0))["dq"]
+    found = compare.strict("dq", dq.half()[None, :, None], expected, {"max": 5, "rms": 1, "bias": 1}, ordinary=True)
+    assert {measure.metric: measure.value for measure in found.measures}["rms"] == pytest.approx(0.41, abs=0.02)
