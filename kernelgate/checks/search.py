@@ -16,7 +16,7 @@ DRAWS = 360
 """For each kernel and outside implementation on a GPU."""
 
 _OWN_DRAWS = 324
-"""Ours decline no draw, so they need less of a margin over 300."""
+"""A back end of ours finds a stand-in for every draw that it declines, and so needs less of a margin over 300."""
 
 _OWN_TESTS, _OUTSIDE_TESTS = 3, 6
 _OUTSIDE_CPU_DRAWS = 4

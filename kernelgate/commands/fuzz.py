@@ -16,7 +16,7 @@ from kernelgate.errors import Fault, SetupError, suggest
 from kernelgate.isolation import processes
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.records import Run
-from kernelgate.report import terminal, text
+from kernelgate.report import terminal
 from kernelgate.suite import bundled, tolerances
 
 _MINUTES = 10
@@ -88,8 +88,6 @@ def main(options: argparse.Namespace) -> int:
     environment = found.environment | {"tolerances": str(where.table_path), "date": date}
     left_out = [f"left out by --without: {', '.join(options.without)}"] if options.without else []
     run = Run(environment, search.records, int(bool(search.failures)), [*found.not_covered, *left_out])
-    for record in search.failures:
-        print(text.plain(f"\n{record.test}\n{record.message}\n\nrerun: {record.rerun}\n"))
     print(*terminal.summary(run), sep="\n")
     if search.peak_bytes:
         print(f"No draw held more than {search.peak_bytes / 2**30:.2f} GiB of the GPU's memory.")

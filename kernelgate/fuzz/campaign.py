@@ -18,6 +18,7 @@ from kernelgate.errors import Fault, SetupError
 from kernelgate.fuzz import worker
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.records import Record
+from kernelgate.report import text
 
 _PROGRESS_SECONDS = 10
 
@@ -54,7 +55,15 @@ class Campaign:
         """What ended it early, if anything did."""
 
     def run(self, jobs: int) -> None:
-        """Ctrl-C ends it early, and keeps what was found."""
+        """Ctrl-C ends it early, and keeps what was found, also if it comes while the processes are being ended."""
+        try:
+            self._run(jobs)
+        except SetupError as error:
+            self.obstacle = error
+        except KeyboardInterrupt:
+            self._say("interrupted")
+
+    def _run(self, jobs: int) -> None:
         with ThreadPoolExecutor(jobs) as pool, contextlib.ExitStack() as stack:
             timeout = self._plan.hang_timeout
             sidecars = [
@@ -62,16 +71,11 @@ class Campaign:
             ]
             stack.callback(setattr, self, "_stopping", True)
             running = {pool.submit(self._work, sidecar, slot) for slot, sidecar in enumerate(sidecars)}
-            try:
-                while running:
-                    done, running = wait(running, _PROGRESS_SECONDS, FIRST_EXCEPTION)
-                    for future in done:
-                        future.result()
-                    self._say(f"{self.ways.total():,} draws, {len(self.failures)} failed")
-            except SetupError as error:
-                self.obstacle = error
-            except KeyboardInterrupt:
-                self._say("interrupted")
+            while running:
+                done, running = wait(running, _PROGRESS_SECONDS, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                self._say(f"{self.ways.total():,} draws, {len(self.failures)} failed")
 
     @property
     def records(self) -> list[Record]:
@@ -130,7 +134,7 @@ class Campaign:
             return
         if record.outcome == "failed":
             self.failures.append(record)
-            self._say(f"FAILED {record.test}")
+            print(text.plain(f"\nFAILED {record.test}\n{record.message}\n\nrerun: {record.rerun}\n"), flush=True)
             return
         blank = Record(" ".join(subject), record.kernel, "search", record.impl, record.dtype, device=record.device)
         total = self._totals.setdefault(subject, blank)
@@ -149,5 +153,5 @@ class Campaign:
             if key not in self._worst or measure.value > self._worst[key][0]:
                 self._worst[key] = (measure.value, record)
 
-    def _say(self, text: str) -> None:
-        print(f"[{time.monotonic() - self._began:4.0f} s] {text}", file=sys.stderr, flush=True)
+    def _say(self, progress: str) -> None:
+        print(f"[{time.monotonic() - self._began:4.0f} s] {progress}", file=sys.stderr, flush=True)

@@ -179,6 +179,24 @@ def test_fuzz_counts_its_draws_and_saves_a_run(suite):
     assert sum(record.draws for record in Run.load(suite / "run.json").records) == 30
 
 
+def test_fuzz_keeps_its_results_if_it_is_interrupted_while_it_ends_its_processes(suite):
+    script = """
+import sys
+from kernelgate import cli
+from kernelgate.fuzz import campaign
+
+class Interrupted(campaign.Sidecar):
+    def close(self):
+        super().close()
+        raise KeyboardInterrupt
+
+campaign.Sidecar = Interrupted
+sys.exit(cli.main(["fuzz", "--dtype=bf16", "--draws=3", "-n1", "--save-run=run.json"]))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=suite, timeout=400, check=True)
+    assert sum(record.draws for record in Run.load(suite / "run.json").records) == 3
+
+
 def test_fuzz_survives_a_crash_and_shrinks_it(suite):
     done = fuzz(suite, "--impl=mine.py:crashes", "--draws=50", "--max-failures=1", "--seed=1", "-n1")
     assert done.returncode == 1, done.stdout + done.stderr
