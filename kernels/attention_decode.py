@@ -17,6 +17,8 @@ from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels.attention_tiles import Tiling, empty_outputs, grid_over, positive_scale
 
 _MOST_PACKED_QUERIES = 64
+_RESIDENTS = 2
+"""The programs that share a multiprocessor."""
 
 
 @triton.jit(do_not_specialize=["batches", "queries", "keys", "key_heads", "group", "parts", "span", "reach"])
@@ -77,13 +79,12 @@ def pays(q: Tensor, k: Tensor) -> bool:
     return packing_pays(q, k) or (programs < gpu_of(q).multiprocessors and worth_splitting(q, k))
 
 
-def _tiling(q: Tensor, rows: int) -> tuple[Tiling, int]:
-    """Also how many programs share a multiprocessor."""
+def _tiling(q: Tensor, rows: int) -> Tiling:
     dim, roomy = padded_dim(q), gpu_of(q).shared_bytes > 2**17
     if q.dtype == torch.float32:
-        return choose([(Tiling(16, 32 if dim <= 64 else 16, 4, 1), 2)])
+        return choose([Tiling(16, 32 if dim <= 64 else 16, 4, 1)])
     columns, stages = 32 if dim == 256 else 64, 3 if roomy else 2
-    return choose([(Tiling(height, columns, 4, stages), 2) for height in (16, 64)], best=int(rows > 16))
+    return choose([Tiling(height, columns, 4, stages) for height in (16, 64)], best=int(rows > 16))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -91,9 +92,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     batch, queries, heads, _ = q.shape
     _, keys, key_heads, _ = k.shape
     group = heads // key_heads
-    (rows, columns, warps, stages), residents = _tiling(q, queries * group)
+    rows, columns, warps, stages = _tiling(q, queries * group)
     jobs = batch * key_heads * triton.cdiv(queries * group, rows)
-    parts, span = split_keys(jobs, triton.cdiv(keys, columns), gpu_of(q).multiprocessors * residents, overhead=2)
+    parts, span = split_keys(jobs, triton.cdiv(keys, columns), gpu_of(q).multiprocessors * _RESIDENTS, overhead=2)
     q, log2_scale = positive_scale(q, scale)
     out, lse = empty_outputs(q)
     sums = empty_parts(out, parts)

@@ -13,6 +13,7 @@ from kernelgate.kernels._helpers import choose, gpu_of
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_tiles import (
+    LOWEST,
     Tiling,
     band,
     empty_outputs,
@@ -23,8 +24,6 @@ from kernelgate.kernels.attention_tiles import (
     positive_scale,
     store_lse,
 )
-
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "heads", "group", "interleaved", "low", "high"])
@@ -50,7 +49,7 @@ def attention_fwd_kernel(
     q = load_tile(q_tiles, batch, query, head)
 
     # A finite start keeps ∞ − ∞ out of a row that has seen no key yet.
-    peak = tl.full([ROWS], _LOWEST, tl.float32)
+    peak = tl.full([ROWS], LOWEST, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros(q.shape, tl.float32)
     for key in range(tl.maximum(query + low, 0), tl.minimum(query + ROWS + high, keys), COLUMNS):

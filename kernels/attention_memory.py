@@ -82,7 +82,11 @@ def tiles_of(tensor: Tensor, tokens: int) -> Tiles:
     """The same, but through a descriptor where that is faster."""
     if gpu_of(tensor).capability < 90 or tensor.element_size() > 2:
         return strided(tensor, tokens)
+    return TensorDescriptor(tensor, *by_head(tensor), [1, 1, tokens, padded_dim(tensor)])
+
+
+def by_head(tensor: Tensor) -> tuple[list[int], list[int]]:
+    """The shape and strides for a descriptor, which takes the tensor as [B,H,S,D]."""
     batch, length, heads, dim = tensor.shape
     batch_stride, token_stride, head_stride, _ = tensor.stride()
-    strides = [batch_stride, head_stride, token_stride, 1]
-    return TensorDescriptor(tensor, [batch, heads, length, dim], strides, [1, 1, tokens, padded_dim(tensor)])
+    return [batch, heads, length, dim], [batch_stride, head_stride, token_stride, 1]

@@ -1,12 +1,9 @@
 """Splits the keys of a forward pass over the multiprocessors, and joins the parts in a fixed order.
 
-For each query and head, a part leaves the m, l and a of its online softmax in float32. With M = max m and w = 2^(m −
-M):
+For each query and head, a part leaves the m, l and a of its online softmax in float32:
 
-    out = Σ w a / Σ w l        lse = (M + log₂ Σ w l) ln 2
+    M = max m        w = 2^(m − M)        out = Σ w a / Σ w l        lse = (M + log₂ Σ w l) ln 2
 """
-
-import math
 
 import torch
 import triton
@@ -15,10 +12,9 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import choose
 from kernelgate.kernels._plans import launch
+from kernelgate.kernels.attention_tiles import LN_2, LOWEST
 
 _LEAST_KEYS, _MOST_PARTS = 256, 128
-_LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-_LN_2 = tl.constexpr(math.log(2))
 
 
 @triton.jit
@@ -44,14 +40,14 @@ def attention_join_kernel(
     """A program takes so many runs of 8 channels, whatever rows they are in. Tiles are [part, run, channel]."""
     octet = tl.program_id(0).to(tl.int64) * OCTETS + tl.arange(0, OCTETS)[None, :, None]
     row, channel = octet // octets, octet % octets * 8 + tl.arange(0, 8)[None, None, :]
-    peak = tl.full((1, OCTETS, 1), _LOWEST, tl.float32)
+    peak = tl.full((1, OCTETS, 1), LOWEST, tl.float32)
     total = tl.zeros_like(peak)
     weighted = tl.zeros((1, OCTETS, 8), tl.float32)
     for first in range(0, parts, PARTS):
         part = first + tl.arange(0, PARTS)[:, None, None]
         inside = (part < parts) & (row < rows)
         weighted_ptr, peak_ptr = places(parts_ptr, part, row, parts, rows, octets * 8)
-        peaks, totals = tl.load(peak_ptr, inside, _LOWEST), tl.load(peak_ptr + 1, inside, 0.0)
+        peaks, totals = tl.load(peak_ptr, inside, LOWEST), tl.load(peak_ptr + 1, inside, 0.0)
         sums = tl.load(weighted_ptr + channel, inside, 0.0)
         new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
         shrink, weights = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak)
@@ -60,7 +56,7 @@ def attention_join_kernel(
         peak = new_peak
     tl.store(out_ptr + row * octets * 8 + channel, weighted * tl.where(total == 0, 0.0, 1 / total), row < rows)
     lse_ptr += (row // heads // queries * heads + row % heads) * queries + row // heads % queries
-    tl.store(lse_ptr, (peak + tl.log2(total)) * _LN_2, (row < rows) & (octet % octets == 0))
+    tl.store(lse_ptr, (peak + tl.log2(total)) * LN_2, (row < rows) & (octet % octets == 0))
 
 
 def worth_splitting(q: Tensor, k: Tensor) -> bool:
@@ -88,7 +84,7 @@ def empty_parts(out: Tensor, parts: int) -> Tensor:
 def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor) -> None:
     """Fills the contiguous out and lse from `empty_parts`, once those are written."""
     batch, queries, heads, dim = out.shape
-    at_a_time, octets = choose([(2, 128), (32, 8)], best=int(parts > 4))
+    at_a_time, octets = choose([(2, 128), (32, 4)], best=int(parts > 4))
     launch(attention_join_kernel, (triton.cdiv(out.numel(), 8 * octets),))(
         sums, out, lse, parts, batch * queries * heads, queries, heads, dim // 8, PARTS=at_a_time, OCTETS=octets
     )

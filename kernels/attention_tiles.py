@@ -16,7 +16,9 @@ from kernelgate.kernels._helpers import LOG2_E, aligned, check_head_dim, check_h
 
 # For each multiprocessor, about half of its share of a recent GPU's L2 cache.
 _CACHED_BYTES = 192 * 2**10
-_LN_2 = tl.constexpr(math.log(2))
+LN_2 = tl.constexpr(math.log(2))
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
+"""A row's first maximum. Being finite, it keeps ∞ − ∞ out of a row that has seen no key."""
 
 
 class Tiling(NamedTuple):
@@ -50,7 +52,7 @@ def locate(length: tl.tensor, heads: tl.tensor, interleaved: tl.tensor, ROWS: tl
 def store_lse(lse_ptr: tl.tensor, query: tl.tensor, end: tl.tensor, peak: tl.tensor, total: tl.tensor) -> None:
     """Stores ln(2^peak · total) for the rows of a tile that come before `end`."""
     rows = query + tl.arange(0, peak.shape[0])
-    tl.store(lse_ptr + rows, (peak + tl.log2(total)) * _LN_2, rows < end)
+    tl.store(lse_ptr + rows, (peak + tl.log2(total)) * LN_2, rows < end)
 
 
 @triton.jit

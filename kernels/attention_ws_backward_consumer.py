@@ -24,7 +24,7 @@ from kernelgate.kernels.attention_ws_backward_traffic import (
     hand_over,
     release_queries,
 )
-from kernelgate.kernels.attention_ws_memory import store
+from kernelgate.kernels.attention_ws_memory import reinterpret, store
 from kernelgate.kernels.attention_ws_ring import WARPGROUP, barrier, uniform
 from kernelgate.kernels.attention_ws_softmax import ROWS
 
@@ -39,7 +39,7 @@ def _matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def _for_each_query(row: gl.shared_memory_descriptor, like: gl.tensor) -> gl.tensor:
-    return row._reinterpret(gl.float32, [like.shape[1]], _FLAT).load(gl.SliceLayout(0, like.type.layout))[None, :]
+    return reinterpret(row, gl.float32, [like.shape[1]], _FLAT).load(gl.SliceLayout(0, like.type.layout))[None, :]
 
 
 @gluon.jit

@@ -9,7 +9,6 @@ A wide head, of more than 128 channels, leaves no room for all of q in registers
 memory. So q's second piece takes the place of that, and the output is staged in the slot in which the next q came.
 """
 
-import math
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -19,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from kernelgate.kernels import attention_ws_pieces as pieces
 from kernelgate.kernels import attention_ws_softmax as softmax
 from kernelgate.kernels.attention_parts import places
+from kernelgate.kernels.attention_tiles import LN_2
 from kernelgate.kernels.attention_ws_memory import store
 from kernelgate.kernels.attention_ws_ring import (
     FIRST_TURN_BARRIER,
@@ -28,15 +28,12 @@ from kernelgate.kernels.attention_ws_ring import (
     Ring,
     await_tile,
     barrier,
-    job_of,
+    job_at,
     release,
     slot_at,
-    ticket_at,
     tile_at,
 )
 from kernelgate.kernels.attention_ws_softmax import LOWEST, ROWS
-
-_LN_2 = gl.constexpr(math.log(2))
 
 
 class Rows(NamedTuple):
@@ -113,7 +110,7 @@ def _write(
 
     queries = query + gl.arange(0, ROWS, total.type.layout)
     lse_ptr += (batch * problem.heads + head).to(gl.int64) * problem.queries
-    gl.store(lse_ptr + queries, (rows.reference + gl.log2(total)) * _LN_2, queries < problem.queries)
+    gl.store(lse_ptr + queries, (rows.reference + gl.log2(total)) * LN_2, queries < problem.queries)
 
 
 @gluon.jit
@@ -186,17 +183,18 @@ def consume(
     await_tile(ring, position)
     while more:
         q = _take_queries(ring, position, staged, HALF, DIMS)
-        ticket = ticket_at(ring, position)
         await_tile(ring, position + Q_SLOTS)
         scores, weighted = _start_products(ring, position + Q_SLOTS, q, rows, HALF, DIMS)
-        job = job_of(ticket, problem, KEYS)
+        job = job_at(ring, position)
         key, first_key = job.last_tile * KEYS, job.part * problem.span * KEYS
         scores = warpgroup_mma_wait(0, deps=[scores])
         rows = Rows(rows.reference, rows.sums, rows.packed, pieces.await_weighted(weighted))
         for used in gl.static_range(Q_SLOTS + 2):
             if Q_SLOTS == 1 or used != HALF:
                 release(position + used)
-        scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
+        # Beside the stores of a part, a branch here makes ptxas wait for every product.
+        if parts_ptr is not None or key + KEYS > gl.minimum(job.query + HALF * ROWS + problem.reach + 1, problem.keys):
+            scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
         reference = gl.maximum(gl.max(scores, 1) * log2_scale, LOWEST)
         packed, sums = softmax.weigh(scores, reference, log2_scale, out_tiles.dtype)
         if parts_ptr is not None:

@@ -9,7 +9,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kernelgate.kernels.attention_memory import padded_dim
+from kernelgate.kernels.attention_memory import by_head, padded_dim
 
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 
@@ -18,6 +18,12 @@ _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, ra
 def _add(tiles: tma.tensor_descriptor, place: gl.tuple, tile: gl.shared_memory_descriptor, _semantic: Any) -> None:
     coordinates = _semantic._convert_to_ir_values(place, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, tiles.handle, coordinates, tile.handle)
+
+
+@builtin
+def reinterpret(tile: Any, dtype: gl.dtype, shape: Any, layout: Any, _semantic: Any = None) -> Any:
+    """Public from Triton 3.9 on."""
+    return (getattr(tile, "reinterpret", None) or tile._reinterpret)(dtype, shape, layout, _semantic=_semantic)
 
 
 # Triton 3.6 has older names for two of these, and none for the third.
@@ -31,8 +37,4 @@ def swizzled_dim(tensor: Tensor) -> int:
 
 
 def swizzled_tiles(tensor: Tensor, tokens: int) -> TensorDescriptor:
-    batch, length, heads, dim = tensor.shape
-    batch_stride, token_stride, head_stride, _ = tensor.stride()
-    strides = [batch_stride, head_stride, token_stride, 1]
-    block = [1, 1, tokens, swizzled_dim(tensor)]
-    return TensorDescriptor(tensor, [batch, heads, length, dim], strides, block, _SWIZZLED)
+    return TensorDescriptor(tensor, *by_head(tensor), [1, 1, tokens, swizzled_dim(tensor)], _SWIZZLED)

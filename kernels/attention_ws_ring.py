@@ -59,11 +59,14 @@ class Job(NamedTuple):
     part: gl.tensor = 0
 
 
+_FIELDS = gl.constexpr(len(Job._fields))
+
+
 class Ring(NamedTuple):
     tiles: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     tickets: gl.shared_memory_descriptor
-    """Beside a tile of q, the number of its job."""
+    """Beside a tile of q, the fields of its job. Their divisions would take a consumer a quarter of a short job."""
 
 
 @gluon.jit
@@ -98,7 +101,7 @@ def allocate_ring(q_tiles: tma.tensor_descriptor) -> Ring:
     DIM: gl.constexpr = q_tiles.block_shape[3]
     tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TOKENS, DIM], q_tiles.layout)
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for slot in gl.static_range(SLOTS):
         mbarrier.init(filled.index(slot), count=1)
     fence_async_shared()
@@ -134,8 +137,17 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def ticket_at(ring: Ring, position: gl.tensor) -> gl.tensor:
-    return uniform(gl.max(ring.tickets.index(_slot(position)).load(gl.BlockedLayout([1], [32], [4], [0])), 0))
+def ticket_at(ring: Ring, position: gl.tensor, FIELD: gl.constexpr = 0) -> gl.tensor:
+    field = ring.tickets.index(_slot(position) * _FIELDS + FIELD)
+    return uniform(gl.max(field.load(gl.BlockedLayout([1], [32], [4], [0])), 0))
+
+
+@gluon.jit
+def job_at(ring: Ring, position: gl.tensor) -> Job:
+    fields = ()
+    for field in gl.static_range(_FIELDS):
+        fields += (ticket_at(ring, position, field),)  # type: ignore[assignment]
+    return Job(fields[0] != 0, *fields[1:])  # type: ignore[call-arg, misc]
 
 
 @gluon.jit
@@ -161,12 +173,14 @@ def _put(
     batch: gl.tensor,
     head: gl.tensor,
     token: gl.tensor,
-    ticket: gl.tensor = None,
+    job: Job | None = None,
 ) -> gl.tensor:
     slot = _slot(position)
     _await_release(position)
-    if ticket is not None:
-        ring.tickets.index(slot).store(gl.full([1], ticket, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    if job is not None:
+        for field in gl.static_range(_FIELDS):
+            value = gl.full([1], job[field].to(gl.int32), gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+            ring.tickets.index(slot * _FIELDS + field).store(value)
     mbarrier.expect(ring.filled.index(slot), tiles.block_type.nbytes)
     load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
     return position + 1
@@ -187,7 +201,7 @@ def produce(
     position, batch, head, first_key, more = 0, 0, 0, 0, True
     while more:
         job = job_of(ticket, problem, KEYS)
-        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, ticket)
+        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
         if KEYS < TILE:
             position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
         position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * KEYS)

@@ -309,7 +309,7 @@ def test_rows_beyond_int32_are_reached(trial):
 def test_parts_beyond_int32_are_reached(trial):
     args = trial.inputs(Sq=3, Sk=35, H=1, D=24)
     with launches.forcing(1, Gpu(capability=90, multiprocessors=1)):
-        assert_last_copy_is_right(trial, args, copies=2**30, axes=["batch"], programs=2, backward=False)
+        assert_last_copy_is_right(trial, args, copies=3 * 2**28, axes=["batch"], programs=3, backward=False)
 
 
 @pytest.mark.own_code
