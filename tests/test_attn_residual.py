@@ -61,6 +61,11 @@ AWKWARD = [
     # Resident programs that go through several tokens each.
     case(N=2, T=11, D=776, S=3, dtypes=BF16),
     case(N=4, T=7, D=1032, S=3, dtypes=BF16),
+    # A ninth source beside a resident program's tile, and a tenth, which takes a larger tile.
+    case(N=9, B=2, T=4, D=1032, S=8, dtypes=BF16),
+    case(N=9, T=7, D=407, S=3, eps=COARSE_EPS, dtypes=(*BF16, torch.float16)),
+    case(N=9, T=4, D=64, S=8, gain=300, ordinary=False, dtypes=BF16),
+    case(N=10, T=2, D=72, S=8, dtypes=BF16),
     # Several chunks of channels, and shares of ∂queries that take several tiles of tokens.
     case(N=6, T=9, D=2056, S=5, dtypes=BF16),
 ]
