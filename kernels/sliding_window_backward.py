@@ -12,10 +12,11 @@ from torch import Tensor
 from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Strided, Tiles, addresses, load_tile, strided, tiles_of
-from kernelgate.kernels.attention_tiles import Tiling, grid_over, in_band
+from kernelgate.kernels.attention_tiles import grid_over, in_band
 
 _LOG2_E = tl.constexpr(LOG2_E)
 _MOST_REACH = 64
+_SHORT_REACH = 40
 
 
 @triton.jit
@@ -91,13 +92,14 @@ def fill_gradients(
 ) -> None:
     """`inputs` are aligned q, k, v, g and out that `fits` accepts and that aren't empty. lse is contiguous."""
     q = inputs[0]
-    rows, _, warps, stages = choose([Tiling(128, 128, 8, 2)])
-    step = rows - left - right
+    # Small squares have wider margins for their size, but leave room to load ahead, and for a second program.
+    side, stages, residents = choose([(64, 3, 2) if left + right <= _SHORT_REACH else (128, 2, 1)])
+    step = side - left - right
     (items,) = grid_over(q, step)
-    launch(sliding_window_narrow_bwd_kernel, (persistent_programs(q, items),))(
-        *(tiles_of(tensor, rows) for tensor in inputs),
-        *(strided(tensor, rows) for tensor in gradients),
+    launch(sliding_window_narrow_bwd_kernel, (persistent_programs(q, items, residents),))(
+        *(tiles_of(tensor, side) for tensor in inputs),
+        *(strided(tensor, side) for tensor in gradients),
         *(lse, items, q.shape[1], q.shape[2], left, right, step, scale),
-        num_warps=warps,
+        num_warps=side // 16,
         STAGES=stages,
     )

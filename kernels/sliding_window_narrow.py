@@ -72,7 +72,7 @@ def sliding_window_narrow_fwd_kernel(
         total = tl.sum(p_front, 1) + tl.sum(p_back, 1)
 
         pointers, inside = addresses(out_tiles, batch, query, head, end)
-        tl.store(pointers, weighted * (1 / total)[:, None], inside)
+        tl.store(pointers, weighted * (1 / total)[:, None], inside, eviction_policy="evict_first")
         if keep_lse:
             store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * length, query, end, peak, total)
 

@@ -188,7 +188,7 @@ def test_inference_gives_the_same_bits_as_training(trial, window):
 def test_rows_beyond_int32_are_reached(trial):
     # So many multiprocessors that the persistent loop takes one step.
     with launches.forcing(0, Gpu(capability=90, multiprocessors=2**25)):
-        assert_last_copy_is_right(trial, trial.inputs(N=33, H=1, D=32), copies=2**26, axes=["batch"])
+        assert_last_copy_is_right(trial, trial.inputs(N=33, H=1, D=32, window=15), copies=2**26, axes=["batch"])
 
 
 @pytest.mark.own_code
