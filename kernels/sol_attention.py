@@ -13,7 +13,6 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import (
-    LOG2_E,
     aligned,
     check_integer,
     choose,
@@ -26,17 +25,19 @@ from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch, planned
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels.attention_tiles import Tiling, grid_over
+from kernelgate.kernels.attention_tiles import Tiling, grid_over, mask_band, positive_scale
 from kernelgate.kernels.sol_prepare import sol_prepare
 
 _BLOCK = 64
 
 
 @triton.jit
-def lowest_bit(bits: tl.tensor):  # type: ignore[no-untyped-def]
-    """Its position, which is the exponent of its value as a float, and the other bits."""
-    others = bits & (bits - 1)
-    return ((bits ^ others).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127, others
+def take_lowest_bit(words: tl.tensor, BITS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Its position among words of so many bits, and the words without it. A bit as a float has that as exponent."""
+    word, others = tl.arange(0, words.shape[0]), words & (words - 1)
+    positions = word * BITS + ((words ^ others).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+    lowest = tl.min(tl.where(words != 0, positions, words.shape[0] * BITS))
+    return lowest, tl.where(positions == lowest, others, words)
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "first_sink", "end_sink", "stored_routes"])
@@ -57,8 +58,12 @@ def sol_attention_kernel(
     log2_scale: tl.tensor,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    WORDS: tl.constexpr,
 ) -> None:
-    """A program owns a block of queries. It routes a tile of summaries at a time, and visits the exact blocks."""
+    """A program owns a block of queries. It routes up to WORDS tiles of summaries, and then visits their exact blocks.
+
+    Each tile leaves a word with a bit for each exact block. So the visits are one long loop, whose loads run ahead.
+    """
     blocks = tl.cdiv(tokens, BLOCK)
     own = tl.program_id(0) % blocks
     head = tl.program_id(0) // blocks % heads
@@ -69,29 +74,33 @@ def sol_attention_kernel(
     columns = tl.arange(0, COLUMNS)[None, :]
 
     peak, total, weighted = nothing_seen(q)
-    for first in range(0, blocks, COLUMNS):
-        block = first + columns
-        logits = tl.dot(q, load_tile(kc_tiles, batch, first, head).T, input_precision="ieee") * log2_scale
-        # Rows past the end are zero, and add nothing.
-        above = tl.sum(logits, 0, keep_dims=True) / tl.minimum(tokens - own * BLOCK, BLOCK) > threshold
-        forced = (tl.abs(block - own) <= 1) | ((block >= first_sink) & (block < end_sink))
-        exact = (above | forced) & (block < blocks)
-        tl.store(routes_ptr + tl.program_id(0).to(tl.int64) * blocks + block, exact, block < stored_routes)
+    for start in range(0, blocks, WORDS * COLUMNS):
+        chosen, counts = tl.zeros([WORDS], tl.uint64), tl.zeros_like(columns)
+        for word in tl.range(tl.minimum(tl.cdiv(blocks - start, COLUMNS), WORDS), num_stages=2):
+            first = start + word * COLUMNS
+            block = first + columns
+            logits = tl.dot(q, load_tile(kc_tiles, batch, first, head).T, input_precision="ieee") * log2_scale
+            # Rows past the end are zero, and add nothing.
+            above = tl.sum(logits, 0, keep_dims=True) / tl.minimum(tokens - own * BLOCK, BLOCK) > threshold
+            forced = (tl.abs(block - own) <= 1) | ((block >= first_sink) & (block < end_sink))
+            exact = (above | forced) & (block < blocks)
+            tl.store(routes_ptr + tl.program_id(0).to(tl.int64) * blocks + block, exact, block < stored_routes)
+            chosen = tl.where(tl.arange(0, WORDS) == word, tl.sum(exact.to(tl.uint64) << columns.to(tl.uint64)), chosen)
+            counts += exact
 
-        logits = tl.where(exact | (block >= blocks), float("-inf"), logits)
-        lengths = tl.minimum(tokens - block * BLOCK, BLOCK)
-        vc = load_tile(vc_tiles, batch, first, head)
-        peak, total, weighted = accumulate(peak, total, weighted, logits, vc, lengths)
+            logits = tl.where(exact | (block >= blocks), float("-inf"), logits)
+            lengths = tl.minimum(tokens - block * BLOCK, BLOCK)
+            vc = load_tile(vc_tiles, batch, first, head)
+            peak, total, weighted = accumulate(peak, total, weighted, logits, vc, lengths)
 
-        bits = tl.sum(exact.to(tl.uint64) << columns.to(tl.uint64))
-        for _ in range(tl.sum(exact.to(tl.int32))):
-            column, bits = lowest_bit(bits)
+        for _ in range(tl.sum(counts)):
+            offset, chosen = take_lowest_bit(chosen, COLUMNS)
             for part in range(BLOCK // COLUMNS):
-                key = (first + column) * BLOCK + part * COLUMNS
-                scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee") * log2_scale
-                scores = tl.where(columns < tokens - key, scores, float("-inf"))
+                key = (start + offset) * BLOCK + part * COLUMNS
+                scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee")
+                scores = mask_band(scores, 0, key, -tokens - BLOCK, tokens, tokens, float("-inf"))
                 v = load_tile(v_tiles, batch, key, head)
-                peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1)
+                peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1, log2_scale)
 
     store_tile(out_tiles, batch, own * BLOCK, head, weighted / total[:, None])
 
@@ -102,7 +111,7 @@ def _tiling(q: Tensor) -> Tiling:
         return choose([Tiling(_BLOCK, 32 if dim <= 64 else 16, 8, 1)])
     if dim == 256:
         return choose([Tiling(_BLOCK, 32, 4, 2 if gpu_of(q).shared_bytes > 2**17 else 1)])
-    return choose([Tiling(_BLOCK, 64, 4, 2)])
+    return choose([Tiling(_BLOCK, 64, 4, 3 if gpu_of(q).shared_bytes > 2**17 else 2)])
 
 
 def _allocate(q: Tensor, return_routes: bool) -> tuple[Tensor, Tensor]:
@@ -129,13 +138,16 @@ def _attend(
         return out, routes
     rows, columns, warps, stages = _tiling(q)
     with on_supported_gpu(q):
+        q, log2_scale = positive_scale(q, scale)
         launch(sol_attention_kernel, grid_over(q, rows))(
             tiles_of(aligned(q), rows),
             *(tiles_of(aligned(tensor), columns) for tensor in (k, v, kc, vc)),
             *(tiles_of(out, rows), threshold.contiguous(), routes),
-            *(q.shape[1], q.shape[2], first_sink, end_sink, routes.shape[3], scale * LOG2_E),
+            *(q.shape[1], q.shape[2], first_sink, end_sink, routes.shape[3], log2_scale),
             BLOCK=rows,
             COLUMNS=columns,
+            # A loop that loads nothing ahead gains nothing by being long.
+            WORDS=32 if stages > 1 else 2,
             num_warps=warps,
             num_stages=stages,
         )

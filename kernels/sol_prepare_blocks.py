@@ -22,8 +22,8 @@ _THREADS_PER_WARP = 32
 _STRIDES = [f"{tensor}_{axis}_stride" for tensor in "qkv" for axis in ("batch", "token", "head")]
 # Values go first, so that what is read next is still cached.
 _V, _Q, _K = map(tl.constexpr, range(3))
-# Below this size of one input, a second stream costs the host more time than it saves the device.
-_OVERLAP_BYTES = 2**29
+# A call with a second stream has no plan. Below this size of one input, the device would wait for the host.
+_OVERLAP_BYTES = 2**31
 # Without a number, ptxas takes 63 registers and keeps few loads in flight. Twelve such programs fill a multiprocessor.
 _OPTIONS = {"num_warps": 1, "maxnreg": 168}
 # Enough programs on a multiprocessor to keep the memory busy, and few enough to leave registers for other kernels.

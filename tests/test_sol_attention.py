@@ -55,6 +55,9 @@ CASES = [
     case(T=260, scale=0.0, ordinary=False, dtypes=BF16),
     # More blocks than a tile of summaries holds.
     case(T=4170, D=8, tau=2.0, dtypes=BF16),
+    # More than a program routes at a time.
+    case(T=2180, D=72, tau=3.0, dtypes=(torch.float32,)),
+    case(T=140_000, D=64, tau=2.0, gpu_only=True, dtypes=BF16),
     case(T=70, B=0, ordinary=False),
     case(T=0, B=2, H=3, ordinary=False),
     case(T=70, H=0, ordinary=False),
