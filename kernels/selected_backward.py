@@ -32,6 +32,8 @@ from kernelgate.kernels.selected_tiles import (
 _LOG2_E = tl.constexpr(LOG2_E)
 _MOST_SHARES = 8
 _SPLIT_FROM_TOKENS = 1024
+_USUAL_GROUPS = (8, 16, 32)
+"""These get a compilation of their own. With any other, the addresses of a tile's rows overflow the registers."""
 
 
 @triton.jit(do_not_specialize=SIZES, do_not_specialize_on_alignment=["indices_ptr"])
@@ -106,11 +108,14 @@ def selected_bwd_dkv_kernel(
     scale: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr = None,
 ) -> None:
     """Writes one share of ∂k and ∂v. Rows are keys, and columns are the heads of as many queries as fit.
 
     The first tiles of a sequence have the most readers, and start first.
     """
+    if GROUP is not None:
+        group = GROUP
     key_heads = heads // group
     share = tl.program_id(0) % shares
     key_head = tl.program_id(0) // shares % key_heads
@@ -138,28 +143,28 @@ def selected_bwd_dkv_kernel(
             g = gather_rows(g_tiles, token, head, real)
             lse = tl.load(lse_ptr + token * heads + head, real, 0.0)
             delta = tl.load(delta_ptr + token * heads + head, real, 0.0)
-            p = tl.exp2(tl.dot(k, q.T, input_precision="ieee") * (scale * _LOG2_E) - lse[None, :])
+            logits = tl.dot(k, q.T, input_precision="ieee") * (scale * _LOG2_E) - lse[None, :]
+            p = tl.exp2(tl.where(key + tl.arange(0, ROWS)[:, None] <= token.to(tl.int32), logits, float("-inf")))
             ds = p * (tl.dot(v, g.T, input_precision="ieee") * scale - delta[None, :])
-            visible = key + tl.arange(0, ROWS)[:, None] <= token[None, :]
-            dv = tl.dot(tl.where(visible, p, 0.0).to(g.dtype), g, dv, input_precision="ieee")
-            dk = tl.dot(tl.where(visible, ds, 0.0).to(q.dtype), q, dk, input_precision="ieee")
+            dv = tl.dot(p.to(g.dtype), g, dv, input_precision="ieee")
+            dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
     store_rows(dk_tiles, share * key_heads + key_head, key, end, dk)
     store_rows(dv_tiles, share * key_heads + key_head, key, end, dv)
 
 
-def _tiling_for_keys(q: Tensor) -> Tiling:
+def _tiling_for_keys(q: Tensor, known_group: bool) -> Tiling:
     dim = padded_dim(q[None])
     if q.dtype == torch.float32:
         return choose([Tiling(32, 32, 8, 1) if dim <= 64 else Tiling(16, 16, 8, 1)])
     if dim == 256:
         return choose([Tiling(32, 32, 8, 1)])
-    return choose([Tiling(64, 32, 4, 3)])
+    return choose([Tiling(64, 32, 4, 5 if known_group else 3)])
 
 
 def _shares(block_indices: Tensor) -> int:
     """Enough that a block which every query chooses takes half as long as all blocks together."""
     key_heads, total, top_k = block_indices.shape
-    enough = min(2 + 2 * gpu_of(block_indices).multiprocessors // (key_heads * top_k), _MOST_SHARES)
+    enough = min(1 + 2 * gpu_of(block_indices).multiprocessors // (key_heads * top_k), _MOST_SHARES)
     return choose([1, enough], best=int(total >= _SPLIT_FROM_TOKENS))
 
 
@@ -190,7 +195,7 @@ def selected_backward(
     sizes = total, heads, group, _, block_size = sizes_of(q, block_indices, block_size)
     with on_supported_gpu(q):
         ranges = token_ranges(q, cu_seqlens)
-        rows, columns, warps, stages = tiling_for_queries(q)
+        rows, columns, warps, stages = tiling_for_queries(q, backward=True)
         launch(selected_bwd_dq_kernel, grid_over_queries(q, k, rows))(
             *(heads_of_a_token(tensor, rows) for tensor in (q, g, out, dq)),
             *(tokens_of_a_head(tensor, columns) for tensor in (k, v)),
@@ -201,7 +206,8 @@ def selected_backward(
             num_stages=stages,
         )
 
-        rows, columns, warps, stages = _tiling_for_keys(q)
+        known_group = group in _USUAL_GROUPS and q.dtype != torch.float32
+        rows, columns, warps, stages = _tiling_for_keys(q, known_group)
         readers = readers_of(block_indices, ranges, len(cu_seqlens) - 1, block_size, rows)
         key_heads, tiles, _ = readers.bounds.shape
         shares = _shares(block_indices)
@@ -213,6 +219,7 @@ def selected_backward(
             *(lse, delta, *readers, tiles, shares, heads, group, scale),
             ROWS=rows,
             COLUMNS=columns,
+            GROUP=group if known_group else None,
             num_warps=warps,
             num_stages=stages,
         )

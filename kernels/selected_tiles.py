@@ -62,12 +62,12 @@ def tokens_of_a_head(tensor: Tensor, rows: int) -> Strided:
     return strided(tensor.transpose(0, 1)[:, :, None], rows)
 
 
-def tiling_for_queries(q: Tensor) -> Tiling:
+def tiling_for_queries(q: Tensor, backward: bool = False) -> Tiling:
     dim = padded_dim(q[None])
     if q.dtype == torch.float32:
         return choose([Tiling(16, 32 if dim <= 64 else 16, 4, 1)])
     # A warp on its own exchanges no maxima and no weights through shared memory.
-    return choose([Tiling(16, 32, 4, 2) if dim == 256 else Tiling(16, 32, 1, 3)])
+    return choose([Tiling(16, 32, 4, 2) if dim == 256 else Tiling(16, 16 if backward and dim == 128 else 32, 1, 3)])
 
 
 def grid_over_queries(q: Tensor, k: Tensor, rows: int) -> tuple[int]:

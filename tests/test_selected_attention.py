@@ -83,7 +83,11 @@ def _cost(*, lengths, H=2, Hk=1, D=24, top_k=16, block_size=64, **_):
     """The reference computes the hidden scores too, and keeps each head's part of dk."""
     total, longest = sum(lengths), max(lengths, default=0)
     steps = Hk * total * (1 + top_k * tiles(min(block_size, total))) * math.ceil(H / Hk / 16) / 2
-    return max(H * total * min(total, longest + 512) / 32, H * total * D, 8 * Hk * total * top_k, interpreting(steps))
+    scores = H * total * min(total, longest + 512) / 8
+    if H == 1:
+        # Scores take time but no memory, and only a single head can afford the longest sequences.
+        scores = min(scores, 2**22 + scores / 64)
+    return max(scores, H * total * D, 8 * Hk * total * top_k, interpreting(steps))
 
 
 DOMAIN = Domain(
