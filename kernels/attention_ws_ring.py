@@ -60,13 +60,14 @@ class Job(NamedTuple):
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
+_WORDS = gl.constexpr(len(Job._fields) + 1)
 
 
 class Ring(NamedTuple):
     tiles: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     tickets: gl.shared_memory_descriptor
-    """Beside a tile of q, the fields of its job. Their divisions would take a consumer a quarter of a short job."""
+    """Beside a tile of q, its job's fields and number. Dividing the number would take a quarter of a short job."""
 
 
 @gluon.jit
@@ -101,7 +102,7 @@ def allocate_ring(q_tiles: tma.tensor_descriptor) -> Ring:
     DIM: gl.constexpr = q_tiles.block_shape[3]
     tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TOKENS, DIM], q_tiles.layout)
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS * _WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for slot in gl.static_range(SLOTS):
         mbarrier.init(filled.index(slot), count=1)
     fence_async_shared()
@@ -137,16 +138,22 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def ticket_at(ring: Ring, position: gl.tensor, FIELD: gl.constexpr = 0) -> gl.tensor:
-    field = ring.tickets.index(_slot(position) * _FIELDS + FIELD)
-    return uniform(gl.max(field.load(gl.BlockedLayout([1], [32], [4], [0])), 0))
+def _word_at(ring: Ring, position: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
+    word = ring.tickets.index(_slot(position) * _WORDS + WORD)
+    return uniform(gl.max(word.load(gl.BlockedLayout([1], [32], [4], [0])), 0))
+
+
+@gluon.jit
+def ticket_at(ring: Ring, position: gl.tensor) -> gl.tensor:
+    """The number of the job whose q is there, as `job_of` takes it."""
+    return _word_at(ring, position, _FIELDS)
 
 
 @gluon.jit
 def job_at(ring: Ring, position: gl.tensor) -> Job:
     fields = ()
     for field in gl.static_range(_FIELDS):
-        fields += (ticket_at(ring, position, field),)  # type: ignore[assignment]
+        fields += (_word_at(ring, position, field),)  # type: ignore[assignment]
     return Job(fields[0] != 0, *fields[1:])  # type: ignore[call-arg, misc]
 
 
@@ -174,13 +181,15 @@ def _put(
     head: gl.tensor,
     token: gl.tensor,
     job: Job | None = None,
+    ticket: gl.tensor = None,
 ) -> gl.tensor:
     slot = _slot(position)
     _await_release(position)
     if job is not None:
-        for field in gl.static_range(_FIELDS):
-            value = gl.full([1], job[field].to(gl.int32), gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-            ring.tickets.index(slot * _FIELDS + field).store(value)
+        for word in gl.static_range(_WORDS):
+            value = job[word].to(gl.int32) if word < _FIELDS else ticket
+            value = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+            ring.tickets.index(slot * _WORDS + word).store(value)
     mbarrier.expect(ring.filled.index(slot), tiles.block_type.nbytes)
     load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
     return position + 1
@@ -201,7 +210,7 @@ def produce(
     position, batch, head, first_key, more = 0, 0, 0, 0, True
     while more:
         job = job_of(ticket, problem, KEYS)
-        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
+        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job, ticket)
         if KEYS < TILE:
             position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
         position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * KEYS)
