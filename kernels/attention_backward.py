@@ -79,8 +79,8 @@ def attention_bwd_dkv_kernel(
     k_tiles: "Tiles",
     v_tiles: "Tiles",
     g_tiles: "Tiles",
-    dk_tiles: "Tiles",
-    dv_tiles: "Tiles",
+    dk_tiles: "Tiles | None",
+    dv_tiles: "Tiles | None",
     pairs_ptr: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
@@ -93,7 +93,10 @@ def attention_bwd_dkv_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes ∂k and ∂v. Its tiles have keys for rows, so the band is mirrored, and p and ds need no transposing."""
+    """Writes ∂k, ∂v or both: the compiler drops the work for one that isn't stored.
+
+    Its tiles have keys for rows, so the band is mirrored, and p and ds need no transposing.
+    """
     batch, key_head, key = locate(keys, heads // group, interleaved, ROWS, DESCENDING=False)
     k = load_tile(k_tiles, batch, key, key_head)
     v = load_tile(v_tiles, batch, key, key_head)
@@ -115,18 +118,21 @@ def attention_bwd_dkv_kernel(
             p = mask_band(p, key, query, -high, -low, queries, 0.0)
             dv = tl.dot(p.to(g.dtype), g, dv, input_precision="ieee")
             dk = tl.dot((p * (dp * scale - delta[None, :])).to(q.dtype), q, dk, input_precision="ieee")
-    store_tile(dk_tiles, batch, key, key_head, dk)
-    store_tile(dv_tiles, batch, key, key_head, dv)
+    if dk_tiles is not None:
+        store_tile(dk_tiles, batch, key, key_head, dk)
+    if dv_tiles is not None:
+        store_tile(dv_tiles, batch, key, key_head, dv)
 
 
-def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
-    """For the kernel that owns queries, and for the one that owns keys."""
+def _tilings(q: Tensor) -> tuple[Tiling, ...]:
+    """For ∂q, and for ∂k with ∂v; or for each of the three, where two sums would crowd a warp's registers."""
     dim, hopper = padded_dim(q), gpu_of(q).capability == 90
     if q.dtype == torch.float32:
         tiling = Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(16, 16, 8, 1)
         return choose([(tiling, tiling)])
     if dim == 256:
-        return choose([(Tiling(64, 32, 4, 2) if hopper else Tiling(32, 32, 8, 2), Tiling(32, 32, 8, 2))])
+        apart = Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 64, 8, 2)
+        return choose([apart if hopper else (Tiling(32, 32, 8, 2),) * 2])
     for_queries = Tiling(128, 64, 8, 3) if hopper and dim == 128 else Tiling(64, 64, 4, 2)
     return choose([(for_queries, Tiling(64, 64 if hopper else 32, 4, 2))])
 
@@ -183,7 +189,7 @@ def _fill_in_two_passes(
     _, keys, key_heads, _ = k.shape
     low, high = band(queries, keys, left, right)
     sizes = (queries, keys, heads, heads // key_heads)
-    for_queries, for_keys = _tilings(q)
+    for_queries, *for_keys = _tilings(q)
     rows, columns, warps, stages = for_queries
     launch(attention_bwd_dq_kernel, grid_over(q, rows))(
         *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(g, rows)),
@@ -194,16 +200,17 @@ def _fill_in_two_passes(
         num_warps=warps,
         num_stages=stages,
     )
-    rows, columns, warps, stages = for_keys
-    launch(attention_bwd_dkv_kernel, grid_over(k, rows))(
-        *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
-        *(tiles_of(dk, rows), tiles_of(dv, rows), pairs),
-        *(*sizes, heads_in_cache(q, low, high), low, high, scale),
-        ROWS=rows,
-        COLUMNS=columns,
-        num_warps=warps,
-        num_stages=stages,
-    )
+    shares = [(dk, dv)] if len(for_keys) == 1 else [(dk, None), (None, dv)]
+    for (rows, columns, warps, stages), share in zip(for_keys, shares, strict=True):
+        launch(attention_bwd_dkv_kernel, grid_over(k, rows))(
+            *(tiles_of(q, columns), tiles_of(k, rows), tiles_of(v, rows), tiles_of(g, columns)),
+            *(None if gradient is None else tiles_of(gradient, rows) for gradient in share),
+            *(pairs, *sizes, heads_in_cache(q, low, high), low, high, scale),
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=warps,
+            num_stages=stages,
+        )
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
