@@ -53,8 +53,10 @@ class _Replacements:
         self._collected.add(node)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self) -> None:
+    def pytest_handlecrashitem(self, report: Any) -> None:
         self._spare_deaths += 1
+        # xdist doesn't count a crash toward -x and --maxfail.
+        report.node.config.pluginmanager.getplugin("dsession")._handlefailures(report)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:

@@ -48,6 +48,14 @@ def test_fixtures_that_hang_or_crash_fail_one_test_each_even_where_xdist_would_r
     assert teardown.message.startswith("about to tidy up\nthe process died")
 
 
+def test_crashes_count_toward_maxfail(tmp_path):
+    crashing = "import ctypes\n" + "".join(f"def test_own{number}(): ctypes.string_at(0)\n" for number in range(4))
+    _tiny_suite.make(tmp_path, {"tests/test_halve_more.py": crashing})
+    process, run = saved_run(tmp_path, "--maxfail=2", "-k", "test_own", cwd=tmp_path, environment=ON_A_CPU)
+    assert [record.outcome for record in run.records] == ["failed", "failed"], process.stdout
+    assert "stopping after 2 failures" in process.stdout
+
+
 def test_a_crash_on_import_ends_the_run_and_leaves_the_saved_run(tmp_path):
     saved = '{"format": "kernelgate-run", "version": 2, "records": ["of yesterday"]}'
     _tiny_suite.make(tmp_path, {"tests/test_halve_more.py": "import ctypes\nctypes.string_at(0)\n", "run.json": saved})
