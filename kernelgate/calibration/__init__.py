@@ -136,6 +136,8 @@ def _for_row(key: Key, outputs: list[Finding], row: Row) -> Iterator[tuple[Key, 
     values = {finding.key: _round_up(margin * finding.worst) for finding in outputs}
     heirs = [finding for finding in outputs if key.metric not in row.overrides.get(finding.key.output, {})]
     shared = max((values[finding.key] for finding in heirs), default=max(values.values()))
+    # Choices can all be right by luck, and a limit of 0 would then fail the first tie within rounding.
+    shared = shared or row.limits[key.metric]
     yield key, shared
     yield from ((finding.key, max(values[finding.key], shared)) for finding in outputs if finding not in heirs)
 

@@ -88,6 +88,11 @@ def test_an_output_with_small_errors_is_not_held_to_them(calibrate):
     assert calibrate(runs, "--write")[2].overrides == {"lse": {"max": 3.0}}
 
 
+def test_results_without_any_error_leave_the_limit_as_it_is(calibrate):
+    status, _, row = calibrate([record(peak(0.0))], "--write")
+    assert (status, row.limits["max"]) == (0, 4.0)
+
+
 def test_float32_gets_room_for_another_order_of_summation(calibrate):
     calibrate.path.write_text(TABLE.replace("scan.float16", "scan.float32"))
     calibrate([dataclasses.replace(record(peak(0.5)), dtype="float32")], "--write")
