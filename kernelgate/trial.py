@@ -79,6 +79,12 @@ class Trial:
     def draw(self) -> Draw:
         return Draw(self.dtype, self.device, self.seed)
 
+    def start_over(self) -> None:
+        """The same values are drawn again."""
+        vars(self).pop("draw", None)
+        if self.transcript:
+            self.transcript.clear()
+
     def inputs(self, **params: Any) -> Arguments:
         return self.spec.make_inputs(self.draw, **params)
 

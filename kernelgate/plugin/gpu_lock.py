@@ -14,12 +14,13 @@ import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
+from typing import TextIO
 
 import pytest
 import torch
 
 from kernelgate.plugin import watchdog
-from kernelgate.plugin.collection import PLAN, RECORD, Plan
+from kernelgate.plugin.collection import PLAN, RECORD, TRIAL, Plan
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
 from kernelgate.records import SkipCause
@@ -34,6 +35,7 @@ _POLL_SECONDS = 0.02
 _PATIENCE_SECONDS = 30.0
 _PATIENCE = pytest.StashKey[float]()
 _PRESENCE = pytest.StashKey["Presence"]()
+_REPEATED = pytest.StashKey[bool]()
 _LOCK = pytest.StashKey[contextlib.ExitStack]()
 
 
@@ -87,11 +89,12 @@ def _locked(device: torch.device, needed: float) -> Iterator[None]:
 class Presence:
     """Every test that uses a card holds this in common, so that one of them can have the card to itself.
 
-    Byte 0 of the file is held while a test runs. Byte 1 is the door, which keeps new tests out.
+    Byte 0 of the file is held while a test runs. Byte 1 is the door, which keeps new tests out. A second file tells
+    `give_way` that the door is shut: its `flock`, unlike these locks, also works between the threads of a process.
     """
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("a+")
+        self._file, self._sign = path.open("a+"), _sign(path)
         fcntl.lockf(self._file, fcntl.LOCK_SH, 2, 0)
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 1)
 
@@ -99,6 +102,7 @@ class Presence:
         """Lets the tests that are running end, for at most this long, and starts no other until `close`."""
         fcntl.lockf(self._file, fcntl.LOCK_UN, 1, 0)
         fcntl.lockf(self._file, fcntl.LOCK_EX, 1, 1)
+        fcntl.flock(self._sign, fcntl.LOCK_EX)
 
         def alone() -> bool:
             with contextlib.suppress(BlockingIOError, PermissionError):
@@ -109,7 +113,29 @@ class Presence:
         _wait_for(alone, seconds)
 
     def close(self) -> None:
+        # A forked child would keep the lock, were the file only closed.
+        fcntl.flock(self._sign, fcntl.LOCK_UN)
+        self._sign.close()
         self._file.close()
+
+
+def presence_path(device: torch.device) -> Path:
+    return _path(device, "presence")
+
+
+def _sign(presence: Path) -> TextIO:
+    return presence.with_suffix(".alone").open("a+")
+
+
+def give_way(presence: Path, free_memory: Callable[[], None]) -> None:
+    """For a user of the card that is no test: if a test wants to be alone, frees the memory and waits for its end."""
+    with _sign(presence) as sign:
+        try:
+            fcntl.flock(sign, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            free_memory()
+            fcntl.flock(sign, fcntl.LOCK_SH)
+        fcntl.flock(sign, fcntl.LOCK_UN)
 
 
 def _wait_for(condition: Callable[[], bool], seconds: float) -> bool:
@@ -159,7 +185,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         if needed:
             torch.cuda.empty_cache()
             stack.enter_context(_locked(device, needed))
-        presence = stack.enter_context(contextlib.closing(Presence(_path(device, "presence"))))
+        presence = stack.enter_context(contextlib.closing(Presence(presence_path(device))))
         item.stash[_PRESENCE] = presence
         stack.callback(_give_memory_back, device, 0 if needed else _KEPT_CACHE)
         if not needed:
@@ -182,6 +208,27 @@ def make_room(item: pytest.Item) -> None:
     if _PRESENCE in item.stash:
         with watchdog.paused(item):
             item.stash[_PRESENCE].wait_until_alone(Settings.of(item.config).hang_timeout)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    """Sizes are estimates, so a test that finds the card full starts over, once, with the card to itself."""
+    item = pyfuncitem
+    if TRIAL not in item.stash or _REPEATED in item.stash or item.config.option.benchmark_only:
+        return (yield)
+    try:
+        return (yield)
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)
+    item.stash[_REPEATED] = True
+    # The test that filled the card may be about to run out too.
+    gc.collect()
+    torch.cuda.empty_cache()
+    make_room(item)
+    item.stash[TRIAL].start_over()
+    item.stash[RECORD].note("ran out of GPU memory, and was repeated alone")
+    item.runtest()
+    return True
 
 
 def _give_memory_back(device: torch.device, kept: float) -> None:

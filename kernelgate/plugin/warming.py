@@ -20,7 +20,7 @@ from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
 
 _LEAST_TESTS = 1000
-_MOST_PROCESSES = 8
+_MOST_PROCESSES = 12
 # A process takes 2 GiB at most, and all of them a quarter of the card.
 _FREE_BYTES_A_PROCESS = 8 * 2**30
 _SLOWEST = ("search", "loose", "torch_compile", "configurations")
@@ -54,18 +54,23 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     if len(session.items) < _LEAST_TESTS or (count := _processes(config)) < 1:
         return
     jobs = jobs_for(config, session.items)
+    presence = gpu_lock.presence_path(config.stash[CONTEXT].device)
     for _ in range(count):
-        config.add_cleanup(start(jobs, Settings.of(config).hang_timeout).close)
+        config.add_cleanup(start(jobs, Settings.of(config).hang_timeout, presence).close)
     config.add_cleanup(jobs.clear)
 
 
-def start(jobs: list[warming.Job], timeout: float) -> Sidecar:
-    """It takes jobs from the list until that is empty, or until one ends its process."""
+def start(jobs: list[warming.Job], timeout: float, presence: Path) -> Sidecar:
+    """It takes jobs from the list until that is empty, or until one ends its process.
+
+    Between jobs it leaves the card to a test that is short of memory, since an idle process still holds a GiB.
+    """
     sidecar = Sidecar(timeout, log=Path(os.devnull))
 
     def waiting() -> Iterator[warming.Job]:
         with contextlib.suppress(IndexError):
             while True:
+                gpu_lock.give_way(presence, sidecar.close)
                 yield jobs.pop(0)
 
     def work() -> None:

@@ -9,6 +9,9 @@ from kernelgate.plugin import gpu_lock
 from kernelgate.plugin.collection import Plan
 from kernelgate.suite import implementations
 
+from . import _tiny_suite
+from .running import saved_run
+
 
 def needs(context, case_id):
     spec = context.suite.specs["attention"]
@@ -86,3 +89,27 @@ def test_a_starved_test_shuts_the_door_and_waits_for_those_that_are_running(tmp_
         other.kill()
     presence.close()
     assert ended
+
+
+SHORT_OF_MEMORY = """
+import torch
+
+seen = []
+
+def halve(x):
+    seen.append(x.clone())
+    if len(seen) <= {failures}:
+        raise torch.OutOfMemoryError("the card is full")
+    assert torch.equal(seen[0], x)
+    return x / 2
+"""
+
+
+@pytest.mark.parametrize(("failures", "outcome"), [(1, "passed"), (2, "failed")])
+def test_a_test_that_runs_out_of_memory_is_repeated_once_on_the_same_values(tmp_path, failures, outcome):
+    _tiny_suite.make(tmp_path, {"kernels/halve.py": SHORT_OF_MEMORY.format(failures=failures)})
+    process, run = saved_run(tmp_path, "-n0", "-k", "test_strict and bfloat16 and R70", cwd=tmp_path)
+    (record,) = run.records
+    assert record.outcome == outcome, process.stdout
+    assert "repeated alone" in process.stdout
+    assert ("the card is full" in record.message) == (outcome == "failed")
