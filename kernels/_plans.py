@@ -6,6 +6,7 @@ arithmetic and Triton's binding of arguments.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -26,6 +27,13 @@ _VALUES = frozenset([int, float, bool, str, type(None), torch.dtype])
 _RUNTIME = triton.knobs.runtime
 
 
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
+
+
 def planned(function: Function) -> Function:
     """For a function that depends on its arguments alone, returns new tensors, and starts its kernels through `launch`.
 
@@ -41,6 +49,7 @@ def planned(function: Function) -> Function:
             return function(*args, **kwargs)
         kind = (*kind, *kwargs)
         if plan := plans.get(kind):
+            _enter_context()
             return plan.run(tensors, torch._C._cuda_getCurrentRawStream(device))
         if kind in plans:
             return function(*args, **kwargs)
@@ -59,11 +68,22 @@ def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
     """`kernel[grid]`, in a way that a plan can repeat."""
 
     def start(*args: Any, **kwargs: Any) -> None:
+        _enter_context()
         compiled = kernel[grid](*args, **kwargs)
         if current.recorder:
             current.recorder.add_launch(kernel, compiled, grid, args, kwargs)
 
     return start
+
+
+def _enter_context() -> None:
+    """Triton needs a current CUDA context to encode a TMA descriptor, and a new thread, such as autograd's, has none.
+
+    Neither `torch.cuda.device` nor an allocation from PyTorch's cache gives it one.
+    """
+    if not _thread.has_context and torch.cuda.is_initialized():
+        torch.cuda.set_device(torch.cuda.current_device())
+        _thread.has_context = True
 
 
 def kind_of(values: Iterable[Any]) -> tuple[tuple[Hashable, ...], list[Tensor]]:

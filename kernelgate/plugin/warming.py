@@ -20,7 +20,8 @@ from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
 
 _LEAST_TESTS = 1000
-_MOST_PROCESSES = 12
+# Twelve were no faster on 16 cores.
+_MOST_PROCESSES = 8
 # A process takes 2 GiB at most, and all of them a quarter of the card.
 _FREE_BYTES_A_PROCESS = 8 * 2**30
 _SLOWEST = ("search", "loose", "torch_compile", "configurations")

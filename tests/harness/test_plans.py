@@ -3,6 +3,7 @@
 import gc
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -14,11 +15,15 @@ from hypothesis import strategies as st
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelgate.kernels import _plans
+from kernelgate.kernels._helpers import overrides
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import kind_of, launch, planned
 from kernelgate.kernels._recording import record
 from kernelgate.kernels._relaunch import relaunching
 from kernelgate.kernels.attention_parts import split_keys
+from kernelgate.numerics import calling
+from kernelgate.suite import implementations
+from kernelgate.trial import Trial
 
 ELSEWHERE = torch.ones(3, 4)
 
@@ -176,3 +181,35 @@ def test_a_kernel_that_is_started_without_launch_still_runs_every_time():
     call = planned(lambda x: scaled(x, 2.0, lambda kernel, grid: kernel[grid]))
     for x in torch.randn(3, 16, device="cuda"):
         assert torch.equal(call(x), 2 * x)
+
+
+def in_a_new_thread(function, *args):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args).result()
+
+
+def test_each_thread_enters_the_cuda_context_once_before_its_first_kernel():
+    calls = mock.Mock()
+    start = launch({(1,): calls.kernel}, (1,))
+    with mock.patch.multiple(
+        torch.cuda, is_initialized=lambda: True, current_device=lambda: 3, set_device=calls.set_device
+    ):
+        for _ in range(2):
+            in_a_new_thread(lambda: (start(), start()))
+    assert calls.mock_calls == [mock.call.set_device(3), mock.call.kernel(), mock.call.kernel()] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("plans", [True, False])
+def test_a_compiled_kernel_may_be_the_first_thing_that_a_thread_does(context, monkeypatch, plans):
+    """As when activation checkpointing repeats a forward pass on autograd's thread."""
+    monkeypatch.setattr(overrides, "plans", plans)
+    for name, spec in context.suite.specs.items():
+        trial = Trial.of(context.suite, name, implementations.public(spec), torch.bfloat16, context.device, "thread")
+        params = next(case.params for case in spec.cases if case.probe)
+        # The second has other addresses, for which no descriptor is kept.
+        first, second = (spec.make_inputs(trial.draw, **params) for _ in range(2))
+        trial.forward(first)
+        found = calling.tensors(in_a_new_thread(trial.forward, second))
+        assert found
+        torch.testing.assert_close(found, calling.tensors(trial.forward(second)), rtol=0, atol=0)
