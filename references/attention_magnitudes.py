@@ -152,8 +152,10 @@ class Problem:
         dk_rounded += _squared(dk_shift)
         dk, dv = dk_parts.sum(0), dv_parts.sum(0)
         if group > 1:
-            dk_rounded += _squared(dk_parts).sum(0)
-            dv_rounded += _squared(dv_parts).sum(0)
+            # A few heads at a time, since with few queries these are by far the largest tensors.
+            for dk_some, dv_some in zip(dk_parts.chunk(8), dv_parts.chunk(8), strict=True):
+                dk_rounded += _squared(dk_some).sum(0)
+                dv_rounded += _squared(dv_some).sum(0)
 
         like_q, like_k = self._like_q, self._like_k
         readers = min(like_q.shape[1], self._band.width) * group

@@ -42,6 +42,9 @@ class _Call:
         """[Hk, queries, blocks]. Every compressed key gives to each block that its tokens reach."""
         total, device = self.probs.shape[1], self.probs.device
         queries = torch.arange(total, device=device) if queries is None else queries.to(device)
+        if not len(self.probs):
+            # The masks below have no axis of heads, and would be as large as ever.
+            return self.probs.new_empty(0, len(queries), self.blocks)
         probs, size, block_size = self.probs[:, queries], self.kernel_size, self.block_size
         starts = torch.arange(probs.shape[2], device=device) * self.kernel_stride
         # One more, for what lies past the last block.

@@ -1,5 +1,7 @@
 """The references keep within the bound of docs/search.md on the costliest draws of each shape."""
 
+import itertools
+import random
 import weakref
 
 import pytest
@@ -9,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from kernelgate import Draw, Query
 from kernelgate.numerics import calling
-from kernelgate.search.drawing import GPU_BUDGET
+from kernelgate.search.drawing import GPU_BUDGET, Space
 
 BOUND = 4 * 2**30
 
@@ -56,3 +58,23 @@ def test_a_reference_keeps_within_the_bound(context, kernel, params):
     with PeakMemory() as memory:
         spec.expected(Query(args, grads, torch.bfloat16, outputs, 0))
     assert 2**28 < memory.peak < BOUND
+
+
+def test_a_size_of_zero_hides_no_large_mask(context):
+    """It makes the cost 0, so that nothing holds the other sizes down."""
+    for kernel, spec in context.suite.specs.items():
+        space = Space(spec, torch.bfloat16)
+
+        def is_empty(params, spec=spec):
+            sketches = calling.floats(spec.make_inputs(Draw(torch.float32, "meta", 0), **params)).values()
+            return not all(x.numel() for x in sketches) and sum(x.numel() for x in sketches) < 2**16
+
+        drawn = (space.case(space.draw(random.Random(seed), GPU_BUDGET)).params for seed in range(600))
+        empty = list(itertools.islice(filter(is_empty, drawn), 30))
+        assert empty, kernel
+        for params in empty:
+            args = spec.make_inputs(Draw(torch.float32, "cpu", 0), **params)
+            with PeakMemory() as memory:
+                outputs = calling.call_reference(spec, spec.reference, args)
+                spec.expected(Query(args, {}, torch.bfloat16, outputs, 0))
+            assert memory.peak < BOUND, (kernel, params)
