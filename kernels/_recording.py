@@ -170,12 +170,14 @@ def _allocating(like: Tensor) -> Step:
 
 def _calling(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Step:
     def step(tensors: list[Tensor], _: int) -> None:
-        def filled(arg: Any) -> Any:
-            if isinstance(arg, View):
-                return arg.of(tensors)
-            return [filled(part) for part in arg] if isinstance(arg, list) else arg
-
-        result = operator(*map(filled, args), **{name: filled(arg) for name, arg in kwargs.items()})
+        result = operator(*_filled([*args], tensors), **{name: _filled(arg, tensors) for name, arg in kwargs.items()})
         tensors.extend([result] if isinstance(result, Tensor) else result)
 
     return step
+
+
+def _filled(arg: Any, tensors: list[Tensor]) -> Any:
+    """No closure, since one that calls itself is a reference cycle, which would keep the tensors."""
+    if isinstance(arg, View):
+        return arg.of(tensors)
+    return [_filled(part, tensors) for part in arg] if isinstance(arg, list) else arg

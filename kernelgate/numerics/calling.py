@@ -52,13 +52,13 @@ def tensors(args: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def with_tensors(args: Mapping[str, Any], new: Mapping[str, Any]) -> Arguments:
     """`args` with some of its `tensors` replaced."""
+    return {name: _replaced(name, value, new) for name, value in args.items()}
 
-    def replaced(name: str, value: Any) -> Any:
-        if name in new or type(value) not in (list, tuple):
-            return new.get(name, value)
-        return type(value)(replaced(*item) for item in items(name, value).items())
 
-    return {name: replaced(name, value) for name, value in args.items()}
+def _replaced(name: str, value: Any, new: Mapping[str, Any]) -> Any:
+    if name in new or type(value) not in (list, tuple):
+        return new.get(name, value)
+    return type(value)(with_tensors(items(name, value), new).values())
 
 
 def items(name: str, values: Sequence[Any]) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
@@ -11,3 +13,11 @@ settings.load_profile("seeded")
 def context(request):
     """This repository's suite, on the device of the run."""
     return request.config.stash[CONTEXT]
+
+
+@pytest.fixture
+def no_collector():
+    """A GPU's memory doesn't start Python's collector, so a tensor in a reference cycle may stay for long."""
+    gc.disable()
+    yield
+    gc.enable()

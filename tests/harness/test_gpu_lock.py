@@ -1,5 +1,7 @@
+import contextlib
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from kernelgate.plugin.collection import Plan
 from kernelgate.suite import implementations
 
 from . import _tiny_suite
-from .running import saved_run
+from .running import run_check, saved_run, trial_of
 
 
 def needs(context, case_id):
@@ -113,3 +115,19 @@ def test_a_test_that_runs_out_of_memory_is_repeated_once_on_the_same_values(tmp_
     assert record.outcome == outcome, process.stdout
     assert "repeated alone" in process.stdout
     assert ("the card is full" in record.message) == (outcome == "failed")
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize("check", ["strict", "huge_offsets"])
+def test_a_check_keeps_no_tensor_once_it_has_ended(context, check):
+    trial, seen = trial_of(context, "attn_residual_merge", "triton"), []
+    run_check(trial, check)
+
+    def noting(args):
+        seen.extend(weakref.ref(tensor.untyped_storage()) for tensor in args.values() if torch.is_tensor(tensor))
+        return contextlib.nullcontext()
+
+    trial.observers.append(noting)
+    run_check(trial, check)
+    # The storages themselves would take hours to print.
+    assert [reference() is None for reference in seen] == [True] * 4

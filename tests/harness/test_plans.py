@@ -1,6 +1,5 @@
 """A plan repeats what its function did, on other tensors, or there is none."""
 
-import gc
 import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -52,6 +51,7 @@ def test_a_tensor_that_was_passed_twice_may_be_two_later():
     assert plan_of(torch.sub, x, x).run([x, 3 * x], 0).tolist() == [-2, -2, -2]
 
 
+@pytest.mark.usefixtures("no_collector")
 def test_a_plan_keeps_no_tensor():
     seen = []
 
@@ -59,10 +59,15 @@ def test_a_plan_keeps_no_tensor():
         seen.extend(map(weakref.ref, [x, doubled := x * 2, result := doubled[1:] + 1]))
         return result
 
+    # A process's first dispatch mode makes PyTorch import modules, which leaves the frames in a cycle.
+    plan_of(torch.neg, torch.ones(3))
     plan = plan_of(function, torch.ones(3))
-    gc.collect()
     assert plan
     assert [reference() for reference in seen] == [None] * 3
+    x = torch.ones(3)
+    seen = [weakref.ref(x), weakref.ref(plan.run([x], 0))]
+    del x
+    assert [reference() for reference in seen] == [None] * 2
 
 
 @pytest.mark.parametrize(
