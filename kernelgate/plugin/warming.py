@@ -20,18 +20,24 @@ from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
 
 _LEAST_TESTS = 1000
-# Twelve were no faster on 16 cores.
 _MOST_PROCESSES = 8
 # A process takes 2 GiB at most, and all of them a quarter of the card.
 _FREE_BYTES_A_PROCESS = 8 * 2**30
 _SLOWEST = ("search", "loose", "torch_compile", "configurations")
 
 
+def when_due(tests: int, workers: int) -> list[int]:
+    """The places of the tests, by when they are reached: each worker starts on a stretch of its own."""
+    starts = [tests * worker // workers for worker in range(workers)]
+    return sorted(range(tests), key=lambda place: place - max(start for start in starts if start <= place))
+
+
 def jobs_for(config: pytest.Config, items: list[pytest.Item]) -> list[warming.Job]:
     """The slowest checks in the workers' order, and then the others from the end, to meet the workers halfway."""
-    context = config.stash[CONTEXT]
+    context, workers = config.stash[CONTEXT], getattr(config, "workerinput", {}).get("workercount", 1)
+    due = (items[place] for place in when_due(len(items), workers))
     jobs = []
-    for plan in (item.stash[PLAN] for item in items if PLAN in item.stash):
+    for plan in (item.stash[PLAN] for item in due if PLAN in item.stash):
         subject = plan.subject
         if plan.variant and subject.impl.own and not gpu_lock.bytes_needed(plan) and plan.check != "cuda_graph":
             names = subject.spec.name, subject.impl.request, dtype_name(subject.dtype), context.device.type

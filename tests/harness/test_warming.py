@@ -7,7 +7,7 @@ from pathlib import Path
 from kernelgate.checks import warming
 from kernelgate.checks.searching import Target
 from kernelgate.plugin.gpu_lock import Presence
-from kernelgate.plugin.warming import start
+from kernelgate.plugin.warming import start, when_due
 from kernelgate.suite import Location
 
 from . import _tiny_suite
@@ -61,3 +61,8 @@ def test_its_process_ends_for_a_test_that_is_short_of_memory_and_another_goes_on
             assert eventually(lambda: not Path("/proc", calls(tmp_path)["900"]).exists())
             assert list(calls(tmp_path)) == ["900"]
         assert eventually(lambda: "70" in calls(tmp_path))
+
+
+def test_each_workers_first_tests_are_compiled_first():
+    assert when_due(7, workers=3) == [0, 2, 4, 1, 3, 5, 6]
+    assert when_due(3, workers=1) == [0, 1, 2]
