@@ -2,17 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 # For the newest torch and Triton: make check PINS=
 PINS ?= --constraint constraints.txt
+# On a CPU, more workers than cores are slower.
+WORKERS ?= 4
 BIN := $(VENV)/bin
 
 .PHONY: check test lint venv
 
 # Is every kernel right?
 check: venv
-	$(BIN)/pytest -n 4
+	$(BIN)/pytest -n $(WORKERS)
 
 # Lint, types, the kernels, and the tests of the machinery.
 test: lint check
-	$(BIN)/pytest -n 4 tests/harness
+	$(BIN)/pytest -n $(WORKERS) tests/harness
 
 lint: venv
 	$(BIN)/ruff check
