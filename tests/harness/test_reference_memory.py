@@ -35,6 +35,16 @@ class PeakMemory(TorchDispatchMode):
         return result
 
 
+def peak_of_expected(spec, params):
+    args = spec.make_inputs(Draw(torch.float32, "meta", 0), **params)
+    with PeakMemory():
+        outputs = calling.call_reference(spec, spec.reference, args)
+    grads = {output.name: outputs[output.name] for output in spec.outputs if output.differentiable}
+    with PeakMemory() as memory:
+        spec.expected(Query(args, grads, torch.bfloat16, outputs, 0))
+    return memory.peak
+
+
 @pytest.mark.parametrize(
     ("kernel", "params"),
     [
@@ -51,13 +61,14 @@ class PeakMemory(TorchDispatchMode):
 def test_a_reference_keeps_within_the_bound(context, kernel, params):
     spec = context.suite.specs[kernel]
     assert GPU_BUDGET / 4 <= spec.domain.cost(**params) <= GPU_BUDGET
-    args = spec.make_inputs(Draw(torch.float32, "meta", 0), **params)
-    with PeakMemory():
-        outputs = calling.call_reference(spec, spec.reference, args)
-    grads = {output.name: outputs[output.name] for output in spec.outputs if output.differentiable}
-    with PeakMemory() as memory:
-        spec.expected(Query(args, grads, torch.bfloat16, outputs, 0))
-    assert 2**28 < memory.peak < BOUND
+    assert 2**28 < peak_of_expected(spec, params) < BOUND
+
+
+def test_decoding_keeps_no_float64_copy_of_every_heads_gradients(context):
+    """Written cases have no budget, and each head's part of dk and dv is most of what theirs hold."""
+    parts = 2 * 64 * 4096 * 256 * torch.float32.itemsize
+    peak = peak_of_expected(context.suite.specs["attention"], {"H": 64, "Hk": 1, "Sq": 1, "Sk": 4096, "D": 256})
+    assert parts < peak < 2.5 * parts
 
 
 def test_a_size_of_zero_hides_no_large_mask(context):
