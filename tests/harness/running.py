@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -14,6 +15,13 @@ from kernelgate.suite import implementations
 from kernelgate.trial import Trial
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def eventually(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
 
 
 def plant(folder, edits):

@@ -6,13 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 from kernelgate.isolation import janitor
 
 from ._gated import ROWS, Repository, found, gate
+from .running import eventually
 
 ON_A_CPU = ("--base=HEAD", "--device=cpu")
 MAGNITUDE = """
@@ -180,19 +180,13 @@ def test_a_closed_terminal_leaves_no_process_and_no_copy(tmp_path, number):
     command = [sys.executable, "-m", "kernelgate", "gate", *ON_A_CPU]
     environment = os.environ | {"TMPDIR": str(tmp_path / "tmp")}
 
-    def soon(condition):
-        deadline = time.monotonic() + 90
-        while not condition() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return condition()
-
     # Under nohup the gate would rightly ignore the signal.
     hear_hangups = ["env", "--default-signal=HUP"]
     with subprocess.Popen([*hear_hangups, *command], cwd=repository.root, env=environment) as process:
-        assert soon(lambda: (tmp_path / "pids").exists() and (tmp_path / "pids").read_text())
+        assert eventually(lambda: (tmp_path / "pids").exists() and (tmp_path / "pids").read_text(), 90)
         process.send_signal(number)
-        assert soon(lambda: process.poll() is not None)
+        assert eventually(lambda: process.poll() is not None, 90)
     pids = set(map(int, (tmp_path / "pids").read_text().split()))
-    assert soon(
-        lambda: not pids & dict(janitor._running()).keys() and not list((tmp_path / "tmp").glob("kernelgate-*"))
+    assert eventually(
+        lambda: not pids & dict(janitor._running()).keys() and not list((tmp_path / "tmp").glob("kernelgate-*")), 90
     )

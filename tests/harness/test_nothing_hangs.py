@@ -4,14 +4,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from . import _tiny_suite
 from ._tiny_suite import ON_A_CPU
-from .running import run_pytest, saved_run
+from .running import eventually, run_pytest, saved_run
 
 TROUBLE = """
     import ctypes, time, pytest
@@ -90,13 +89,6 @@ STUCK = """
         os.rename("draft", "pid")
         ctypes.PyDLL(None).sleep(600)
 """
-
-
-def eventually(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
 
 
 def is_running(pid):

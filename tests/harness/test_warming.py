@@ -1,7 +1,6 @@
 """Compiling ahead makes a test's calls, and leaves all judging to the test."""
 
 import contextlib
-import time
 from pathlib import Path
 
 from kernelgate.checks import warming
@@ -11,6 +10,7 @@ from kernelgate.plugin.warming import start, when_due
 from kernelgate.suite import Location
 
 from . import _tiny_suite
+from .running import eventually
 
 # It notes each call, and returns a wrong result once the file `go` is there.
 KERNEL = """
@@ -37,30 +37,23 @@ def calls(folder):
     return dict(line.split() for line in (folder / "calls").read_text().splitlines())
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
-
-
 def test_the_calls_are_made_and_a_wrong_result_stops_nothing(tmp_path):
     with started(tmp_path):
         (tmp_path / "go").touch()
-        assert eventually(lambda: "70" in calls(tmp_path))
+        assert eventually(lambda: "70" in calls(tmp_path), 120)
     assert list(calls(tmp_path)) == ["900", "70"]
     assert len(set(calls(tmp_path).values())) == 1
 
 
 def test_its_process_ends_for_a_test_that_is_short_of_memory_and_another_goes_on_afterwards(tmp_path):
     with started(tmp_path):
-        assert eventually(lambda: calls(tmp_path))
+        assert eventually(lambda: calls(tmp_path), 120)
         with contextlib.closing(Presence(tmp_path / "presence")) as starved:
             starved.wait_until_alone(1)
             (tmp_path / "go").touch()
-            assert eventually(lambda: not Path("/proc", calls(tmp_path)["900"]).exists())
+            assert eventually(lambda: not Path("/proc", calls(tmp_path)["900"]).exists(), 120)
             assert list(calls(tmp_path)) == ["900"]
-        assert eventually(lambda: "70" in calls(tmp_path))
+        assert eventually(lambda: "70" in calls(tmp_path), 120)
 
 
 def test_each_workers_first_tests_are_compiled_first():
