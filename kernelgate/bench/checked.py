@@ -74,6 +74,7 @@ class CheckedCall(timing.Staged):
         self._saved: Results = {}
         self._results: Results | None = None
         self._snapshot: Results = {}
+        self._copies: list[torch.Tensor] = []
         self._loaded = False
 
     def prepare(self, values: Values | None = None) -> None:
@@ -133,7 +134,8 @@ class CheckedCall(timing.Staged):
     def discard(self) -> None:
         """Ends a call without judging it."""
         timing.synchronize()
-        for tensor in self._all_results().values():
+        # A snapshot of a small result has its size and its values, so the allocator would offer it as the next one.
+        for tensor in (*self._all_results().values(), *self._copies):
             if not self.workload.holds(tensor):
                 snapshots.poison(tensor)
         self._reset()
@@ -142,9 +144,11 @@ class CheckedCall(timing.Staged):
         return calling.detached(self._outputs | self._saved | (self._results or {}))
 
     def _take(self) -> Results:
-        """The timed pass's results go first."""
+        """The timed pass's results go first. It lasts until the call is discarded."""
         results = self._results or {}
-        return {name: snapshots.take(tensor) for name, tensor in (results | self._all_results()).items()}
+        taken = {name: snapshots.take(tensor) for name, tensor in (results | self._all_results()).items()}
+        self._copies.extend(taken.values())
+        return taken
 
     def _call_alone(self, values: Values) -> float:
         """With the device idle before and after, so that streams don't matter. Returns the seconds."""
@@ -169,7 +173,7 @@ class CheckedCall(timing.Staged):
             if self._checked:
                 raise InvalidTiming(f"{self._stale(values, found) or _WRONG.format('the result')}\n{fault}") from None
             raise
-        self._checked[values] = {name: self._with_limits(name, found[name], expected[name]) for name in found}
+        self._checked[values] = {name: self._with_limits(name, found[name].clone(), expected[name]) for name in found}
         self.result_bytes = sum(tensor.nbytes for tensor in self._all_results().values())
         self.new_bytes = sum(tensor.nbytes for tensor in self._results.values() if not self.workload.holds(tensor))
         self.discard()
@@ -224,9 +228,22 @@ class CheckedCall(timing.Staged):
             return _UNWRITTEN.format(name)
         if stale := self._stale(values, {name: found[name]}):
             return stale
+        return (_EARLY if self._right_alone(values, name) else _WRONG).format(name)
+
+    def _right_alone(self, values: Values, name: str) -> bool:
+        """On unseen values too: for known ones, memory that the reference has freed may be right without a write."""
         self.discard()
         self._call_alone(values)
-        return (_EARLY if checked.accepts(self._take()[name]) else _WRONG).format(name)
+        if not self._checked[values][name].accepts(self._take()[name]):
+            return False
+        self.discard()
+        unseen = self.workload.unseen(self.backward)
+        self._call_alone(unseen)
+        try:
+            self._verify(unseen)
+        except Fault:
+            return False
+        return True
 
     def _stale(self, values: Values, found: Results) -> str:
         others = [checked for other, checked in self._checked.items() if other is not values]

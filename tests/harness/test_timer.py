@@ -1,6 +1,7 @@
 """A timer that isn't fooled, on the stand-in GPU. test_timer_on_gpu.py tries the same with real streams."""
 
 import dataclasses
+import itertools
 import pickle
 import threading
 import time
@@ -95,6 +96,37 @@ def test_saved_tensors_may_be_used_up(context):
         call.judge()
         assert torch.equal(results[0], results[2])
         assert not torch.equal(results[0], results[1])
+
+
+def test_no_freed_snapshot_holds_a_right_result(context, monkeypatch):
+    taken, take = [], snapshots.take
+    monkeypatch.setattr(snapshots, "take", lambda tensor: taken.append(take(tensor)) or taken[-1])
+    call = checked_call(make_trial(context, lambda x: x + x))
+    for with_snapshot in (True, False):
+        call()
+        if with_snapshot:
+            call.snapshot()
+        call.judge()
+    of_results = [tensor for tensor in taken if tensor.dtype == torch.bfloat16]
+    assert [bool(tensor.isnan().all()) for tensor in of_results] == [True] * 5
+
+
+def test_skipped_work_is_not_taken_for_an_early_stream_when_old_memory_is_right(context):
+    calls, old_memory = itertools.count(), {}
+
+    def skips_the_end(x):
+        number, out, draw = next(calls), 2 * x, tuple(x.tolist())
+        if number < 3:
+            old_memory[draw] = out[90:].clone()
+        else:
+            # The first skip finds other values there, and later ones find the right result of the same draw.
+            out[90:] = old_memory.get(draw, 7) if number > 3 else 7
+        return out
+
+    call = checked_call(make_trial(context, skips_the_end))
+    call()
+    with pytest.raises(InvalidTiming, match="cached or skipped, at least in part"):
+        call.judge()
 
 
 @pytest.mark.parametrize(("reads_actual", "count"), [(False, 2), (True, 6)])
