@@ -42,6 +42,10 @@ class Parameter(abc.ABC):
         """For a draw that costs too much. What isn't a size stays as it is."""
         return value
 
+    def nonempty(self, value: Any) -> Any:
+        """The nearest value without a size of zero."""
+        return value
+
     def tamings(self) -> list[Taming]:
         """Ever more regular versions of a value, for an implementation that declines it."""
         return []
@@ -115,6 +119,9 @@ class Size(Parameter):
         half = steps // 2 + (steps % 4 == 1 and steps > 2)
         return self.nearest(max(half, min(steps, 1)) * self.step)
 
+    def nonempty(self, value: int) -> int:
+        return value or self.nearest(self.step)
+
     def tamings(self) -> list[Taming]:
         def multiple_of(unit: int) -> Taming:
             return lambda value: self.nearest(min(max(1, -(-value // unit)), max(1, self.most // unit)) * unit)
@@ -174,6 +181,9 @@ class Maybe(Parameter):
     def halved(self, value: Any) -> Any:
         return None if value is None else self.parameter.halved(value)
 
+    def nonempty(self, value: Any) -> Any:
+        return None if value is None else self.parameter.nonempty(value)
+
     def tamings(self) -> list[Taming]:
         def if_given(tame: Taming) -> Taming:
             return lambda value: None if value is None else tame(value)
@@ -212,6 +222,9 @@ class Several(Parameter):
     def halved(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         smaller = tuple(map(self.parameter.halved, values))
         return smaller if smaller != values else values[: self.count.halved(len(values))]
+
+    def nonempty(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(map(self.parameter.nonempty, values or (self.parameter.simplest,) * self.count.nonempty(0)))
 
     def tamings(self) -> list[Taming]:
         def each(tame: Taming) -> Taming:

@@ -79,7 +79,7 @@ class Space:
         parameters = self.domain.parameters
         keenness = {name: chance.random() ** 4 + 1e-9 for name in parameters}
         while self.allows(point):
-            if self.cost(point, budget) <= budget:
+            if self.cost(point, budget) <= budget and self._fits_if_nonempty(point, budget):
                 return point
             weights = [keenness[name] * _halvings(kind, point[name]) ** 2 for name, kind in parameters.items()]
             if not any(weights):
@@ -88,6 +88,11 @@ class Space:
             (name,) = chance.choices(list(parameters), weights)
             point = point | {name: parameters[name].halved(point[name])}
         return None
+
+    def _fits_if_nonempty(self, point: Point, budget: float) -> bool:
+        """A size of zero makes the cost zero, but a reference still builds its masks from the other sizes."""
+        filled = {name: kind.nonempty(point[name]) for name, kind in self.domain.parameters.items()}
+        return filled == point or not self.allows(filled) or self.cost(filled, budget) <= budget
 
 
 def _size_in(parameter: Parameter) -> Size | None:

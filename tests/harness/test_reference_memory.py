@@ -72,7 +72,6 @@ def test_decoding_keeps_no_float64_copy_of_every_heads_gradients(context):
 
 
 def test_a_size_of_zero_hides_no_large_mask(context):
-    """It makes the cost 0, so that nothing holds the other sizes down."""
     for kernel, spec in context.suite.specs.items():
         space = Space(spec, torch.bfloat16)
 

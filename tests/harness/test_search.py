@@ -1,6 +1,7 @@
 """The search's draws are seeded and reach odd shapes, and a failure is shrunk to a case that one can paste and run."""
 
 import contextlib
+import dataclasses
 import random
 import re
 import shlex
@@ -13,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate import Case, Maybe, OneOf, Run, SetupError, Several, Size
+from kernelgate import Case, Domain, Maybe, OneOf, Run, SetupError, Several, Size
 from kernelgate.checks import drawn, searching
 from kernelgate.checks.search import DRAWS
 from kernelgate.search import notation, shrinking
@@ -86,6 +87,23 @@ def test_every_bundled_kernel_has_a_domain_whose_draws_keep_to_the_budget(contex
         assert points[3] == space.draw(random.Random(3), GPU_BUDGET)
 
 
+@pytest.mark.parametrize(
+    ("batch", "items"),
+    [(Size(0, 1), int), (Maybe(Size(0, 1), 1), int), (Several(Size(0, 1), Size(0, 1)), sum)],
+    ids=["size", "maybe", "several"],
+)
+def test_an_empty_batch_holds_the_other_sizes_to_the_budget(context, batch, items):
+    domain = Domain(
+        {"batch": batch, "N": Size(1, 70_000)},
+        params=lambda batch, N: {"B": items(batch), "N": N, "H": 1, "D": 8, "window": 1},
+        cost=lambda B, N, **_: B * N * N,
+    )
+    space = Space(dataclasses.replace(context.suite.specs["sliding_window"], domain=domain), torch.bfloat16)
+    points = [space.draw(random.Random(seed), GPU_BUDGET) for seed in range(400)]
+    lengths = [point["N"] for point in points if not items(point["batch"])]
+    assert GPU_BUDGET / 16 < max(lengths) ** 2 <= GPU_BUDGET
+
+
 sizes = st.builds(
     lambda least, more, step: Size(least * step, (least + more) * step, step=step),
     st.integers(0, 9),
@@ -99,7 +117,7 @@ parameters = sizes | st.builds(Maybe, sizes) | st.builds(Several, sizes, st.just
 def test_what_a_parameter_draws_shrinks_and_halves_to_is_in_its_range(parameter, seed):
     value = parameter.draw(random.Random(seed))
     simpler = list(parameter.simpler(value))
-    assert all(each in parameter for each in [value, parameter.halved(value), *simpler])
+    assert all(each in parameter for each in [value, parameter.halved(value), parameter.nonempty(value), *simpler])
     assert value not in simpler
 
 
