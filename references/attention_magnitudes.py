@@ -4,18 +4,18 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
 
     L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + 2t²
     S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + 2 max(c², 1) t²
-    M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² M_o²     M_lse² = lse² + Σ p L²
+    M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² (M_o² + 2t²)     M_lse² = lse² + Σ p L²
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
-    M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h dk_h²
-    M_dv² = dv² + P²ᵀ g² + Σ_h dv_h²
+    M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h (dk_h² + 2t²)
+    M_dv² = dv² + P²ᵀ g² + Σ_h (dv_h² + 2t²)
 
 L is what a logit loses in float32, P and S are what rounding p and ds loses, and E is what δ inherits from the rounded
 output. p′ holds the weights below 2⁻²⁴, which a running float32 sum drops. Where g·v − δ cancels, S keeps the float32
-noise of both, and the rounding of δ's error. The underflow t counts on visible entries only, and ds may be scaled
-before or after it is rounded. It counts twice: a subnormal's mean square error is u²t²/3, and that of a normal number x
-only about u²x²/6. Where query heads share a key head, each one's part dk_h or dv_h may be rounded before they are
-added, as FlashAttention-2 and cuDNN do. Values keep the precision of the inputs; squares are float64, since they
-underflow in float32.
+noise of both, and the rounding of δ's error. Where query heads share a key head, each one's part dk_h or dv_h may be
+rounded before they are added, as FlashAttention-2 and cuDNN do. Whatever is rounded may underflow, unless it is masked,
+and ds may be scaled before or after it is rounded. The underflow t counts twice: a subnormal's mean square error is
+u²t²/3, and that of a normal number x only about u²x²/6. Values keep the precision of the inputs; squares are float64,
+since they underflow in float32.
 """
 
 import dataclasses
@@ -82,6 +82,7 @@ class Problem:
         self._positions, self._band = positions, band
         self._rounding = Rounding(query.dtype, terms=min(k.shape[1], band.most_seen))
         self._drift = drift_a_term(query.dtype, k, v, *query.grads.values())
+        self._underflow = 2 * self._rounding.floor**2
 
     def _expected(self, value: Tensor, rounded: Tensor, terms: int, products: int | None = None) -> Expected:
         """`rounded` is M² less the square of the value itself. `products` is the length of its dot product."""
@@ -94,7 +95,7 @@ class Problem:
         logit = (_squared(self._q[block.rows]) * self._scale**2) @ _squared(self._k[block.keys]).mT
         seen = block.logits.where(block.visible, 0)
         logit.addcmul_(seen, seen)
-        ratio, floor = self._rounding.ratio**2, logit.new_full((), 2 * self._rounding.floor**2)
+        ratio, floor = self._rounding.ratio**2, logit.new_full((), self._underflow)
         return logit, torch.add(logit.new_full((), 1 + ratio), logit, alpha=ratio), floor.where(block.visible, 0)
 
     def outputs(self) -> dict[str, Expected]:
@@ -140,7 +141,7 @@ class Problem:
             p_squared = _squared_scores(p)
             p_rounded = underflow.addcmul(p_squared, growth)
             out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
-            inherited = (_squared(g) * (_squared(out) + out_rounded)).sum(-1, keepdim=True)
+            inherited = (_squared(g) * (_squared(out) + out_rounded + self._underflow)).sum(-1, keepdim=True)
             ratio, unit = (c * self._rounding.ratio) ** 2, (c * self._rounding.unit) ** 2
             noise = torch.baddbmm(ratio * _squared(delta) + unit * inherited, ratio * _squared(g), _squared(v).mT)
             ds_rounded = _squared_scores(ds, c**2).mul_(growth).addcmul_(p_squared, noise)
@@ -152,6 +153,8 @@ class Problem:
         dk_rounded += _squared(dk_shift)
         dk, dv = dk_parts.sum(0), dv_parts.sum(0)
         if group > 1:
+            for rounded in (dk_rounded, dv_rounded):
+                rounded.add_(rounded > 0, alpha=group * self._underflow)
             # A few heads at a time, since with few queries these are by far the largest tensors.
             for dk_some, dv_some in zip(dk_parts.chunk(8), dv_parts.chunk(8), strict=True):
                 dk_rounded += _squared(dk_some).sum(0)

@@ -143,3 +143,38 @@ def test_rounding_to_subnormals_measures_as_other_rounding_does():
     expected = references.expected(Query(tensors, {"out": grad[None, :, None]}, torch.float16, {}, 0))["dq"]
     found = compare.strict("dq", dq.half()[None, :, None], expected, {"max": 5, "rms": 1, "bias": 1}, ordinary=True)
     assert {measure.metric: measure.value for measure in found.measures}["rms"] == pytest.approx(0.41, abs=0.02)
+
+
+def float16_gradients(q, k, v, grad):
+    """Rounds what FlashAttention-2 does: out before δ, p and ds before their dots, and the parts of dk and dv."""
+
+    def rounded(tensor):
+        return tensor.half().float()
+
+    q, k, v, grad = (tensor[0].transpose(0, 1) for tensor in (q, k, v, grad))
+    scale = q.shape[2] ** -0.5
+    p = (scale * q @ k.mT).softmax(2)
+    ds = rounded(p * (grad @ v.mT - (grad * rounded(p @ v)).sum(2, keepdim=True)))
+    parts = {"dk": scale * ds.mT @ q, "dv": rounded(p).mT @ grad}
+    found = {"dq": scale * ds @ k} | {name: rounded(part).sum(0, keepdim=True) for name, part in parts.items()}
+    return {name: tensor.transpose(0, 1)[None] for name, tensor in found.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "stds"),
+    [
+        pytest.param("dk", 32, {"q": 1e-3}, id="parts-of-dk"),
+        pytest.param("dv", 32, {"grad": 1e-4}, id="parts-of-dv"),
+        pytest.param("dq", 8, {"v": 1e-5, "grad": 1e3}, id="out-behind-dq"),
+        pytest.param("dk", 8, {"v": 1e-5, "grad": 1e3}, id="out-behind-dk"),
+    ],
+)
+def test_whatever_is_rounded_on_the_way_to_a_gradient_may_be_subnormal(name, heads, stds):
+    draw = Draw(torch.float16, "cpu", 0)
+    shapes = {"q": (1, heads), "k": (500, 1), "v": (500, 1), "grad": (1, heads)}
+    tensors = {key: draw.normal(1, *shape, 64, std=stds.get(key, 1)).float() for key, shape in shapes.items()}
+    actual, grad = float16_gradients(**tensors)[name], tensors.pop("grad")
+    expected = references.expected(Query(tensors, {"out": grad}, torch.float16, {}, 0))[name]
+    limits = {"max": 3.0, "rms": 0.58, "bias": 0.1}
+    assert compare.strict(name, actual.half(), expected, limits, ordinary=True).passed
+    assert not compare.strict(name, (actual / 2).half(), expected, limits, ordinary=True).passed
