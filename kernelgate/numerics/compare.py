@@ -10,6 +10,9 @@ from kernelgate.expected import Expected, Rounding, is_float8
 from kernelgate.records import HUGE, Measure
 from kernelgate.suite.tolerances import Limits
 
+# The mean square of the relative error of rounding, in roundoffs, for values that are spread over whole binades.
+_USUAL_SQUARE = 1 / (8 * math.log(2))
+
 
 @dataclass
 class Comparison:
@@ -62,9 +65,17 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
     if ordinary and count:
         (norm, lean, weight), root = sums, math.sqrt(count)
         rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
-        bias = abs(lean) / (root * weight) if weight else 0.0
-        measures.append(Measure(name, "rms", _bounded(norm / root), limits["rms"], rms_slack))
-        measures.append(Measure(name, "bias", _bounded(bias), limits["bias"], 2 / root + drift))
+        rms = Measure(name, "rms", _bounded(norm / root), limits["rms"], rms_slack)
+        slope = lean / (root * weight) if weight else 0.0
+        bias = Measure(name, "bias", _bounded(abs(slope)), limits["bias"], 2 / root + drift)
+        if weight and max(rms.share, bias.share) > 1:
+            # Values that lie within a step of each other round alike, so that even the nearest results may fail.
+            own_norm, own_lean = _rounded_once(reference, actual.dtype, scale, rounding)
+            unusual = math.sqrt(max(own_norm**2 - _USUAL_SQUARE * weight**2, 0)) / root
+            own_bias = own_lean * math.copysign(1, lean) / (root * weight)
+            rms = replace(rms, slack=max(rms.slack, math.hypot(rms.limit, drift, unusual) - rms.limit))
+            bias = replace(bias, slack=max(bias.slack, own_bias + drift))
+        measures += [rms, bias]
     excess = _share(z, limits["max"] + drift)
     comparison = _comparison(actual, reference, excess, measures, misplaced)
     if not comparison.passed:
@@ -105,6 +116,13 @@ def same_values(first: Tensor, second: Tensor) -> Tensor:
         return first.long() == second.long()
     first, second = first.double(), second.double()
     return same_bits(first, second) | (first.isnan() & second.isnan())
+
+
+def _rounded_once(reference: Tensor, dtype: torch.dtype, scale: Tensor, rounding: Rounding) -> list[float]:
+    """The norm of z and the sum of z·w for the nearest values of `dtype`, without those beyond its normal range."""
+    z = (reference.to(dtype).double() - reference) / (rounding.unit * scale)
+    normal = (reference.abs() >= rounding.floor) & (reference.abs() <= torch.finfo(dtype).max)
+    return torch.stack([z.where(normal, 0).norm(), (z * reference / scale).where(normal, 0).sum()]).tolist()
 
 
 def _error(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:

@@ -26,6 +26,29 @@ def test_rounding_once_always_passes_at_any_scale(dtype, seed, count, exponent):
     assert judged(reference.to(dtype), reference).passed
 
 
+@given(dtypes, st.integers(0, 2**31), st.integers(1, 16), st.floats(-100, 100), st.integers(-16, -4))
+def test_rounding_once_passes_where_the_rows_are_alike(dtype, seed, columns, centre, exponent):
+    """As those of attention with nearly equal weights are. They round alike, so their number averages nothing."""
+    reference = centre * (1 + normal(seed, columns) / 50 + normal(seed + 1, 2000, columns) * 2.0**exponent)
+    assert judged(reference.to(dtype), reference).passed
+
+
+@pytest.mark.parametrize(
+    ("centre", "got", "failed"),
+    [
+        pytest.param(2.007, [2.0], set(), id="rounded-down"),
+        pytest.param(2.009, [2.015625], set(), id="rounded-up"),
+        pytest.param(2.012, [2.0], {"rms", "bias"}, id="truncated"),
+        pytest.param(2.0075, [2.0, 2.015625, 2.015625], {"bias"}, id="leaning-the-other-way"),
+        pytest.param(2.007, [1.9921875, 2.015625], {"rms"}, id="noisy"),
+    ],
+)
+def test_values_that_are_alike_may_err_only_as_rounding_them_does(centre, got, failed):
+    reference = centre + normal(0, 6000) * 1e-4
+    actual = torch.tensor(got, dtype=torch.bfloat16).repeat(6000 // len(got))
+    assert {measure.metric for measure in judged(actual, reference).measures if measure.share > 1} == failed
+
+
 @given(dtypes, st.integers(0, 2**31), st.integers(0, 499), st.floats(6, 1000))
 def test_one_element_over_the_limit_fails_and_is_found(dtype, seed, index, roundoffs):
     reference = normal(seed, 500).abs() + 1
