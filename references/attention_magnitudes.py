@@ -4,7 +4,8 @@ With c the scale, s the logit, g = ∂out, δ = Σ g·o and ds = p (g·v − δ)
 
     L² = 1 + s² + c² Σ q²k²      A = 1 + ρ²L²      P² = p²A + 2t²
     S² = c² ds²A + c² p² (ρ² (Σ g²v² + δ²) + u²E) + 2 max(c², 1) t²
-    M_o²  = o² + P² v² + (p′v / u)²     E = Σ g² (M_o² + 2t²)     M_lse² = lse² + Σ p L²
+    M_o²  = o² + P² v² + (p′v / u)²     M_lse² = lse² + Σ p L²
+    E = Σ g² (o² + 2t²) + max(Σ g² (M_o² − o²), Σ P² (g·v)²)
     M_dq² = dq² + S² k² + c² (E + δ²)(p k)²
     M_dk² = dk² + (S² + c² p²E)ᵀ q² + c² ((p δ)ᵀ q)² + Σ_h (dk_h² + 2t²)
     M_dv² = dv² + P²ᵀ g² + Σ_h (dv_h² + 2t²)
@@ -16,6 +17,9 @@ rounded before they are added, as FlashAttention-2 and cuDNN do. Whatever is rou
 and ds may be scaled before or after it is rounded. The underflow t counts twice: a subnormal's mean square error is
 u²t²/3, and that of a normal number x only about u²x²/6. Values keep the precision of the inputs; squares are float64,
 since they underflow in float32.
+
+A rounded weight moves all channels of the output at once. Where the values share an offset and g is constant, as that
+of `out.sum()` is, those errors add up in δ: hence the maximum in E.
 """
 
 import dataclasses
@@ -141,7 +145,10 @@ class Problem:
             p_squared = _squared_scores(p)
             p_rounded = underflow.addcmul(p_squared, growth)
             out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
-            inherited = (_squared(g) * (_squared(out) + out_rounded + self._underflow)).sum(-1, keepdim=True)
+            apart = (_squared(g) * out_rounded).sum(-1, keepdim=True)
+            together = _squared_scores(g @ v.mT).mul_(p_rounded).sum(-1, keepdim=True)
+            inherited = (_squared(g) * (_squared(out) + self._underflow)).sum(-1, keepdim=True)
+            inherited += apart.maximum(together)
             ratio, unit = (c * self._rounding.ratio) ** 2, (c * self._rounding.unit) ** 2
             noise = torch.baddbmm(ratio * _squared(delta) + unit * inherited, ratio * _squared(g), _squared(v).mT)
             ds_rounded = _squared_scores(ds, c**2).mul_(growth).addcmul_(p_squared, noise)

@@ -154,7 +154,7 @@ def float16_gradients(q, k, v, grad):
     q, k, v, grad = (tensor[0].transpose(0, 1) for tensor in (q, k, v, grad))
     scale = q.shape[2] ** -0.5
     p = (scale * q @ k.mT).softmax(2)
-    ds = rounded(p * (grad @ v.mT - (grad * rounded(p @ v)).sum(2, keepdim=True)))
+    ds = rounded(p * (grad @ v.mT - (grad * rounded(rounded(p) @ v)).sum(2, keepdim=True)))
     parts = {"dk": scale * ds.mT @ q, "dv": rounded(p).mT @ grad}
     found = {"dq": scale * ds @ k} | {name: rounded(part).sum(0, keepdim=True) for name, part in parts.items()}
     return {name: tensor.transpose(0, 1)[None] for name, tensor in found.items()}
@@ -178,3 +178,14 @@ def test_whatever_is_rounded_on_the_way_to_a_gradient_may_be_subnormal(name, hea
     limits = {"max": 3.0, "rms": 0.58, "bias": 0.1}
     assert compare.strict(name, actual.half(), expected, limits, ordinary=True).passed
     assert not compare.strict(name, (actual / 2).half(), expected, limits, ordinary=True).passed
+
+
+def test_a_rounded_weight_errs_in_all_channels_at_once():
+    """With an offset in the values, the gradient of `out.sum()` adds those errors up."""
+    draw = Draw(torch.float16, "cpu", 0)
+    q, (k, v) = draw.normal(1, 8, 1, 256).float(), draw.normal(2, 1, 8, 1, 256, mean=3).float()
+    grad = torch.ones_like(q)
+    dk = float16_gradients(q, k, v, grad)["dk"]
+    expected = references.expected(Query({"q": q, "k": k, "v": v}, {"out": grad}, torch.float16, {}, 0))["dk"]
+    assert compare.strict("dk", dk.half(), expected, {"max": 2.0}, ordinary=False).passed
+    assert not compare.strict("dk", (dk * 0.8).half(), expected, {"max": 5.1}, ordinary=False).passed
