@@ -136,27 +136,28 @@ class Problem:
             q, g, k, v = self._q[rows], folded_g[rows], self._k[keys], self._v[keys]
             out = p @ v
             delta = (g * out).sum(-1, keepdim=True)
-            ds = (g @ v.mT).sub_(delta).mul_(p)
+            _, growth, underflow = self._losses(block)
+            p_squared, g_squared, dp = _squared_scores(p), _squared(g), g @ v.mT
+            p_rounded = underflow.addcmul(p_squared, growth)
+            out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
+            apart = (g_squared * out_rounded).sum(-1, keepdim=True)
+            together = _squared_scores(dp).mul_(p_rounded).sum(-1, keepdim=True)
+            inherited = (g_squared * (_squared(out) + self._underflow)).sum(-1, keepdim=True)
+            inherited += apart.maximum(together)
+
+            ds = dp.sub_(delta).mul_(p)
             dq[rows] = c * (ds @ k)
             dk_parts[:, *keys] += c * (_by_head(ds, group).mT @ _by_head(q, group))
             dv_parts[:, *keys] += _by_head(p, group).mT @ _by_head(g, group)
 
-            _, growth, underflow = self._losses(block)
-            p_squared = _squared_scores(p)
-            p_rounded = underflow.addcmul(p_squared, growth)
-            out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
-            apart = (_squared(g) * out_rounded).sum(-1, keepdim=True)
-            together = _squared_scores(g @ v.mT).mul_(p_rounded).sum(-1, keepdim=True)
-            inherited = (_squared(g) * (_squared(out) + self._underflow)).sum(-1, keepdim=True)
-            inherited += apart.maximum(together)
             ratio, unit = (c * self._rounding.ratio) ** 2, (c * self._rounding.unit) ** 2
-            noise = torch.baddbmm(ratio * _squared(delta) + unit * inherited, ratio * _squared(g), _squared(v).mT)
+            noise = torch.baddbmm(ratio * _squared(delta) + unit * inherited, ratio * g_squared, _squared(v).mT)
             ds_rounded = _squared_scores(ds, c**2).mul_(growth).addcmul_(p_squared, noise)
             ds_rounded.add_(underflow, alpha=max(c**2, 1))
             dq_rounded[rows] = ds_rounded @ _squared(k) + c**2 * (inherited + _squared(delta)) * _squared(p @ k)
             dk_rounded[keys] += ds_rounded.mT @ _squared(q) + p_squared.mT @ (c**2 * inherited * _squared(q))
             dk_shift[keys] += c * (p.mT @ (delta * q))
-            dv_rounded[keys] += p_rounded.mT @ _squared(g)
+            dv_rounded[keys] += p_rounded.mT @ g_squared
         dk_rounded += _squared(dk_shift)
         dk, dv = dk_parts.sum(0), dv_parts.sum(0)
         if group > 1:
