@@ -42,6 +42,7 @@ class Context:
     """By kernel."""
     absent: list[str] = field(default_factory=list)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _kernels_at: dict[Path, str | None] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Context":
@@ -107,7 +108,10 @@ class Context:
         return [getattr(torch, name) for name in self.suite.rows(kernel)]
 
     def kernel_of(self, path: Path) -> str | None:
-        return suite.kernel_at(path, self._kernel_files)
+        """Remembered, since each test asks several times, and resolving paths is slow."""
+        if path not in self._kernels_at:
+            self._kernels_at[path] = suite.kernel_at(path, self._kernel_files)
+        return self._kernels_at[path]
 
     def name_of(self, path: Path) -> str:
         """A kernel's module, relative to the suite."""
