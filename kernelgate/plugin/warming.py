@@ -20,10 +20,10 @@ from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
 
 _LEAST_TESTS = 1000
-_MOST_PROCESSES = 8
+_MOST_PROCESSES = 10
 # A process takes 2 GiB at most, and all of them a quarter of the card.
 _FREE_BYTES_A_PROCESS = 8 * 2**30
-_SLOWEST = ("search", "loose", "torch_compile", "configurations")
+_SLOWEST = ("strict", "search", "loose", "torch_compile", "configurations")
 
 
 def when_due(tests: int, workers: int) -> list[int]:
