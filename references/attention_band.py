@@ -65,23 +65,29 @@ def resolve_scale(scale: float | None, q: Tensor) -> float:
     return 1 / math.sqrt(q.shape[-1]) if scale is None else scale
 
 
-def _positions_in_a_block(positions: Tensor, group: int, keys: int, band: Band) -> int:
-    """As many as keep a slice's scores within `_BLOCK_SCORES`, but few where a narrow band would hide most keys."""
-    spacing = (int(positions[-1] - positions[0]) + 1) / len(positions)
-    count = _BLOCK_ROWS if band.width < keys else 16 * _BLOCK_ROWS
-    while count > 1 and count * group * min(keys, band.width + count * spacing) > _BLOCK_SCORES:
-        count //= 2
-    return count
+def _runs(positions: list[int], group: int, keys: int, band: Band) -> Iterator[tuple[int, int, int, int]]:
+    """Where each run of `positions` starts and stops, and where the keys that it sees do.
+
+    A run fills `_BLOCK_SCORES` with one slice's scores, unless a narrow band would then hide most of them.
+    """
+    most = 16 * _BLOCK_ROWS if band.width >= keys else min(max(band.width // 4, _BLOCK_ROWS), 16 * _BLOCK_ROWS)
+    start = 0
+    while start < len(positions):
+        first, count = band.first_key(positions[start]), min(most, len(positions) - start)
+        while True:
+            end = max(min(positions[start + count - 1] + band.high + 1, keys), first + 1)
+            if count == 1 or count * group * (end - first) <= _BLOCK_SCORES:
+                break
+            count = count * 3 // 4
+        yield start, start + count, first, end
+        start += count
 
 
 def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
     """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
     group = q.shape[1] // len(positions)
-    step = _positions_in_a_block(positions, group, k.shape[1], band)
-    for start in range(0, len(positions), step):
-        rows, here = slice(start * group, (start + step) * group), positions[start : start + step]
-        first = band.first_key(int(here[0]))
-        end = max(min(int(here[-1]) + band.high + 1, k.shape[1]), first + 1)
+    for start, stop, first, end in _runs(positions.tolist(), group, k.shape[1], band):
+        rows, here = slice(start * group, stop * group), positions[start:stop]
         places = here.to(q.device, non_blocking=True), torch.arange(first, end, device=q.device)
         together = max(1, _BLOCK_SCORES // (max(len(here) * group, q.shape[2]) * (end - first)))
         for index in range(0, len(q), together):

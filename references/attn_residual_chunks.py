@@ -45,7 +45,8 @@ def by_chunks(
     for tokens in chunks(working or shape, axis):
         index = kept[tokens].nonzero()[:, 0]
         for name, *pair in formula(tokens):
-            pieces[name].append(pair if name in summed else [x.index_select(axis, index.to(x.device)) for x in pair])
+            index = index.to(pair[0].device, non_blocking=True)
+            pieces[name].append(pair if name in summed else [x.index_select(axis, index) for x in pair])
 
     def joined(name: str) -> Expected:
         columns = zip(*pieces[name], strict=True)

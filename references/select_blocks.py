@@ -3,6 +3,7 @@
 The inputs are exact, so a sum's only error is the float32 noise of its own size, and a maximum has none.
 """
 
+import functools
 import math
 import random
 from dataclasses import KW_ONLY, dataclass
@@ -34,7 +35,7 @@ class _Call:
     local_blocks: int = 2
     pooling: str = "sum"
 
-    @property
+    @functools.cached_property
     def blocks(self) -> int:
         return math.ceil(longest_sequence(self.cu_seqlens_q) / self.block_size)
 

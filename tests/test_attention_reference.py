@@ -64,6 +64,14 @@ def test_the_size_of_a_block_changes_no_value_or_magnitude(monkeypatch):
         assert_close((blocked.value, blocked.magnitude), (whole[name].value, whole[name].magnitude))
 
 
+def test_blocks_are_long_while_a_causal_mask_leaves_few_keys():
+    q = torch.empty(1, 65_536, 8, device="meta")
+    found = attention_band.blocks(q, q, torch.arange(65_536), attention_band.Band(-65_535, 0), 1.0)
+    shapes = [block.p.shape[1:] for block in found]
+    assert sum(rows for rows, _ in shapes) == 65_536
+    assert all(2**23 < shape.numel() <= 2**24 for shape in shapes[:-1])
+
+
 def test_a_large_case_is_sampled_in_every_tile_and_in_the_last_slice(monkeypatch):
     tensors, grad = draw_problem(300, 310)
     whole = ask(references, tensors | {"causal": True}, grad)

@@ -10,6 +10,7 @@ from kernelgate import Case, Domain, Input, Invalid, Maybe, OneOf, Output, Sever
 from kernelgate.kernels.selected_attention import selected_attention
 from kernelgate.references import selected_attention as references
 from kernelgate.references.attention import attention
+from kernelgate.references.packing import sequence_starts
 from kernelgate.runtime import launches
 from kernelgate.runtime.memory import watched
 
@@ -113,8 +114,8 @@ DOMAIN = Domain(
 def work(args, backward):
     q, k, size = args["q"], args["k"], args.get("block_size", 64)
     most = (args["block_indices"].shape[2] - 1) * size
-    positions = (torch.arange(length) for length in args["cu_seqlens"].diff().tolist())
-    pairs = sum(int(((each - each % size).clamp(max=most) + each % size + 1).sum()) for each in positions)
+    positions = torch.arange(len(q)) - sequence_starts(args["cu_seqlens"], len(q), torch.device("cpu"))
+    pairs = int(((positions - positions % size).clamp(max=most) + positions % size + 1).sum())
     flops, moved = 4 * pairs * q.shape[1] * q.shape[2], 2 * (q.nbytes + k.nbytes)
     return Work(2.5 * flops, 2 * moved) if backward else Work(flops, moved)
 

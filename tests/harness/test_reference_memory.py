@@ -56,6 +56,7 @@ def peak_of_expected(spec, params):
         ("sol_attention", {"T": 16_384, "H": 4, "D": 256}),
         ("sol_attention", {"T": 1024, "B": 4, "H": 16, "D": 256}),
         ("selected_attention", {"lengths": (1024,), "H": 64, "D": 256}),
+        ("selected_attention", {"lengths": (20_000, 300, 0, 20_000), "H": 1, "D": 256}),
     ],
 )
 def test_a_reference_keeps_within_the_bound(context, kernel, params):
