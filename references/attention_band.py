@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from kernelgate.references._helpers import true_float32
 
 _BLOCK_ROWS = 512
 _BLOCK_SCORES = 2**24
+
+Index = tuple[slice, slice] | tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,15 @@ class Band:
     def most_seen(self) -> int:
         return self.width
 
+    @property
+    def slots(self) -> int:
+        """The length of a row of `keys_of`."""
+        return self.width
+
+    def keys_of(self, slices: Tensor, queries: Tensor) -> Tensor:
+        """[queries, slots]: each key that a query of this slice sees, once, among places outside the sequence."""
+        return queries[:, None] + torch.arange(self.low, self.high + 1, device=queries.device)
+
     def visible(self, slices: slice, queries: Tensor, keys: Tensor) -> Tensor:
         """[queries, keys] for these positions, or [slices, queries, keys] for a mask that differs between slices."""
         return (queries[:, None] + self.low <= keys) & (keys <= queries[:, None] + self.high)
@@ -41,12 +53,21 @@ class Band:
 class Block:
     """Whole groups of rows of some slices, with the keys that they see. `rows` and `keys` index folded tensors."""
 
-    rows: tuple[slice, slice]
-    keys: tuple[slice, slice]
+    rows: Index
+    keys: Index
     visible: Tensor
     logits: Tensor
     """−∞ where the key isn't visible."""
     p: Tensor
+
+    @classmethod
+    def of(cls, q: Tensor, k: Tensor, rows: Index, keys: Index, visible: Tensor, scale: float) -> Self:
+        logits = (scale * (q[rows] @ k[keys].mT)).where(visible, -math.inf)
+        return cls(rows, keys, visible, logits, logits.softmax(-1).where(visible, 0))
+
+    def add_to_keys(self, total: Tensor, part: Tensor) -> None:
+        """`total` is [..., slices, keys, n]."""
+        total[..., *self.keys, :].add_(part)
 
 
 def fold(tensor: Tensor, key_heads: int) -> Tensor:
@@ -83,19 +104,22 @@ def _runs(positions: list[int], group: int, keys: int, band: Band) -> Iterator[t
         start += count
 
 
-def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
-    """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
+def tiles(q: Tensor, k: Tensor, positions: Tensor, band: Band) -> Iterator[tuple[slice, slice, slice]]:
+    """The slices, the part of `positions` and the keys of each of `blocks`."""
     group = q.shape[1] // len(positions)
     for start, stop, first, end in _runs(positions.tolist(), group, k.shape[1], band):
-        rows, here = slice(start * group, stop * group), positions[start:stop]
-        places = here.to(q.device, non_blocking=True), torch.arange(first, end, device=q.device)
-        together = max(1, _BLOCK_SCORES // (max(len(here) * group, q.shape[2]) * (end - first)))
+        together = max(1, _BLOCK_SCORES // (max((stop - start) * group, q.shape[2]) * (end - first)))
         for index in range(0, len(q), together):
-            slices, keys = slice(index, index + together), slice(first, end)
-            visible = band.visible(slices, *places).repeat_interleave(group, dim=-2)
-            logits = (scale * (q[slices, rows] @ k[slices, keys].mT)).where(visible, -math.inf)
-            p = logits.softmax(-1).where(visible, 0)
-            yield Block((slices, rows), (slices, keys), visible, logits, p)
+            yield slice(index, index + together), slice(start, stop), slice(first, end)
+
+
+def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
+    """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
+    group, queries = q.shape[1] // len(positions), positions.to(q.device, non_blocking=True)
+    for slices, run, keys in tiles(q, k, positions, band):
+        visible = band.visible(slices, queries[run], torch.arange(keys.start, keys.stop, device=q.device))
+        rows = slice(run.start * group, run.stop * group)
+        yield Block.of(q, k, (slices, rows), (slices, keys), visible.repeat_interleave(group, dim=-2), scale)
 
 
 @true_float32()

@@ -31,7 +31,8 @@ from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, Sample
 from kernelgate.references._helpers import true_float32
-from kernelgate.references.attention_band import Band, Block, attend, blocks, fold, resolve_scale, unfold
+from kernelgate.references.attention_band import Band, Block, attend, fold, resolve_scale, unfold
+from kernelgate.references.attention_gathering import fastest_blocks
 from kernelgate.spec import Query
 
 # Beyond either of these, the whole reference takes too long or too much memory.
@@ -60,15 +61,16 @@ def _by_head(rows: Tensor, group: int) -> Tensor:
     return rows.unflatten(1, (-1, group)).movedim(2, 0)
 
 
-def _repeats(tensor: Tensor) -> bool:
+def _any_repeats(tensors: tuple[Tensor, ...]) -> bool:
     """Over positions or heads, as the incoming gradient of `out.sum()` does."""
-    return any(tensor.shape[dim] > 1 and torch.equal(tensor.select(dim, 0), tensor.select(dim, -1)) for dim in (1, 2))
+    same = [(x.select(dim, 0) == x.select(dim, -1)).all() for x in tensors for dim in (1, 2) if x.shape[dim] > 1]
+    return bool(same) and bool(torch.stack(same).any())
 
 
 def drift_a_term(dtype: torch.dtype, *summed: Tensor) -> float:
     if dtype != torch.float32:
         return _DRIFT_A_TERM
-    return _DRIFT_A_REPEAT if any(map(_repeats, summed)) else 0
+    return _DRIFT_A_REPEAT if _any_repeats(summed) else 0
 
 
 def dropped_squared(p: Tensor, v: Tensor, rounding: Rounding) -> Tensor:
@@ -94,9 +96,9 @@ class Problem:
         drift = self._drift * (products or terms)
         return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms, drift=drift)
 
-    def _losses(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
+    def _losses(self, block: Block, q_squared: Tensor, k_squared: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """L² − 1, A and 2t²."""
-        logit = (_squared(self._q[block.rows]) * self._scale**2) @ _squared(self._k[block.keys]).mT
+        logit = (q_squared * self._scale**2) @ k_squared.mT
         seen = block.logits.where(block.visible, 0)
         logit.addcmul_(seen, seen)
         ratio, floor = self._rounding.ratio**2, logit.new_full((), self._underflow)
@@ -106,9 +108,9 @@ class Problem:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
         out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
         shares = out_rounded.new_zeros(())
-        for block in blocks(self._q, self._k, self._positions, self._band, self._scale):
+        for block in fastest_blocks(self._q, self._k, self._positions, self._band, self._scale):
             p, v = block.p, self._v[block.keys]
-            logit, growth, underflow = self._losses(block)
+            logit, growth, underflow = self._losses(block, _squared(self._q[block.rows]), _squared(self._k[block.keys]))
             out[block.rows] = p @ v
             dropped = dropped_squared(p, v, self._rounding)
             out_rounded[block.rows] = rounded = underflow.addcmul(_squared_scores(p), growth) @ _squared(v) + dropped
@@ -131,15 +133,16 @@ class Problem:
         dq_rounded, dk_rounded, dv_rounded = (torch.zeros_like(x, dtype=torch.float64) for x in (dq, self._k, self._v))
         group = self._like_q.shape[2] // self._like_k.shape[2]
         dk_parts, dv_parts = self._k.new_zeros(2, group, *self._k.shape)
-        for block in blocks(self._q, self._k, self._positions, self._band, c):
+        for block in fastest_blocks(self._q, self._k, self._positions, self._band, c):
             rows, keys, p = block.rows, block.keys, block.p
             q, g, k, v = self._q[rows], folded_g[rows], self._k[keys], self._v[keys]
             out = p @ v
             delta = (g * out).sum(-1, keepdim=True)
-            _, growth, underflow = self._losses(block)
-            p_squared, g_squared, dp = _squared_scores(p), _squared(g), g @ v.mT
+            q_squared, g_squared, k_squared, v_squared, delta_squared = map(_squared, (q, g, k, v, delta))
+            _, growth, underflow = self._losses(block, q_squared, k_squared)
+            p_squared, dp = _squared_scores(p), g @ v.mT
             p_rounded = underflow.addcmul(p_squared, growth)
-            out_rounded = p_rounded @ _squared(v) + dropped_squared(p, v, self._rounding)
+            out_rounded = p_rounded @ v_squared + dropped_squared(p, v, self._rounding)
             apart = (g_squared * out_rounded).sum(-1, keepdim=True)
             together = _squared_scores(dp).mul_(p_rounded).sum(-1, keepdim=True)
             inherited = (g_squared * (_squared(out) + self._underflow)).sum(-1, keepdim=True)
@@ -147,17 +150,17 @@ class Problem:
 
             ds = dp.sub_(delta).mul_(p)
             dq[rows] = c * (ds @ k)
-            dk_parts[:, *keys] += c * (_by_head(ds, group).mT @ _by_head(q, group))
-            dv_parts[:, *keys] += _by_head(p, group).mT @ _by_head(g, group)
+            block.add_to_keys(dk_parts, c * (_by_head(ds, group).mT @ _by_head(q, group)))
+            block.add_to_keys(dv_parts, _by_head(p, group).mT @ _by_head(g, group))
 
             ratio, unit = (c * self._rounding.ratio) ** 2, (c * self._rounding.unit) ** 2
-            noise = torch.baddbmm(ratio * _squared(delta) + unit * inherited, ratio * g_squared, _squared(v).mT)
+            noise = torch.baddbmm(ratio * delta_squared + unit * inherited, ratio * g_squared, v_squared.mT)
             ds_rounded = _squared_scores(ds, c**2).mul_(growth).addcmul_(p_squared, noise)
             ds_rounded.add_(underflow, alpha=max(c**2, 1))
-            dq_rounded[rows] = ds_rounded @ _squared(k) + c**2 * (inherited + _squared(delta)) * _squared(p @ k)
-            dk_rounded[keys] += ds_rounded.mT @ _squared(q) + p_squared.mT @ (c**2 * inherited * _squared(q))
-            dk_shift[keys] += c * (p.mT @ (delta * q))
-            dv_rounded[keys] += p_rounded.mT @ g_squared
+            dq_rounded[rows] = ds_rounded @ k_squared + c**2 * (inherited + delta_squared) * _squared(p @ k)
+            block.add_to_keys(dk_rounded, ds_rounded.mT @ q_squared + p_squared.mT @ (c**2 * inherited * q_squared))
+            block.add_to_keys(dk_shift, c * (p.mT @ (delta * q)))
+            block.add_to_keys(dv_rounded, p_rounded.mT @ g_squared)
         dk_rounded += _squared(dk_shift)
         dk, dv = dk_parts.sum(0), dv_parts.sum(0)
         if group > 1:

@@ -57,6 +57,8 @@ def peak_of_expected(spec, params):
         ("sol_attention", {"T": 1024, "B": 4, "H": 16, "D": 256}),
         ("selected_attention", {"lengths": (1024,), "H": 64, "D": 256}),
         ("selected_attention", {"lengths": (20_000, 300, 0, 20_000), "H": 1, "D": 256}),
+        ("selected_attention", {"lengths": (33_000, 30_000), "H": 1, "D": 256, "top_k": 2, "block_size": 2}),
+        ("sliding_window", {"H": 1, "N": 65_536, "D": 256, "window": 1}),
     ],
 )
 def test_a_reference_keeps_within_the_bound(context, kernel, params):
