@@ -29,11 +29,11 @@ class Draw:
     def normal(
         self, *shape: int, mean: float | Tensor = 0.0, std: float | Tensor = 1.0, dtype: torch.dtype | None = None
     ) -> Tensor:
-        return self._rounded(self._random(torch.randn, shape).mul_(std).add_(mean), dtype)
+        return self._random(torch.randn, shape, std, mean, dtype)
 
     def uniform(self, *shape: int, bound: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         """Uniform in ±bound."""
-        return self._rounded(self._random(torch.rand, shape).mul_(2 * bound).sub_(bound), dtype)
+        return self._random(torch.rand, shape, 2 * bound, -bound, dtype)
 
     def full(self, *shape: int, value: float, dtype: torch.dtype | None = None) -> Tensor:
         return torch.full(shape, value, dtype=dtype or self.dtype, device=self.device)
@@ -43,35 +43,42 @@ class Draw:
         if high <= low and 0 not in shape:
             raise ValueError(f"there is no integer from low={low} up to high={high}, which is excluded")
         values = torch.randint(low, max(high, low + 1), shape, generator=self._generator(_HOST), device=_HOST)
-        return values.to(self._integer_device, dtype)
+        return self._sent(values.to(dtype))
 
     def permutation(self, count: int, dtype: torch.dtype = torch.int64) -> Tensor:
         """0 to `count` − 1 in a random order. Its first few are distinct indices, such as the pages of a cache."""
-        return torch.randperm(count, generator=self._generator(_HOST), device=_HOST).to(self._integer_device, dtype)
+        return self._sent(torch.randperm(count, generator=self._generator(_HOST), device=_HOST).to(dtype))
 
     def int32(self, values: Sequence[int]) -> Tensor:
         """These keep their values even beside meta tensors, since the work of a case may depend on them."""
-        return torch.tensor(values, dtype=torch.int32, device=self._integer_device)
+        return self._sent(torch.tensor(values, dtype=torch.int32, device=_HOST))
 
-    @property
-    def _integer_device(self) -> torch.device:
-        return _HOST if self.device.type == "meta" else self.device
-
-    def _rounded(self, values: Tensor, dtype: torch.dtype | None) -> Tensor:
-        dtype = dtype or self.dtype
-        if dtype.is_floating_point and dtype.itemsize == 1:
-            # Beyond FP8's narrow range, a cast would give NaN or infinity.
-            values = values.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
-        return values.to(dtype)
+    def _sent(self, values: Tensor) -> Tensor:
+        """Through pinned memory, since any other copy waits for the GPU, which other processes may be using."""
+        if self.device.type == "cuda" and values.is_cpu:
+            return values.pin_memory().to(self.device, non_blocking=True)
+        return values if self.device.type == "meta" else values.to(self.device)
 
     def _generator(self, device: torch.device) -> torch.Generator:
         self._drawn += 1
         return torch.Generator(device).manual_seed(stable_seed(self._seed, self._drawn))
 
-    def _random(self, sampler: Callable[..., Tensor], shape: tuple[int, ...]) -> Tensor:
+    def _random(
+        self,
+        sampler: Callable[..., Tensor],
+        shape: tuple[int, ...],
+        factor: float | Tensor,
+        offset: float | Tensor,
+        dtype: torch.dtype | None,
+    ) -> Tensor:
+        dtype = dtype or self.dtype
         if self.device.type == "meta":
             self._drawn += 1
-            return torch.empty(shape, device="meta", dtype=torch.float32)
+            return torch.empty(shape, device="meta", dtype=dtype)
         source = self.device if math.prod(shape) > _DRAWN_ON_HOST else _HOST
-        values = sampler(shape, generator=self._generator(source), device=source, dtype=torch.float32)
-        return values.to(self.device, non_blocking=True)
+        values = self._sent(sampler(shape, generator=self._generator(source), device=source, dtype=torch.float32))
+        values.mul_(factor).add_(offset)
+        if dtype.is_floating_point and dtype.itemsize == 1:
+            # Beyond FP8's narrow range, a cast would give NaN or infinity.
+            values.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)
+        return values.to(dtype)

@@ -26,7 +26,7 @@ QUERIES, KEYS = ("query", "head", "dim"), ("key", "key_head", "dim")
 def draw_blocks(draw, lengths, key_heads, top_k, block_size, forced):
     """Rising rows, with a block from each of top_k stretches. If not `forced`, they are cut short, some to nothing."""
     chance = draw.integers(key_heads, sum(lengths), top_k, high=2**30, dtype=torch.int32)
-    positions = torch.tensor([position for length in lengths for position in range(length)], dtype=torch.int32)
+    positions = torch.cat([torch.arange(length, dtype=torch.int32) for length in (0, *lengths)])
     count = positions.to(chance.device)[:, None] // block_size + 1
     slots = torch.arange(top_k + 1, dtype=torch.int32, device=chance.device)
     edges = (slots * count // top_k).maximum(slots)

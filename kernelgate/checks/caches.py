@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,8 +81,13 @@ def _other_params(trial: Trial, case: Case) -> Iterator[dict[str, Any]]:
 def _sketch(trial: Trial, params: Any) -> tuple[str, Arguments]:
     """All that tells the tensors apart before they have values, and the other arguments."""
     args = trial.spec.make_inputs(Draw(trial.dtype, "meta", 0), **params)
-    facts = [(name, t.shape, t.dtype, t.is_meta or t.tolist()) for name, t in calling.tensors(args).items()]
+    facts = [(name, t.shape, t.dtype, t.is_meta or _digest(t)) for name, t in calling.tensors(args).items()]
     return repr(facts), {name: value for name, value in args.items() if not calling.tensors({name: value})}
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().flatten().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return hashlib.sha256(dense.view(torch.uint8).numpy().data).digest()
 
 
 @check(first_probe)

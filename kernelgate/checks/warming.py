@@ -1,18 +1,20 @@
-"""Makes a test's calls in a spare process and judges nothing, so that the test finds its kernels compiled on disk."""
+"""Makes a test's calls in a spare process, which only compiles them, so that the test finds its kernels on disk."""
 
 import contextlib
 import dataclasses
 import os
+from pathlib import Path
 from typing import NoReturn
 from unittest import mock
 
 import pytest
 import torch
 
+from kernelgate import draw
 from kernelgate.checks import Subject, all_checks, search, searching
 from kernelgate.checks.searching import Reporter, Target
-from kernelgate.draw import stable_seed
 from kernelgate.errors import Fault
+from kernelgate.numerics.in_place import Loan
 from kernelgate.trial import Trial
 
 
@@ -29,11 +31,15 @@ class _Compiled(Exception):
     """The calls have been made, and the reference would come next."""
 
 
+def _skip(*_: object, **__: object) -> None:
+    """The check goes on to its next call."""
+
+
 def _stop(*_: object, **__: object) -> NoReturn:
     raise _Compiled
 
 
-def warm(job: Job) -> None:
+def warm(job: Job, claims: Path) -> None:
     """Raises Fault if this process can't go on. Any other error is left for the test itself to meet."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     trial, context = job.target.load()
@@ -42,10 +48,17 @@ def warm(job: Job) -> None:
     check = next(check for check in all_checks() if check.name == job.check)
     variants = check.variants(Subject(trial.spec, trial.impl, trial.dtype, job.first_dtype))
     variant = next(variant for variant in variants if variant.id == job.variant)
-    trial = dataclasses.replace(trial, seed=stable_seed(trial.spec.name, variant.case.id, job.seed))
+    trial = dataclasses.replace(trial, seed=draw.stable_seed(trial.spec.name, variant.case.id, job.seed))
     searching.REPORTER.set(Reporter(shrinks=False))
     quietly = contextlib.suppress(Exception, pytest.skip.Exception)
-    with launches.tuning_afresh(), mock.patch.object(Trial, "expect", _stop):
+    with (
+        launches.tuning_afresh(),
+        launches.compiling_once(claims),
+        mock.patch.multiple(Trial, assess=_skip, expect=_stop),
+        # Any values will do, and nothing needs to wait for the GPU.
+        mock.patch.object(draw, "_DRAWN_ON_HOST", 0),
+        mock.patch.object(Loan, "require_unchanged", _skip),
+    ):
         if check.function is search.search:
             for seed, budget in search.draws_of(trial, context):
                 with quietly:

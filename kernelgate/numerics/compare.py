@@ -1,6 +1,7 @@
 """Measures a result against its reference: the strict rule, and the loose one. See docs/tolerances.md."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -48,7 +49,7 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
             # Values that underflow are all drawn toward zero, which is no fault.
             w = value.where(value.abs() >= rounding.floor, 0) / scale
             figures += [z.norm(), (z * w).sum(), w.norm()]
-        # In one transfer: on a GPU that processes share, each wait costs a turn.
+        # In one transfer, as in `any_of`.
         return z, scale, torch.stack(figures).tolist()
 
     # Allowing for NaN, ±∞ and the ends of a range takes most of the passes, and is seldom needed.
@@ -108,6 +109,13 @@ def bits(tensor: Tensor) -> Tensor:
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
     """Elementwise, so that a NaN equals itself and 0 differs from −0."""
     return bits(first) == bits(second)
+
+
+def any_of(masks: Iterable[Tensor]) -> bool:
+    """Waits once for each device: on a GPU that processes share, each wait costs a turn."""
+    flags = [mask.any() for mask in masks]
+    devices = {flag.device for flag in flags}
+    return any(torch.stack([flag for flag in flags if flag.device == device]).any() for device in devices)
 
 
 def same_values(first: Tensor, second: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
 
-import torch
 from torch import Tensor
 
 from kernelgate.errors import Fault
@@ -28,8 +27,7 @@ class Loan:
     def require_unchanged(self, names: Collection[str], culprit: str = "the call") -> None:
         watched = calling.among(self._before, names)
         masks = {name: ~compare.same_bits(self._tensors[name].detach(), before) for name, before in watched.items()}
-        flags = [mask.any() for mask in masks.values()]
-        if len({flag.device for flag in flags}) == 1 and not torch.stack(flags).any():
+        if not compare.any_of(masks.values()):
             return
         for name, changed in masks.items():
             if changed.any():

@@ -39,13 +39,17 @@ _REPEATED = pytest.StashKey[bool]()
 _LOCK = pytest.StashKey[contextlib.ExitStack]()
 
 
+def traffic_of(plan: Plan) -> float:
+    """The bytes that a call reads and writes, or 0 unless its case says that it is large."""
+    case = plan.variant.case if plan.variant else None
+    return plan.subject.traffic(case) if case and (case.gpu_only or case.many_programs) else 0
+
+
 def bytes_needed(plan: Plan) -> float:
     """An estimate, or 0 for a test that is small enough to run at any time."""
     if plan.variant is None:
         return 0
-    case = plan.variant.case
-    traffic = plan.subject.traffic(case) if case.gpu_only or case.many_programs else 0
-    if traffic < _LARGE:
+    if (traffic := traffic_of(plan)) < _LARGE:
         return plan.variant.extra_bytes
     # Inputs and results, float32 copies for the reference, and as much again for gradients.
     return traffic * (4 if plan.subject.spec.differentiable else 2) + _REFERENCE_WORKSPACE

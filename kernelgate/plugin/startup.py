@@ -1,13 +1,36 @@
-"""Imports torch with the garbage collector paused, which saves each process a quarter of that time."""
+"""Imports torch and collects the tests with the garbage collector paused, which saves a quarter of that time."""
 
+import contextlib
 import gc
 import sys
+from collections.abc import Generator, Iterator
 
-if "torch" not in sys.modules and gc.isenabled():
+import pytest
+
+
+@contextlib.contextmanager
+def _making_what_lasts() -> Iterator[None]:
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
-        import torch  # noqa: F401
+        yield
     finally:
-        # Modules live to the end, so later collections needn't look at them either.
+        # Modules and tests live to the end, so later collections needn't look at them either.
         gc.freeze()
         gc.enable()
+
+
+if "torch" not in sys.modules:
+    with _making_what_lasts():
+        import torch  # noqa: F401
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    with _making_what_lasts():
+        result = yield
+        # A module may have left large tensors in a cycle.
+        gc.collect()
+    return result

@@ -1,12 +1,15 @@
 """Steers how kernels are launched: which configuration they take, and whether they tune or run at all."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 from triton.runtime.autotuner import Autotuner
+from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
 from kernelgate.interpreter import memcheck
@@ -66,6 +69,31 @@ def forcing(config_index: int = 0, gpu: Gpu | None = None, *, turn: int | None =
 
     with mock.patch.multiple(overrides, choice=take, gpu=gpu), mock.patch.object(Autotuner, "run", forced):
         yield picks
+
+
+@contextlib.contextmanager
+def compiling_once(claims: Path) -> Iterator[None]:
+    """Launches compile their Triton kernels and run none. Of the processes that share `claims`, one does each."""
+    run, compile_kernel = JITFunction.run, JITFunction._do_compile
+
+    def compile_unclaimed(function: Any, key: str, *args: Any) -> Any:
+        try:
+            (claims / hashlib.sha256(f"{function.cache_key}{key}".encode()).hexdigest()).touch(exist_ok=False)
+        except FileExistsError:
+            return None
+        return compile_kernel(function, key, *args)
+
+    def compile_instead(function: Any, *args: Any, **kwargs: Any) -> None:
+        if kernel := run(function, *args, **{**kwargs, "warmup": True}):
+            # Its launcher is C code, which is built when it is first asked for.
+            with contextlib.suppress(OutOfResources):
+                _ = kernel.run
+
+    with (
+        mock.patch.multiple(JITFunction, run=compile_instead, _do_compile=compile_unclaimed),
+        mock.patch.object(overrides, "plans", False),
+    ):
+        yield
 
 
 @contextlib.contextmanager

@@ -42,10 +42,13 @@ class _Allocation:
     nbytes: int
     width: int
 
-    def check(self) -> None:
+    def damage(self) -> Tensor:
         damaged = self.whole != poisoned(len(self.whole), self.whole.device)
         damaged[GUARD_BYTES : GUARD_BYTES + self.nbytes] = False
-        if damaged.any():
+        return damaged
+
+    def check(self) -> None:
+        if (damaged := self.damage()).any():
             offsets = (damaged.nonzero()[:, 0] - GUARD_BYTES) // self.width
             raise Fault(
                 f"the call wrote outside {self.description}, which has {self.nbytes // self.width:,} elements: "
@@ -118,8 +121,9 @@ def watched(trial: "Trial") -> Iterator[None]:
         exact = memcheck.exact(inputs, writable) if trial.device.type == "cpu" else contextlib.nullcontext()
         with exact, GuardedAllocations() as mode:
             yield
-        for allocation in mode.allocations:
-            allocation.check()
+        if compare.any_of(allocation.damage() for allocation in mode.allocations):
+            for allocation in mode.allocations:
+                allocation.check()
 
     trial.observers.append(observer)
     try:

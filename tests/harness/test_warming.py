@@ -2,11 +2,18 @@
 
 import contextlib
 from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
 
 from kernelgate.checks import warming
 from kernelgate.checks.searching import Target
+from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.gpu_lock import Presence
 from kernelgate.plugin.warming import start, when_due
+from kernelgate.runtime import compiling, launches
 from kernelgate.suite import Location
 
 from . import _tiny_suite
@@ -26,11 +33,11 @@ def halve(x):
 """
 
 
-def started(folder):
+def started(folder, check="strict", cases=("R900", "R70")):
     _tiny_suite.make(folder, {"kernels/halve.py": KERNEL, "calls": ""})
     target = Target(Location(folder, folder / "tolerances.toml"), "halve", "triton", "bfloat16", "cpu")
-    jobs = [warming.Job(target, "strict", case, True, 0) for case in ("R900", "R70")]
-    return contextlib.closing(start(jobs, 120, folder / "presence"))
+    jobs = [warming.Job(target, check, case, True, 0) for case in cases]
+    return contextlib.closing(start(jobs, 120, folder / "presence", folder))
 
 
 def calls(folder):
@@ -59,3 +66,34 @@ def test_its_process_ends_for_a_test_that_is_short_of_memory_and_another_goes_on
 def test_each_workers_first_tests_are_compiled_first():
     assert when_due(7, workers=3) == [0, 2, 4, 1, 3, 5, 6]
     assert when_due(3, workers=1) == [0, 1, 2]
+
+
+def compiled_by_launches(claims, sizes):
+    """In a process without the interpreter: how many kernels its launches compile, and what they leave in `out`."""
+
+    @triton.jit
+    def fill_kernel(out, SIZE: tl.constexpr):
+        tl.store(out + tl.arange(0, SIZE), 1.0)
+
+    out, compiled = torch.zeros(64, device="cuda" if torch.cuda.is_available() else "cpu"), []
+    with contextlib.ExitStack() as stack:
+        if not out.is_cuda:
+            stack.enter_context(compiling.compile_only(90))
+            stack.enter_context(mock.patch.object(triton.compiler.CompiledKernel, "run", None))
+        stack.enter_context(mock.patch.object(triton.knobs.compilation, "listener", lambda **_: compiled.append(1)))  # noqa: PT008
+        stack.enter_context(launches.compiling_once(claims))
+        for size in sizes:
+            fill_kernel[(1,)](out, size)
+    return len(compiled), float(out.sum())
+
+
+def test_one_process_compiles_each_kernel_and_none_runs_it(tmp_path):
+    for sizes, compiled in [((16, 32, 16), 2), ((32, 64), 1)]:
+        with contextlib.closing(Sidecar(120)) as sidecar:
+            assert sidecar.call(compiled_by_launches, tmp_path, sizes) == (compiled, 0)
+
+
+def test_a_check_goes_on_past_a_wrong_result_to_its_later_calls(tmp_path):
+    with started(tmp_path, "changed_strides", ["R33"]):
+        (tmp_path / "go").touch()
+        assert eventually(lambda: len((tmp_path / "calls").read_text().splitlines()) == 2, 120)
