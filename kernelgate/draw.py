@@ -76,8 +76,11 @@ class Draw:
             self._drawn += 1
             return torch.empty(shape, device="meta", dtype=dtype)
         source = self.device if math.prod(shape) > _DRAWN_ON_HOST else _HOST
-        values = self._sent(sampler(shape, generator=self._generator(source), device=source, dtype=torch.float32))
-        values.mul_(factor).add_(offset)
+        pinned = source.type == "cpu" and self.device.type == "cuda"
+        values = sampler(
+            shape, generator=self._generator(source), device=source, dtype=torch.float32, pin_memory=pinned
+        )
+        values = self._sent(values).mul_(factor).add_(offset)
         if dtype.is_floating_point and dtype.itemsize == 1:
             # Beyond FP8's narrow range, a cast would give NaN or infinity.
             values.clamp_(torch.finfo(dtype).min, torch.finfo(dtype).max)

@@ -51,4 +51,5 @@ def low_precision(
 
     every = q.transpose(0, 1) @ k.repeat_interleave(heads // k.shape[1], dim=1).permute(1, 2, 0)
     own = every.gather(2, packed_key.masked_fill(hidden, 0).expand(heads, -1, -1))
-    return (own * (dim**-0.5 if scale is None else scale) * math.log2(math.e)).masked_fill(hidden, -math.inf)
+    # The compiler would take `math.e` for a variable, and couldn't cache its logarithm.
+    return (own * (dim**-0.5 if scale is None else scale) * (1 / math.log(2))).masked_fill(hidden, -math.inf)

@@ -17,6 +17,8 @@ from kernelgate.errors import Fault
 from kernelgate.numerics.in_place import Loan
 from kernelgate.trial import Trial
 
+_LOWEST_PRIORITY = 19
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -42,6 +44,7 @@ def _stop(*_: object, **__: object) -> NoReturn:
 def warm(job: Job, claims: Path) -> None:
     """Raises Fault if this process can't go on. Any other error is left for the test itself to meet."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
     trial, context = job.target.load()
     from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 

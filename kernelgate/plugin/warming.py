@@ -20,11 +20,10 @@ from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
 
 _LEAST_TESTS = 1000
-_MOST_PROCESSES = 12
+_MOST_PROCESSES = 10
 # A process takes 2 GiB at most, and all of them a quarter of the card.
 _FREE_BYTES_A_PROCESS = 8 * 2**30
 _MOST_TRAFFIC = 2**29
-_SLOWEST = ("strict", "search", "loose", "torch_compile", "configurations")
 
 
 def when_due(tests: int, workers: int) -> list[int]:
@@ -34,7 +33,6 @@ def when_due(tests: int, workers: int) -> list[int]:
 
 
 def jobs_for(config: pytest.Config, items: list[pytest.Item]) -> list[warming.Job]:
-    """In the workers' order, but with the checks that compile most before the others."""
     context, workers = config.stash[CONTEXT], getattr(config, "workerinput", {}).get("workercount", 1)
     due = (items[place] for place in when_due(len(items), workers))
     jobs = []
@@ -46,7 +44,7 @@ def jobs_for(config: pytest.Config, items: list[pytest.Item]) -> list[warming.Jo
             names = subject.spec.name, subject.impl.request, dtype_name(subject.dtype), context.device.type
             target = Target(context.suite.location, *names)
             jobs.append(warming.Job(target, plan.check, plan.variant.id, subject.first_dtype, plan.seed))
-    return sorted(jobs, key=lambda job: job.check not in _SLOWEST)
+    return jobs
 
 
 def _is_wanted(config: pytest.Config, tests: int) -> bool:
@@ -73,7 +71,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
-    if not _is_wanted(config, len(session.items)) or (count := _processes(config)) < 1:
+    if not _is_wanted(config, len(session.items)):
+        return
+    # With every core taken, an operation that is split among threads spends longer waiting for them than it saves.
+    torch.set_num_threads(1)
+    if (count := _processes(config)) < 1:
         return
     context, jobs = config.stash[CONTEXT], jobs_for(config, session.items)
     presence, claims = gpu_lock.presence_path(context.device), context.cleanup.enter_context(processes.scratch())

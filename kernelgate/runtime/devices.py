@@ -63,6 +63,9 @@ def activate(kind: str, worker: int = 0) -> torch.device:
     os.environ.pop("TRITON_INTERPRET", None)
     import triton
 
+    from kernelgate.runtime import cache_keys
+
+    cache_keys.hash_helpers_first()
     # Otherwise Inductor points this elsewhere when it first runs, and every kernel is compiled a second time.
     os.environ.setdefault("TRITON_CACHE_DIR", triton.knobs.cache.dir)
     device = torch.device("cuda", worker % torch.cuda.device_count())
