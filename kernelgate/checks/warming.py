@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 from pathlib import Path
 from typing import NoReturn
@@ -41,10 +42,18 @@ def _stop(*_: object, **__: object) -> NoReturn:
     raise _Compiled
 
 
-def warm(job: Job, claims: Path) -> None:
-    """Raises Fault if this process can't go on. Any other error is left for the test itself to meet."""
+def prepare(target: Target) -> None:
+    """All that a new process has to do before its first job."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     os.setpriority(os.PRIO_PROCESS, 0, _LOWEST_PRIORITY)
+    target.load()
+    # The first call of an operator would.
+    importlib.import_module("torch._dynamo")
+
+
+def warm(job: Job, claims: Path) -> None:
+    """Raises Fault if this process can't go on. Any other error is left for the test itself to meet."""
+    prepare(job.target)
     trial, context = job.target.load()
     from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
 

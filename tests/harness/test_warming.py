@@ -12,7 +12,7 @@ from kernelgate.checks import warming
 from kernelgate.checks.searching import Target
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.gpu_lock import Presence
-from kernelgate.plugin.warming import start, when_due
+from kernelgate.plugin.warming import Pool, when_due
 from kernelgate.runtime import compiling, launches
 from kernelgate.suite import Location
 
@@ -37,7 +37,9 @@ def started(folder, check="strict", cases=("R900", "R70")):
     _tiny_suite.make(folder, {"kernels/halve.py": KERNEL, "calls": ""})
     target = Target(Location(folder, folder / "tolerances.toml"), "halve", "triton", "bfloat16", "cpu")
     jobs = [warming.Job(target, check, case, True, 0) for case in cases]
-    return contextlib.closing(start(jobs, 120, folder / "presence", folder))
+    pool = Pool(1, target, 120, folder / "presence")
+    pool.give(jobs)
+    return contextlib.closing(pool)
 
 
 def calls(folder):
