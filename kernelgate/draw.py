@@ -10,6 +10,8 @@ from torch import Tensor
 # Smaller tensors are drawn on the host, so that a GPU failure can be studied on a CPU with the same numbers.
 _DRAWN_ON_HOST = 2**21
 _HOST = torch.device("cpu")
+# PyTorch never gives pinned memory back.
+_MOST_PINNED_BYTES = 2**25
 
 
 def stable_seed(*parts: object) -> int:
@@ -55,7 +57,7 @@ class Draw:
 
     def _sent(self, values: Tensor) -> Tensor:
         """Through pinned memory, since any other copy waits for the GPU, which other processes may be using."""
-        if self.device.type == "cuda" and values.is_cpu:
+        if self.device.type == "cuda" and values.is_cpu and values.nbytes <= _MOST_PINNED_BYTES:
             return values.pin_memory().to(self.device, non_blocking=True)
         return values if self.device.type == "meta" else values.to(self.device)
 

@@ -81,7 +81,7 @@ CASES = [
 
 
 def _cost(*, lengths, H=2, Hk=1, D=24, top_k=16, block_size=64, **_):
-    """The reference computes the hidden scores too, and keeps each head's part of dk."""
+    """The reference may compute the hidden scores too, and keeps each head's part of dk."""
     total, longest = sum(lengths), max(lengths, default=0)
     steps = Hk * total * (1 + top_k * tiles(min(block_size, total))) * math.ceil(H / Hk / 16) / 2
     scores = H * total * min(total, longest + 512) / 8

@@ -17,7 +17,7 @@ from kernelgate.runtime import compiling, launches
 from kernelgate.suite import Location
 
 from . import _tiny_suite
-from .running import eventually
+from .running import eventually, run_pytest
 
 # It notes each call, and returns a wrong result once the file `go` is there.
 KERNEL = """
@@ -99,3 +99,32 @@ def test_a_check_goes_on_past_a_wrong_result_to_its_later_calls(tmp_path):
     with started(tmp_path, "changed_strides", ["R33"]):
         (tmp_path / "go").touch()
         assert eventually(lambda: len((tmp_path / "calls").read_text().splitlines()) == 2, 120)
+
+
+# A CPU run of 10 tests or more counts as a long one on a GPU with a spare core.
+AS_IF_LONG = """
+import os, pathlib, time, torch
+from kernelgate.plugin import gpu_lock, warming
+
+pytest_plugins = ["kernelgate.plugin"]
+warming._LEAST_TESTS, warming._MOST_PROCESSES = 10, 1
+warming._is_wanted = lambda config, tests: tests >= 10
+os.sched_getaffinity = lambda _: range(2)
+torch.cuda.mem_get_info = lambda _: (2**40, 2**40)
+gpu_lock.presence_path = lambda _: pathlib.Path("presence")
+
+def pytest_runtestloop(session):
+    deadline = time.monotonic() + 120
+    while not os.path.exists("calls") and time.monotonic() < deadline:
+        time.sleep(0.05)
+    print("the last is", session.items[-1].name)
+    return True
+"""
+
+
+def test_a_long_run_starts_calls_before_any_test_and_leaves_the_loose_check_for_last(tmp_path):
+    spec = _tiny_suite.SPEC.replace("probe=rows == 33", "probe=rows == 33, loose=rows == 70")
+    files = {"conftest.py": AS_IF_LONG, "kernels/halve.py": KERNEL, "tests/test_halve.py": spec, "go": ""}
+    process = run_pytest("-n0", environment=_tiny_suite.ON_A_CPU, cwd=_tiny_suite.make(tmp_path, files))
+    assert "the last is test_loose[" in process.stdout, process.stdout
+    assert (tmp_path / "calls").exists()

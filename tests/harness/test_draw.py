@@ -1,0 +1,32 @@
+"""Small tensors have the same values on every device."""
+
+import pytest
+import torch
+
+from kernelgate import Draw
+
+
+def some_of_each(device):
+    draw = Draw(torch.bfloat16, device, 3)
+    return [
+        draw.normal(700, 300, mean=1.0, std=2.0),
+        draw.uniform(50, bound=2.0, dtype=torch.float32),
+        draw.normal(0, 4),
+        draw.integers(5, 3, high=9, dtype=torch.int32),
+        draw.permutation(7),
+        draw.int32([]),
+    ]
+
+
+def test_a_sketch_has_the_shapes_and_dtypes_and_keeps_its_integers():
+    for sketch, real in zip(some_of_each("meta"), some_of_each("cpu"), strict=True):
+        assert (sketch.shape, sketch.dtype) == (real.shape, real.dtype)
+        assert sketch.is_meta if real.is_floating_point() else torch.equal(sketch, real)
+
+
+@pytest.mark.gpu
+def test_a_busy_gpu_gets_the_hosts_values():
+    """The copies wait behind other work, while later draws ask for pinned memory."""
+    torch.cuda._sleep(10**8)
+    drawn = [some_of_each("cuda") for _ in range(3)]
+    torch.testing.assert_close(drawn, [[x.cuda() for x in some_of_each("cpu")]] * 3, rtol=0, atol=0)
