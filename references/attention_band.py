@@ -37,7 +37,7 @@ class Band:
         return self.width
 
     def keys_of(self, slices: Tensor, queries: Tensor) -> Tensor:
-        """[queries, slots]: each key that a query of this slice sees, once, among places outside the sequence."""
+        """[queries, slots]: each key that a query sees, once. A slot that holds no key lies outside the sequence."""
         return queries[:, None] + torch.arange(self.low, self.high + 1, device=queries.device)
 
     def visible(self, slices: slice, queries: Tensor, keys: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from kernelgate.references.attention_magnitudes import Problem, last_and_another
 from kernelgate.references.packing import longest_sequence, sequence_starts
 from kernelgate.spec import Query
 
-# Hidden scores count too. Past the first, it takes a sample, and past the second a smaller one.
+# Hidden scores count too. Past the first limit the reference takes a sample, and past the second a smaller one.
 _MOST_SCORES = 2**29
 _MOST_SCORES_OF_A_GROUP = 2**34
 _LAST_TOKENS = 1024
