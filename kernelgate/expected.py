@@ -53,7 +53,7 @@ class Sample:
 
     def take(self, whole: Tensor) -> Tensor:
         for dim, index in self.indices.items():
-            whole = whole.index_select(dim, index.to(whole.device))
+            whole = whole.index_select(dim, index.to(whole.device, non_blocking=whole.is_cuda))
         return whole
 
 

@@ -15,7 +15,7 @@ from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
 from kernelgate.numerics import calling, compare, expecting, in_place, judging, summary
 from kernelgate.numerics.calling import Results
-from kernelgate.numerics.judging import Rule
+from kernelgate.numerics.judging import Rule, Screen
 from kernelgate.numerics.transcript import Transcript
 from kernelgate.records import Record
 from kernelgate.spec import Arguments, Case, Query, Spec
@@ -116,19 +116,26 @@ class Trial:
             leaves = calling.with_leaves(spec, given, trainable)
             differentiate = any(leaf.requires_grad for leaf in calling.differentiable_inputs(spec, leaves).values())
         grads: Grads = {}
-        with in_place.lending_inputs(spec, given) as inputs, contextlib.ExitStack() as stack:
+        with (
+            in_place.lending_inputs(spec, given) as inputs,
+            contextlib.ExitStack() as loans,
+            contextlib.ExitStack() as observers,
+        ):
             for observer in self.observers:
-                stack.enter_context(observer(given))
+                observers.enter_context(observer(given))
             outputs = self.forward(leaves)
             results, absent = inputs.after_forward(outputs), dict(calling.absent_from(outputs))
             if make_grads is not None and differentiate:
                 grads = make_grads(outputs)
-                with in_place.lending_gradients(spec, grads) as incoming:
-                    found = self.backward(leaves, outputs, grads)
-                    results = results | inputs.apart(incoming.apart(found))
+                incoming = loans.enter_context(in_place.lending_gradients(spec, grads))
+                found = self.backward(leaves, outputs, grads)
+                results = results | inputs.apart(incoming.apart(found))
                 if not found:
                     absent |= calling.absent_from(found)
                     grads = calling.lacking({}, dict.fromkeys(spec.results, _NO_BACKWARD))
+            observers.close()
+            # One wait then serves both loans.
+            inputs.start_last_check()
         return Call(args, grads, calling.lacking(results, absent))
 
     def forward(self, args: Arguments) -> Results:
@@ -195,14 +202,22 @@ class Trial:
         dtype: torch.dtype | None = None,
     ) -> None:
         """Applies the strict rule to each of `results`, which are in `dtype` if that is given."""
-        self.judge_by(functools.partial(compare.strict, ordinary=ordinary), results, expected, dtype)
+        rule = functools.partial(compare.strict, ordinary=ordinary)
+        self.judge_by(rule, results, expected, dtype, screen=functools.partial(compare.screen, ordinary=ordinary))
 
     def judge_by(
-        self, rule: Rule, results: Results, expected: Mapping[str, Expected], dtype: torch.dtype | None = None
+        self,
+        rule: Rule,
+        results: Results,
+        expected: Mapping[str, Expected],
+        dtype: torch.dtype | None = None,
+        *,
+        screen: Screen | None = None,
     ) -> None:
         if unknown := [name for name in results if name not in expected]:
             raise ValueError(f"`expected` gives no value for {', '.join(unknown)}")
-        problems = [self._problem(rule, name, actual, expected[name], dtype) for name, actual in results.items()]
+        started = [self._start(rule, screen, name, actual, expected[name], dtype) for name, actual in results.items()]
+        problems = [problem() for problem in started]
         if any(problems):
             raise Fault("\n".join(filter(None, problems)))
 
@@ -233,24 +248,32 @@ class Trial:
     def _outputs(self, results: Results) -> Results:
         return calling.among(results, [*(output.name for output in self.spec.outputs), *self.spec.updated])
 
-    def _problem(self, rule: Rule, name: str, actual: Tensor, expected: Expected, dtype: torch.dtype | None) -> str:
+    def _start(
+        self,
+        rule: Rule,
+        screen: Screen | None,
+        name: str,
+        actual: Tensor,
+        expected: Expected,
+        dtype: torch.dtype | None,
+    ) -> Callable[[], str]:
         result, sample = self.spec.results[name], expected.sample
         shape = tuple(sample.shape if sample else expected.value.shape)
         if actual.shape != shape:
             if self.transcript:
                 self.transcript.demand(name, actual, "shape", shape)
-            return f"{name} has shape {tuple(actual.shape)}, but should have {shape}"
+            return lambda: f"{name} has shape {tuple(actual.shape)}, but should have {shape}"
         if actual.dtype != (dtype := dtype or result.dtype or self.dtype):
             if self.transcript:
                 self.transcript.demand(name, actual, "dtype", dtype)
-            return f"{name} is {actual.dtype}, but should be {dtype}"
+            return lambda: f"{name} is {actual.dtype}, but should be {dtype}"
         if actual.device.type != self.device.type:
-            return f"{name} is on {actual.device}, but the inputs are on {self.device}"
+            return lambda: f"{name} is on {actual.device}, but the inputs are on {self.device}"
         expected = judging.with_precision(expected, result, actual.dtype, self.dtype)
         if self.summarises and name not in self.record.references:
             self.record.references[name] = summary.of(expected, actual.dtype)
         limits = self.row.for_output(result.name)
-        return judging.problem(rule, name, result, actual, expected, limits, self.record, self.transcript)
+        return judging.start(rule, screen, name, result, actual, expected, limits, self.record, self.transcript)
 
 
 @contextlib.contextmanager

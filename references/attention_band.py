@@ -1,7 +1,7 @@
 """Softmax attention over a band of keys: the formula behind `attention` and `sliding_window`, a block at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +14,7 @@ _BLOCK_ROWS = 512
 _BLOCK_SCORES = 2**24
 
 Index = tuple[slice, slice] | tuple[Tensor, Tensor]
+Tile = tuple[slice, slice, slice]
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _runs(positions: list[int], group: int, keys: int, band: Band) -> Iterator[t
         start += count
 
 
-def tiles(q: Tensor, k: Tensor, positions: Tensor, band: Band) -> Iterator[tuple[slice, slice, slice]]:
+def tiles(q: Tensor, k: Tensor, positions: Tensor, band: Band) -> Iterator[Tile]:
     """The slices, the part of `positions` and the keys of each of `blocks`."""
     group = q.shape[1] // len(positions)
     for start, stop, first, end in _runs(positions.tolist(), group, k.shape[1], band):
@@ -113,10 +114,12 @@ def tiles(q: Tensor, k: Tensor, positions: Tensor, band: Band) -> Iterator[tuple
             yield slice(index, index + together), slice(start, stop), slice(first, end)
 
 
-def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
+def blocks(
+    q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float, tiled: Iterable[Tile] = ()
+) -> Iterator[Block]:
     """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
     group, queries = q.shape[1] // len(positions), positions.to(q.device, non_blocking=True)
-    for slices, run, keys in tiles(q, k, positions, band):
+    for slices, run, keys in tiled or tiles(q, k, positions, band):
         visible = band.visible(slices, queries[run], torch.arange(keys.start, keys.stop, device=q.device))
         rows = slice(run.start * group, run.stop * group)
         yield Block.of(q, k, (slices, rows), (slices, keys), visible.repeat_interleave(group, dim=-2), scale)

@@ -49,6 +49,7 @@ def gathered_blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: 
 
 def fastest_blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
     gathered = -(-len(q) * len(positions) * _elements_a_query(q, positions, band) // _BLOCK_ELEMENTS)
-    dense = sum(1 for _ in attention_band.tiles(q, k, positions, band))
-    chosen = gathered_blocks if _DENSE_BLOCKS_A_GATHERED_ONE * gathered < dense else attention_band.blocks
-    return chosen(q, k, positions, band, scale)
+    dense = list(attention_band.tiles(q, k, positions, band))
+    if _DENSE_BLOCKS_A_GATHERED_ONE * gathered < len(dense):
+        return gathered_blocks(q, k, positions, band, scale)
+    return attention_band.blocks(q, k, positions, band, scale, dense)

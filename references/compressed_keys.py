@@ -45,7 +45,7 @@ class Call:
         total_q, heads, dim = self.q.shape
         total_k, key_heads, _ = self.k.shape
         scale = 1 / math.sqrt(dim) if self.scale is None else self.scale
-        rows = (torch.arange(total_q) if sample is None else sample.indices[1]).to(self.q.device)
+        rows = (torch.arange(total_q) if sample is None else sample.indices[1]).to(self.q.device, non_blocking=True)
         keys_then_zero = torch.cat([self.k, self.k.new_zeros(1, key_heads, dim)])
         per_query = self.max_seqlen_k * (key_heads * dim + heads)
         for chunk in rows.split(max(1, _CHUNK_ELEMENTS // max(1, per_query))):

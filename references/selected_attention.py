@@ -61,10 +61,9 @@ class _Selection(Band):
 
 
 def _selection(q: Tensor, block_indices: Tensor, cu_seqlens: Tensor, block_size: int) -> _Selection:
+    sums = cu_seqlens.cpu()
     starts = sequence_starts(cu_seqlens, len(q), q.device)
-    return _Selection(
-        1 - longest_sequence(cu_seqlens), 0, block_indices.to(q.device), starts, block_size, cu_seqlens.tolist()
-    )
+    return _Selection(1 - longest_sequence(sums), 0, block_indices.to(q.device), starts, block_size, sums.tolist())
 
 
 def reference(
@@ -121,8 +120,9 @@ def expected(query: Query) -> dict[str, Expected]:
     chance, large = random.Random(query.seed), len(q) * q.shape[1] * band.width > _MOST_SCORES
     rows = sampled_rows(len(q), chance) if large else torch.arange(len(q))
     sample = Sample(tuple(q.shape), {0: rows} if large else {})
-    out = _problem(query, band, sample, Sample(tuple(k.shape), {}), rows).outputs()["out"]
-    return {"out": _unbatched(out, sample)} | (_gradients(query, band, large, chance) if query.grads else {})
+    outputs = _problem(query, band, sample, Sample(tuple(k.shape), {}), rows).start_outputs()
+    gradients = _gradients(query, band, large, chance) if query.grads else {}
+    return {"out": _unbatched(outputs()["out"], sample)} | gradients
 
 
 def low_precision(

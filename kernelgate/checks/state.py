@@ -8,7 +8,7 @@ import torch
 
 from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Fault
-from kernelgate.numerics import calling, compare, locate
+from kernelgate.numerics import calling, compare, fetching, locate
 from kernelgate.runtime import launches
 from kernelgate.runtime.redrawing import redrawn, refill
 from kernelgate.spec import Case
@@ -108,7 +108,9 @@ def _no_waiting() -> Iterator[None]:
 
 
 def _require_same(trial: Trial, before: calling.Results, after: calling.Results, complaint: str) -> None:
-    for name, tensor in before.items():
-        if (differs := ~compare.same_bits(tensor, after[name])).any():
-            axes = locate.axes_of(trial.spec.results[name].axes, tensor.shape)
-            raise Fault(f"{name} {complaint}: {locate.whereabouts(axes, differs)}")
+    def differences(name: str) -> torch.Tensor:
+        return compare.other_bits(before[name], after[name])
+
+    for name in fetching.marked(before, differences)():
+        axes = locate.axes_of(trial.spec.results[name].axes, before[name].shape)
+        raise Fault(f"{name} {complaint}: {locate.whereabouts(axes, differences(name))}")

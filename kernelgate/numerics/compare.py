@@ -1,18 +1,23 @@
 """Measures a result against its reference: the strict rule, and the loose one. See docs/tolerances.md."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, is_float8
+from kernelgate.numerics import fetching
 from kernelgate.records import HUGE, Measure
 from kernelgate.suite.tolerances import Limits
 
 # The mean square of the relative error of rounding, in roundoffs, for values that are spread over whole binades.
 _USUAL_SQUARE = 1 / (8 * math.log(2))
+
+Screening = Callable[[], list[Measure] | None]
+"""Gives the measures of a result that passes, or None if only the full rule can tell."""
 
 
 @dataclass
@@ -34,54 +39,59 @@ class Comparison:
         return not self.misplaced and all(measure.share <= 1 for measure in self.measures)
 
 
+class _Figures(NamedTuple):
+    """Of one result, with z its errors in roundoffs, and w its values as shares of their magnitudes."""
+
+    least_magnitude: float
+    most_magnitude: float
+    least_z: float
+    most_z: float
+    count: float
+    norm_z: float = 0.0
+    sum_zw: float = 0.0
+    norm_w: float = 0.0
+
+
 def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordinary: bool) -> Comparison:
     """`actual` is the part that `expected` covers. `rms` and `bias` apply to ordinary cases alone."""
-    rounding = Rounding(expected.precision or actual.dtype, expected.terms)
-    reference = expected.value.to(actual.device)
-    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape)
-
-    def measured(error: Tensor, value: Tensor, magnitude: Tensor) -> tuple[Tensor, Tensor, list[float]]:
-        scale = magnitude + rounding.floor
-        z = error / (rounding.unit * scale)
-        # Masked entries are exact in any kernel, and would dilute the averages.
-        figures = [*_extremes(magnitude), _largest_of(z), magnitude.count_nonzero().double()]
-        if ordinary:
-            # Values that underflow are all drawn toward zero, which is no fault.
-            w = value.where(value.abs() >= rounding.floor, 0) / scale
-            figures += [z.norm(), (z * w).sum(), w.norm()]
-        # In one transfer, as in `any_of`.
-        return z, scale, torch.stack(figures).tolist()
-
-    # Allowing for NaN, ±∞ and the ends of a range takes most of the passes, and is seldom needed.
-    misplaced = None
-    z, scale, figures = measured(actual.double() - reference.double(), reference, magnitude)
-    if is_float8(actual.dtype) or not all(map(math.isfinite, figures)):
-        (error, misplaced), finite = _error(actual, reference), reference.isfinite()
-        z, scale, figures = measured(error, reference.where(finite, 0), magnitude.where(finite, 0))
-    least, most, largest, count, *sums = figures
-    if not 0 <= least <= most < math.inf:
+    rounding, reference, magnitude = _yardsticks(actual, expected)
+    (error, misplaced), finite = _error(actual, reference), reference.isfinite()
+    z, scale, found = _measured(error, reference.where(finite, 0), magnitude.where(finite, 0), rounding, ordinary)
+    figures, drift = _Figures(*found.tolist()), expected.drift / rounding.unit
+    if not 0 <= figures.least_magnitude <= figures.most_magnitude < math.inf:
         raise ValueError(f"the reference gave {name} a magnitude that is NaN, infinite or negative")
-    drift = expected.drift / rounding.unit
-    measures = [Measure(name, "max", _bounded(largest), limits["max"], drift)]
-    if ordinary and count:
-        (norm, lean, weight), root = sums, math.sqrt(count)
-        rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
-        rms = Measure(name, "rms", _bounded(norm / root), limits["rms"], rms_slack)
-        slope = lean / (root * weight) if weight else 0.0
-        bias = Measure(name, "bias", _bounded(abs(slope)), limits["bias"], 2 / root + drift)
-        if weight and max(rms.share, bias.share) > 1:
-            # Values that lie within a step of each other round alike, so that even the nearest results may fail.
-            own_norm, own_lean = _rounded_once(reference, actual.dtype, scale, rounding)
-            unusual = math.sqrt(max(own_norm**2 - _USUAL_SQUARE * weight**2, 0)) / root
-            own_bias = own_lean * math.copysign(1, lean) / (root * weight)
-            rms = replace(rms, slack=max(rms.slack, math.hypot(rms.limit, drift, unusual) - rms.limit))
-            bias = replace(bias, slack=max(bias.slack, own_bias + drift))
-        measures += [rms, bias]
-    excess = _share(z, limits["max"] + drift)
-    comparison = _comparison(actual, reference, excess, measures, misplaced)
+    largest, *averages = _measures(name, figures, limits, drift, ordinary)
+    if figures.norm_w and any(average.share > 1 for average in averages):
+        # Values that lie within a step of each other round alike, so that even the nearest results may fail.
+        (rms, bias), root = averages, math.sqrt(figures.count)
+        own_norm, own_lean = _rounded_once(reference, actual.dtype, scale, rounding)
+        unusual = math.sqrt(max(own_norm**2 - _USUAL_SQUARE * figures.norm_w**2, 0)) / root
+        own_bias = own_lean * math.copysign(1, figures.sum_zw) / (root * figures.norm_w)
+        averages = [
+            replace(rms, slack=max(rms.slack, math.hypot(rms.limit, drift, unusual) - rms.limit)),
+            replace(bias, slack=max(bias.slack, own_bias + drift)),
+        ]
+    comparison = _comparison(actual, reference, _share(z, limits["max"] + drift), [largest, *averages], misplaced)
     if not comparison.passed:
-        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(count)
+        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(figures.count)
     return comparison
+
+
+def screen(name: str, actual: Tensor, expected: Expected, limits: Limits, ordinary: bool) -> Screening:
+    """A short cut past `strict`, most of whose passes allow for NaN, ±∞ and the ends of a range. It doesn't wait."""
+    if is_float8(actual.dtype):
+        return lambda: None
+    rounding, reference, magnitude = _yardsticks(actual, expected)
+    found = fetching.start(_measured(actual - reference.double(), reference, magnitude, rounding, ordinary)[2])
+
+    def measures_if_passed() -> list[Measure] | None:
+        figures = _Figures(*found())
+        if not all(map(math.isfinite, figures)) or figures.least_magnitude < 0:
+            return None
+        measures = _measures(name, figures, limits, expected.drift / rounding.unit, ordinary)
+        return measures if all(measure.share <= 1 for measure in measures) else None
+
+    return measures_if_passed
 
 
 def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Comparison:
@@ -111,11 +121,8 @@ def same_bits(first: Tensor, second: Tensor) -> Tensor:
     return bits(first) == bits(second)
 
 
-def any_of(masks: Iterable[Tensor]) -> bool:
-    """Waits once for each device: on a GPU that processes share, each wait costs a turn."""
-    flags = [mask.any() for mask in masks]
-    devices = {flag.device for flag in flags}
-    return any(torch.stack([flag for flag in flags if flag.device == device]).any() for device in devices)
+def other_bits(first: Tensor, second: Tensor) -> Tensor:
+    return bits(first) != bits(second)
 
 
 def same_values(first: Tensor, second: Tensor) -> Tensor:
@@ -124,6 +131,41 @@ def same_values(first: Tensor, second: Tensor) -> Tensor:
         return first.long() == second.long()
     first, second = first.double(), second.double()
     return same_bits(first, second) | (first.isnan() & second.isnan())
+
+
+def _yardsticks(actual: Tensor, expected: Expected) -> tuple[Rounding, Tensor, Tensor]:
+    reference = expected.value.to(actual.device)
+    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape)
+    return Rounding(expected.precision or actual.dtype, expected.terms), reference, magnitude
+
+
+def _measured(
+    error: Tensor, value: Tensor, magnitude: Tensor, rounding: Rounding, ordinary: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """z, the magnitudes with their floor, and the `_Figures`."""
+    scale = magnitude + rounding.floor
+    z = error / (rounding.unit * scale)
+    # Masked entries are exact in any kernel, and would dilute the averages.
+    figures = [*_extremes(magnitude), *_extremes(z), torch.linalg.vector_norm(magnitude, ord=0)]
+    if ordinary:
+        # Values that underflow are all drawn toward zero, which is no fault.
+        w = value * (value.abs() >= rounding.floor) / scale
+        figures += [torch.linalg.vector_norm(z), (z * w).sum(), torch.linalg.vector_norm(w)]
+    return z, scale, torch.stack(figures)
+
+
+def _measures(name: str, figures: _Figures, limits: Limits, drift: float, ordinary: bool) -> list[Measure]:
+    largest = Measure(name, "max", _bounded(max(abs(figures.least_z), abs(figures.most_z))), limits["max"], drift)
+    if not (ordinary and figures.count):
+        return [largest]
+    root = math.sqrt(figures.count)
+    rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
+    slope = figures.sum_zw / (root * figures.norm_w) if figures.norm_w else 0.0
+    return [
+        largest,
+        Measure(name, "rms", _bounded(figures.norm_z / root), limits["rms"], rms_slack),
+        Measure(name, "bias", _bounded(abs(slope)), limits["bias"], 2 / root + drift),
+    ]
 
 
 def _rounded_once(reference: Tensor, dtype: torch.dtype, scale: Tensor, rounding: Rounding) -> list[float]:

@@ -100,11 +100,12 @@ def _numbers(tensor: Tensor) -> Tensor:
 
 def _comparison(name: str, got: Tensor, want: Tensor, errors: Tensor, flaws: Flaws, limits: Limits) -> Comparison:
     flaws = {**flaws, "wrong by more than the rounding of the scores": errors > limits["max"]}
-    found, flawed = [], torch.zeros_like(got, dtype=torch.bool)
-    for what, where in flaws.items():
-        if count := int((where & ~flawed).sum()):
-            found.append(f"{count:,} {what}")
+    sums, flawed = [], torch.zeros_like(got, dtype=torch.bool)
+    for where in flaws.values():
+        sums.append((where & ~flawed).sum(dtype=torch.float64))
         flawed = flawed | where
     excess = (errors / limits["max"]).where(errors != 0, 0).masked_fill(flawed, math.inf)
-    worst = HUGE if found else float(errors.max()) if errors.numel() else 0.0
+    *counts, largest = torch.stack([*sums, errors.max() if errors.numel() else errors.new_zeros(())]).tolist()
+    found = [f"{count:,.0f} {what}" for what, count in zip(flaws, counts, strict=True) if count]
+    worst = HUGE if found else largest
     return Comparison(got, want, excess, [Measure(name, "max", worst, limits["max"])], "; ".join(found))

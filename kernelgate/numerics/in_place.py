@@ -1,12 +1,12 @@
 """Lends tensors to a call: those that it may change get their values back, and the others must keep their bits."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import Tensor
 
 from kernelgate.errors import Fault
-from kernelgate.numerics import calling, compare, locate
+from kernelgate.numerics import calling, compare, fetching, locate
 from kernelgate.numerics.calling import Results
 from kernelgate.spec import Arguments, Spec
 
@@ -23,21 +23,31 @@ class Loan:
             for name, tensor in tensors.items()
             if name in self._writable or tensor.numel() <= _WATCHED_ELEMENTS
         }
+        self._last_check: Callable[[], None] | None = None
 
-    def require_unchanged(self, names: Collection[str], culprit: str = "the call") -> None:
-        watched = calling.among(self._before, names)
-        masks = {name: ~compare.same_bits(self._tensors[name].detach(), before) for name, before in watched.items()}
-        if not compare.any_of(masks.values()):
-            return
-        for name, changed in masks.items():
-            if changed.any():
+    def start_last_check(self) -> Callable[[], None]:
+        """Once the call is over. The end of the loan does this, unless it has been done."""
+        read_only = [name for name in self._tensors if name not in self._writable]
+        self._last_check = self._last_check or self._start_check(read_only, "the call")
+        return self._last_check
+
+    def _start_check(self, names: Collection[str], culprit: str) -> Callable[[], None]:
+        def changes(name: str) -> Tensor:
+            return compare.other_bits(self._tensors[name].detach(), self._before[name])
+
+        changed = fetching.marked(calling.among(self._before, names), changes)
+
+        def require_unchanged() -> None:
+            for name in changed():
                 what = f"the gradient of {name}" if self._gradients else name
-                raise Fault(f"{culprit} changed {what}: {self._whereabouts(name, changed)}")
+                raise Fault(f"{culprit} changed {what}: {self._whereabouts(name, changes(name))}")
+
+        return require_unchanged
 
     def after_forward(self, outputs: Results) -> Results:
         """Checks what holds between the two passes, and gives the outputs `apart`."""
         spec = self._spec
-        self.require_unchanged([name for name in spec.used_up_inputs if name not in spec.in_place], "the forward pass")
+        self._start_check([name for name in spec.used_up_inputs if name not in spec.in_place], "the forward pass")()
         for name, tensor in calling.among(self._tensors, spec.updated).items():
             returned = outputs.get(name, tensor).detach()
             if (returned.shape, returned.dtype, returned.device) != (tensor.shape, tensor.dtype, tensor.device):
@@ -60,8 +70,10 @@ class Loan:
     def running(self) -> Iterator["Loan"]:
         try:
             yield self
-            self.require_unchanged([name for name in self._tensors if name not in self._writable])
+            self.start_last_check()()
         finally:
+            # It refers to this loan, whose copies would then stay until the next collection of garbage.
+            self._last_check = None
             for name, tensor in self._writable.items():
                 overwrite(tensor, self._before[name])
 

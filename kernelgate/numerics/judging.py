@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, is_float8
-from kernelgate.numerics import compare, discrete, locate
+from kernelgate.numerics import compare, discrete, fetching, locate
 from kernelgate.numerics.transcript import Transcript
 from kernelgate.records import Record
 from kernelgate.spec import Output
 from kernelgate.suite.tolerances import Limits
 
 Rule = Callable[[str, Tensor, Expected, Limits], compare.Comparison]
+Screen = Callable[[str, Tensor, Expected, Limits], compare.Screening]
 
 
-def problem(
+def start(
     rule: Rule,
+    screen: Screen | None,
     name: str,
     result: Output,
     actual: Tensor,
@@ -25,36 +27,51 @@ def problem(
     limits: Limits,
     record: Record,
     transcript: Transcript | None = None,
-) -> str:
-    """What is wrong with the values, if anything. `rule` is for floating-point results."""
+) -> Callable[[], str]:
+    """The function says what is wrong with the values, if anything. Several results may be started before any is asked.
+
+    `rule` is for floating-point results, and `screen` is its short cut.
+    """
     sample = expected.sample
     part = sample.take(compare.bits(actual)).view(actual.dtype) if sample else actual
     if expected.kept is not None:
         kept = expected.kept.to(actual.device)
         if (changed := kept & ~compare.same_values(part, expected.value.to(actual.device))).any():
             where = locate.whereabouts(locate.axes_of(result.axes, actual.shape, sample), changed)
-            return f"{name} was changed where the reference leaves it alone: {where}"
+            return lambda: f"{name} was changed where the reference leaves it alone: {where}"
         expected = dataclasses.replace(expected, magnitude=expected.magnitude.to(actual.device).where(~kept, 0))
-    if actual.is_floating_point():
-        comparison = rule(name, part, expected, limits)
-    elif result.choice:
-        comparison = discrete.chosen(name, part, expected, limits, result.choice)
-    else:
-        comparison = discrete.exact(name, part, expected, limits)
-    for measure in comparison.measures:
-        record.add(measure)
-    if not comparison.passed:
-        if transcript:
-            transcript.compare(name, actual, sample, comparison)
-        axes = locate.axes_of(result.axes, actual.shape, sample)
-        record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
-        return locate.explain(name, axes, comparison)
-    if sample and actual.numel() and actual.is_floating_point():
-        whole = actual.half() if is_float8(actual.dtype) else actual
-        extremes = torch.stack([whole.amin(), whole.amax()])
-        if extremes.isnan().any() or (extremes.isinf().any() and not expected.value.isinf().any()):
-            return f"{name} holds NaN or ±∞ outside the part that was compared"
-    return ""
+    screening = screen(name, part, expected, limits) if screen and actual.is_floating_point() else lambda: None
+    is_spoilt = fetching.start_any(_beyond_the_sample(actual, expected))
+
+    def compared() -> compare.Comparison:
+        if actual.is_floating_point():
+            return rule(name, part, expected, limits)
+        if result.choice:
+            return discrete.chosen(name, part, expected, limits, result.choice)
+        return discrete.exact(name, part, expected, limits)
+
+    def problem() -> str:
+        comparison = None
+        for measure in screening() or (comparison := compared()).measures:
+            record.add(measure)
+        if comparison and not comparison.passed:
+            if transcript:
+                transcript.compare(name, actual, sample, comparison)
+            axes = locate.axes_of(result.axes, actual.shape, sample)
+            record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
+            return locate.explain(name, axes, comparison)
+        return f"{name} holds NaN or ±∞ outside the part that was compared" if is_spoilt() else ""
+
+    return problem
+
+
+def _beyond_the_sample(actual: Tensor, expected: Expected) -> list[Tensor]:
+    """Masks that are true somewhere if the whole result holds NaN, or an infinity though the sample has none."""
+    if not (expected.sample and actual.numel() and actual.is_floating_point()):
+        return []
+    whole = actual.half() if is_float8(actual.dtype) else actual
+    extremes = torch.stack([whole.amin(), whole.amax()])
+    return [extremes.isnan(), extremes.isinf() & ~expected.value.isinf().any().to(actual.device)]
 
 
 def with_precision(expected: Expected, result: Output, stored: torch.dtype, inputs: torch.dtype) -> Expected:

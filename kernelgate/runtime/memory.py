@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelgate.errors import Fault
 from kernelgate.interpreter import memcheck
 from kernelgate.interpreter.shadow import POISON
-from kernelgate.numerics import calling, compare, locate
+from kernelgate.numerics import calling, compare, fetching, locate
 
 if TYPE_CHECKING:
     from kernelgate.trial import Trial
@@ -47,13 +47,12 @@ class _Allocation:
         damaged[GUARD_BYTES : GUARD_BYTES + self.nbytes] = False
         return damaged
 
-    def check(self) -> None:
-        if (damaged := self.damage()).any():
-            offsets = (damaged.nonzero()[:, 0] - GUARD_BYTES) // self.width
-            raise Fault(
-                f"the call wrote outside {self.description}, which has {self.nbytes // self.width:,} elements: "
-                f"at offsets {int(offsets[0]):,} to {int(offsets[-1]):,}"
-            )
+    def complaint(self) -> str:
+        offsets = (self.damage().nonzero()[:, 0] - GUARD_BYTES) // self.width
+        return (
+            f"the call wrote outside {self.description}, which has {self.nbytes // self.width:,} elements: "
+            f"at offsets {int(offsets[0]):,} to {int(offsets[-1]):,}"
+        )
 
 
 class OperatorMode(TorchDispatchMode):
@@ -121,9 +120,8 @@ def watched(trial: "Trial") -> Iterator[None]:
         exact = memcheck.exact(inputs, writable) if trial.device.type == "cpu" else contextlib.nullcontext()
         with exact, GuardedAllocations() as mode:
             yield
-        if compare.any_of(allocation.damage() for allocation in mode.allocations):
-            for allocation in mode.allocations:
-                allocation.check()
+        for allocation in fetching.marked(mode.allocations, _Allocation.damage)():
+            raise Fault(allocation.complaint())
 
     trial.observers.append(observer)
     try:
@@ -134,21 +132,24 @@ def watched(trial: "Trial") -> Iterator[None]:
 
 def check_written(trial: "Trial", results: calling.Results) -> None:
     """For results made inside `watched`."""
-    for name, tensor in results.items():
-        # In a narrow integer or in FP8, poison is a value like any other. The comparison finds it there.
-        if tensor.element_size() > (1 if tensor.is_floating_point() else 2) and (untouched := is_poison(tensor)).any():
-            axes = locate.axes_of(trial.spec.results[name].axes, tensor.shape)
-            raise Fault(
-                f"{name} was never written, or copied from memory that wasn't: {locate.whereabouts(axes, untouched)}"
-            )
+    # In a narrow integer or in FP8, poison is a value like any other. The comparison finds it there.
+    wide = [name for name, x in results.items() if x.element_size() > (1 if x.is_floating_point() else 2)]
+    for name in fetching.marked(wide, lambda name: is_poison(results[name]))():
+        axes = locate.axes_of(trial.spec.results[name].axes, results[name].shape)
+        where = locate.whereabouts(axes, is_poison(results[name]))
+        raise Fault(f"{name} was never written, or copied from memory that wasn't: {where}")
 
 
 def check_surroundings(args: Mapping[str, Any], grads: Mapping[str, Tensor]) -> None:
     """For tensors that each lie alone in poisoned memory, as `layouts` leaves them."""
-    for name, tensor in calling.tensors({**args, **{f"the gradient of {k}": g for k, g in grads.items()}}).items():
-        whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-        damaged, width = whole != poisoned(len(whole), tensor.device), tensor.element_size()
-        strides = [stride * width for stride in tensor.stride()]
-        damaged.as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width).fill_(False)
-        if damaged.any():
-            raise Fault(f"the call wrote next to {name}")
+    tensors = calling.tensors({**args, **{f"the gradient of {name}": grad for name, grad in grads.items()}})
+    for name in fetching.marked(tensors, lambda name: _damage_around(tensors[name]))():
+        raise Fault(f"the call wrote next to {name}")
+
+
+def _damage_around(tensor: Tensor) -> Tensor:
+    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    damaged, width = whole != poisoned(len(whole), tensor.device), tensor.element_size()
+    strides = [stride * width for stride in tensor.stride()]
+    damaged.as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width).fill_(False)
+    return damaged
