@@ -77,7 +77,7 @@ class Target:
     @functools.cache  # noqa: B019
     def load(self) -> tuple[Trial, "_Context"]:
         device = _activated(self.device, self.worker)
-        suite = _loaded(self.where, self.kernel)
+        suite = self.where.load(self.kernel)
         impl = implementations.load(suite.specs[self.kernel], self.impl)
         return Trial.of(suite, self.kernel, impl, getattr(torch, self.dtype), device, "search"), _Context(suite)
 
@@ -86,9 +86,6 @@ class Target:
 class _Context:
     suite: Suite
     sidecar: Sidecar = dataclasses.field(default_factory=lambda: Sidecar(_SHRINKING_SECONDS))
-
-
-_loaded = functools.cache(Location.load)
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 from unittest import mock
@@ -15,7 +16,7 @@ from kernelgate import draw
 from kernelgate.checks import Subject, all_checks, search, searching
 from kernelgate.checks.searching import Reporter, Target
 from kernelgate.errors import Fault
-from kernelgate.numerics.in_place import Loan
+from kernelgate.numerics import fetching
 from kernelgate.trial import Trial
 
 _LOWEST_PRIORITY = 19
@@ -36,6 +37,10 @@ class _Compiled(Exception):
 
 def _skip(*_: object, **__: object) -> None:
     """The check goes on to its next call."""
+
+
+def _none_marked(*_: object) -> Callable[[], list[object]]:
+    return list
 
 
 def _stop(*_: object, **__: object) -> NoReturn:
@@ -69,10 +74,11 @@ def warm(job: Job, claims: Path) -> None:
         mock.patch.multiple(Trial, assess=_skip, expect=_stop),
         # Any values will do, and nothing needs to wait for the GPU.
         mock.patch.object(draw, "_DRAWN_ON_HOST", 0),
-        mock.patch.object(Loan, "require_unchanged", _skip),
+        mock.patch.object(fetching, "marked", _none_marked),
     ):
         if check.function is search.search:
-            for seed, budget in search.draws_of(trial, context):
+            # A worker that has begun this test is met halfway.
+            for seed, budget in reversed(search.draws_of(trial, context)):
                 with quietly:
                     searching.run_draw(trial, context, seed, budget)
         else:

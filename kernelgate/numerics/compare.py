@@ -46,7 +46,7 @@ class _Figures(NamedTuple):
     most_magnitude: float
     least_z: float
     most_z: float
-    count: float
+    unmasked: float
     norm_z: float = 0.0
     sum_zw: float = 0.0
     norm_w: float = 0.0
@@ -63,7 +63,7 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
     largest, *averages = _measures(name, figures, limits, drift, ordinary)
     if figures.norm_w and any(average.share > 1 for average in averages):
         # Values that lie within a step of each other round alike, so that even the nearest results may fail.
-        (rms, bias), root = averages, math.sqrt(figures.count)
+        (rms, bias), root = averages, math.sqrt(figures.unmasked)
         own_norm, own_lean = _rounded_once(reference, actual.dtype, scale, rounding)
         unusual = math.sqrt(max(own_norm**2 - _USUAL_SQUARE * figures.norm_w**2, 0)) / root
         own_bias = own_lean * math.copysign(1, figures.sum_zw) / (root * figures.norm_w)
@@ -73,7 +73,7 @@ def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordina
         ]
     comparison = _comparison(actual, reference, _share(z, limits["max"] + drift), [largest, *averages], misplaced)
     if not comparison.passed:
-        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(figures.count)
+        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(figures.unmasked)
     return comparison
 
 
@@ -156,9 +156,9 @@ def _measured(
 
 def _measures(name: str, figures: _Figures, limits: Limits, drift: float, ordinary: bool) -> list[Measure]:
     largest = Measure(name, "max", _bounded(max(abs(figures.least_z), abs(figures.most_z))), limits["max"], drift)
-    if not (ordinary and figures.count):
+    if not (ordinary and figures.unmasked):
         return [largest]
-    root = math.sqrt(figures.count)
+    root = math.sqrt(figures.unmasked)
     rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
     slope = figures.sum_zw / (root * figures.norm_w) if figures.norm_w else 0.0
     return [

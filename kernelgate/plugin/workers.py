@@ -142,7 +142,8 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
     if not config.stash[WANTED]:
         return (yield)
     if is_worker(config):
-        config.option.benchmark_disable = True
+        # Nobody sees a worker's summary, and Hypothesis takes a second to import for its part of one.
+        config.option.benchmark_disable = config.option.no_summary = True
         if vars(config)["workerinput"].get(_DIES_WITH_PARENT):
             watchdog.die_with_parent()
     elif hasattr(config.option, "numprocesses"):

@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from kernelgate import suite
 from kernelgate.draw import Draw
@@ -50,15 +49,9 @@ class _AbsentGpu:
 def compile_only(capability: int) -> Iterator[list[Any]]:
     """Launches on CPU tensors compile their kernels, add them to the list, and run nothing."""
     compiled: list[Any] = []
-    run = JITFunction.run
-
-    def compile_instead(function: Any, *args: Any, **kwargs: Any) -> Any:
-        compiled.append(run(function, *args, **{**kwargs, "warmup": True}))
-        return compiled[-1]
-
     with (
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
-        mock.patch.object(JITFunction, "run", compile_instead),
+        launches.compiling_instead(compiled.append),
         mock.patch.object(overrides, "gpu", Gpu(capability, _MULTIPROCESSORS.get(capability, 132))),
         launches.stand_in_timer(run=True),
     ):

@@ -71,10 +71,22 @@ def forcing(config_index: int = 0, gpu: Gpu | None = None, *, turn: int | None =
         yield picks
 
 
+def compiling_instead(then: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
+    """Launches compile their Triton kernels, hand them to `then`, and run none."""
+    run = JITFunction.run
+
+    def compile_instead(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if kernel := run(function, *args, **{**kwargs, "warmup": True}):
+            then(kernel)
+        return kernel
+
+    return mock.patch.object(JITFunction, "run", compile_instead)
+
+
 @contextlib.contextmanager
 def compiling_once(claims: Path) -> Iterator[None]:
-    """Launches compile their Triton kernels and run none. Of the processes that share `claims`, one does each."""
-    run, compile_kernel = JITFunction.run, JITFunction._do_compile
+    """As `compiling_instead`. Of the processes that share `claims`, one compiles each kernel."""
+    compile_kernel = JITFunction._do_compile
 
     def compile_unclaimed(function: Any, key: str, *args: Any) -> Any:
         try:
@@ -83,14 +95,14 @@ def compiling_once(claims: Path) -> Iterator[None]:
             return None
         return compile_kernel(function, key, *args)
 
-    def compile_instead(function: Any, *args: Any, **kwargs: Any) -> None:
-        if kernel := run(function, *args, **{**kwargs, "warmup": True}):
-            # Its launcher is C code, which is built when it is first asked for.
-            with contextlib.suppress(OutOfResources):
-                _ = kernel.run
+    def build_launcher(kernel: Any) -> None:
+        """It is C code, which is built when it is first asked for."""
+        with contextlib.suppress(OutOfResources):
+            _ = kernel.run
 
     with (
-        mock.patch.multiple(JITFunction, run=compile_instead, _do_compile=compile_unclaimed),
+        compiling_instead(build_launcher),
+        mock.patch.object(JITFunction, "_do_compile", compile_unclaimed),
         mock.patch.object(overrides, "plans", False),
     ):
         yield

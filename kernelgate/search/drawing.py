@@ -78,15 +78,17 @@ class Space:
         """Halves sizes until it fits. Some are spared in each draw, so that every range is reached to its end."""
         parameters = self.domain.parameters
         keenness = {name: chance.random() ** 4 + 1e-9 for name in parameters}
+        halvings = {name: _halvings(kind, point[name]) for name, kind in parameters.items()}
         while self.allows(point):
             if self.cost(point, budget) <= budget and self._fits_if_nonempty(point, budget):
                 return point
-            weights = [keenness[name] * _halvings(kind, point[name]) ** 2 for name, kind in parameters.items()]
+            weights = [keenness[name] * halvings[name] ** 2 for name in parameters]
             if not any(weights):
                 # A domain that has no case as small as a CPU's budget is searched there all the same.
                 return point if self.cost(point) <= GPU_BUDGET else None
             (name,) = chance.choices(list(parameters), weights)
             point = point | {name: parameters[name].halved(point[name])}
+            halvings[name] -= 1
         return None
 
     def _fits_if_nonempty(self, point: Point, budget: float) -> bool:

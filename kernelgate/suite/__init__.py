@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import fnmatch
+import functools
 import os
 import re
 import sys
@@ -81,14 +82,7 @@ def test_modules(tests: Path) -> Iterator[Path]:
 def _likelihood_of_a_spec(path: Path, root: Path) -> int:
     """0 for none. A repository's other tests may have a SPEC of another kind, or hold a spec's source in a string."""
     source, name = path.read_bytes() if path.is_file() else b"", path.stem.removeprefix("test_")
-    if not re.search(rb"^SPEC\s*[:=]", source, re.MULTILINE):
-        return 0
-    try:
-        statements = [ast.unparse(statement) for statement in ast.parse(source).body]
-    except (SyntaxError, ValueError):
-        # Importing it will say what is wrong.
-        statements = re.findall(r"^SPEC.*", source.decode(errors="replace"), re.MULTILINE | re.DOTALL)
-    if not (definitions := [text for text in statements if re.match(r"SPEC\s*[:=]", text)]):
+    if not (definitions := _definitions_of_spec(source)):
         return 0
     names_us = b"kernelgate" in source
     if names_us and re.match(rf"SPEC[^=]*=\s*[\w.]*Spec\(.*\b{re.escape(name)}\b", definitions[-1], re.DOTALL):
@@ -100,6 +94,18 @@ def _likelihood_of_a_spec(path: Path, root: Path) -> int:
         if name.lower() in tolerances.load(root / tolerances.FILE_NAME):
             return 2 if "(" in definitions[-1] else 1
     return 0
+
+
+@functools.cache
+def _definitions_of_spec(source: bytes) -> list[str]:
+    if not re.search(rb"^SPEC\s*[:=]", source, re.MULTILINE):
+        return []
+    try:
+        statements = [ast.unparse(statement) for statement in ast.parse(source).body]
+    except (SyntaxError, ValueError):
+        # Importing it will say what is wrong.
+        statements = re.findall(r"^SPEC.*", source.decode(errors="replace"), re.MULTILINE | re.DOTALL)
+    return [text for text in statements if re.match(r"SPEC\s*[:=]", text)]
 
 
 def kernel_modules(root: Path, kernel: str) -> list[Path]:

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import triton
 import triton.language as tl
@@ -103,7 +104,7 @@ def test_a_check_goes_on_past_a_wrong_result_to_its_later_calls(tmp_path):
 
 # A CPU run of 10 tests or more counts as a long one on a GPU with a spare core.
 AS_IF_LONG = """
-import os, pathlib, time, torch
+import os, pathlib, time, pytest, torch
 from kernelgate.plugin import gpu_lock, warming
 
 pytest_plugins = ["kernelgate.plugin"]
@@ -113,18 +114,20 @@ os.sched_getaffinity = lambda _: range(2)
 torch.cuda.mem_get_info = lambda _: (2**40, 2**40)
 gpu_lock.presence_path = lambda _: pathlib.Path("presence")
 
-def pytest_runtestloop(session):
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
     deadline = time.monotonic() + 120
     while not os.path.exists("calls") and time.monotonic() < deadline:
         time.sleep(0.05)
-    print("the last is", session.items[-1].name)
+    pathlib.Path("last").write_text(item.session.items[-1].name)
     return True
 """
 
 
-def test_a_long_run_starts_calls_before_any_test_and_leaves_the_loose_check_for_last(tmp_path):
+@pytest.mark.parametrize("options", [["-n0"], ["-n1"], ["-n1", "-k", "halve"]], ids=" ".join)
+def test_a_long_run_starts_calls_before_any_test_and_leaves_the_loose_check_for_last(tmp_path, options):
     spec = _tiny_suite.SPEC.replace("probe=rows == 33", "probe=rows == 33, loose=rows == 70")
     files = {"conftest.py": AS_IF_LONG, "kernels/halve.py": KERNEL, "tests/test_halve.py": spec, "go": ""}
-    process = run_pytest("-n0", environment=_tiny_suite.ON_A_CPU, cwd=_tiny_suite.make(tmp_path, files))
-    assert "the last is test_loose[" in process.stdout, process.stdout
+    process = run_pytest(*options, environment=_tiny_suite.ON_A_CPU, cwd=_tiny_suite.make(tmp_path, files))
+    assert (tmp_path / "last").read_text().startswith("test_loose["), process.stdout
     assert (tmp_path / "calls").exists()
