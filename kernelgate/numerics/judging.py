@@ -50,17 +50,21 @@ def start(
             return discrete.chosen(name, part, expected, limits, result.choice)
         return discrete.exact(name, part, expected, limits)
 
+    def explained(comparison: compare.Comparison) -> str:
+        if transcript:
+            transcript.compare(name, actual, sample, comparison)
+        axes = locate.axes_of(result.axes, actual.shape, sample)
+        record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
+        return locate.explain(name, axes, comparison)
+
     def problem() -> str:
-        comparison = None
-        for measure in screening() or (comparison := compared()).measures:
+        measures, complaint = screening(), ""
+        if measures is None:
+            comparison = compared()
+            measures, complaint = comparison.measures, "" if comparison.passed else explained(comparison)
+        for measure in measures:
             record.add(measure)
-        if comparison and not comparison.passed:
-            if transcript:
-                transcript.compare(name, actual, sample, comparison)
-            axes = locate.axes_of(result.axes, actual.shape, sample)
-            record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
-            return locate.explain(name, axes, comparison)
-        return f"{name} holds NaN or ±∞ outside the part that was compared" if is_spoilt() else ""
+        return complaint or (f"{name} holds NaN or ±∞ outside the part that was compared" if is_spoilt() else "")
 
     return problem
 

@@ -47,12 +47,13 @@ class _Allocation:
         damaged[GUARD_BYTES : GUARD_BYTES + self.nbytes] = False
         return damaged
 
-    def complaint(self) -> str:
-        offsets = (self.damage().nonzero()[:, 0] - GUARD_BYTES) // self.width
-        return (
-            f"the call wrote outside {self.description}, which has {self.nbytes // self.width:,} elements: "
-            f"at offsets {int(offsets[0]):,} to {int(offsets[-1]):,}"
-        )
+    def check(self) -> None:
+        if (damaged := self.damage()).any():
+            offsets = (damaged.nonzero()[:, 0] - GUARD_BYTES) // self.width
+            raise Fault(
+                f"the call wrote outside {self.description}, which has {self.nbytes // self.width:,} elements: "
+                f"at offsets {int(offsets[0]):,} to {int(offsets[-1]):,}"
+            )
 
 
 class OperatorMode(TorchDispatchMode):
@@ -121,7 +122,7 @@ def watched(trial: "Trial") -> Iterator[None]:
         with exact, GuardedAllocations() as mode:
             yield
         for allocation in fetching.marked(mode.allocations, _Allocation.damage)():
-            raise Fault(allocation.complaint())
+            allocation.check()
 
     trial.observers.append(observer)
     try:

@@ -114,6 +114,9 @@ os.sched_getaffinity = lambda _: range(2)
 torch.cuda.mem_get_info = lambda _: (2**40, 2**40)
 gpu_lock.presence_path = lambda _: pathlib.Path("presence")
 
+def pytest_testnodeready(node):
+    print("started early:", not node.config.stash[warming._POOL]._unstarted)
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item):
     deadline = time.monotonic() + 120
@@ -131,3 +134,4 @@ def test_a_long_run_starts_calls_before_any_test_and_leaves_the_loose_check_for_
     process = run_pytest(*options, environment=_tiny_suite.ON_A_CPU, cwd=_tiny_suite.make(tmp_path, files))
     assert (tmp_path / "last").read_text().startswith("test_loose["), process.stdout
     assert (tmp_path / "calls").exists()
+    assert ("started early: True" in process.stdout) == (options == ["-n1"]), process.stdout
