@@ -33,8 +33,6 @@ from kernelgate.trial import Trial, explaining
 _SHRINKING_CALLS = {"cuda": 600, "cpu": 150}
 # Each crash costs a new process. This bounds how small the case gets, and never the verdict.
 _SHRINKING_SECONDS = 90
-# Each process would otherwise keep the memory of its largest draw, and a dozen would fill any card.
-_KEPT_BYTES = 3 * 2**29
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,8 @@ class Reporter:
     shrinks: bool = True
     make_room: Callable[[], None] = lambda: None
     """Waits until the run's other tests hold none of the GPU's memory."""
+    kept_bytes: float = 1.5 * 2**30
+    """Of GPU memory between draws. A dozen processes that each kept that of their largest would fill any card."""
 
 
 REPORTER = contextvars.ContextVar("reporter", default=Reporter())  # noqa: B039
@@ -147,7 +147,7 @@ def _attempt(trial: Trial, context: RunContext, draw: Drawn) -> bool:
     if trial.device.type == "cuda":
         # An illegal address must be charged to this draw, and not to the next.
         torch.cuda.synchronize()
-        if torch.cuda.memory_reserved() > _KEPT_BYTES:
+        if torch.cuda.memory_reserved() > REPORTER.get().kept_bytes:
             torch.cuda.empty_cache()
     return ran
 

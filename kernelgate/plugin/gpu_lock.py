@@ -178,6 +178,14 @@ def _processes(config: pytest.Config) -> int:
     return math.ceil(workers / torch.cuda.device_count()) + 1
 
 
+def cache_of_a_running_test(config: pytest.Config) -> float:
+    """The bytes that it may keep for later: allocating them anew is slow. All together keep a third of the card."""
+    device = config.stash[CONTEXT].device
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.get_device_properties(device).total_memory / 3 / _processes(config)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
     config, device = item.config, item.config.stash[CONTEXT].device

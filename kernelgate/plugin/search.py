@@ -110,7 +110,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     impl = plan.subject.impl.request
     # The audit only asks whether a mutant fails.
     audited = item.config.pluginmanager.has_plugin("kernelgate.audit.server")
-    reporter = searching.Reporter(announce, command, not audited, lambda: gpu_lock.make_room(item))
+    kept = gpu_lock.cache_of_a_running_test(item.config)
+    reporter = searching.Reporter(announce, command, not audited, lambda: gpu_lock.make_room(item), kept)
     token = searching.REPORTER.set(reporter)
     try:
         return (yield)
