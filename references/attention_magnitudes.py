@@ -25,13 +25,11 @@ of `out.sum()` is, those errors add up in δ: hence the maximum in E.
 import dataclasses
 import math
 import random
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, Sample
-from kernelgate.numerics import fetching
 from kernelgate.references._helpers import true_float32
 from kernelgate.references.attention_band import Band, Block, attend, fold, resolve_scale, unfold
 from kernelgate.references.attention_gathering import fastest_blocks
@@ -63,18 +61,16 @@ def _by_head(rows: Tensor, group: int) -> Tensor:
     return rows.unflatten(1, (-1, group)).movedim(2, 0)
 
 
-def _any_repeats(tensors: tuple[Tensor, ...]) -> Callable[[], bool]:
+def _any_repeats(tensors: tuple[Tensor, ...]) -> bool:
     """Over positions or heads, as the incoming gradient of `out.sum()` does."""
     same = [(x.select(dim, 0) == x.select(dim, -1)).all() for x in tensors for dim in (1, 2) if x.shape[dim] > 1]
-    return fetching.start_any(same)
+    return bool(same) and bool(torch.stack(same).any())
 
 
-def drift_a_term(dtype: torch.dtype, *summed: Tensor) -> Callable[[], float]:
-    """Ask the function late, since it may wait for the GPU."""
+def drift_a_term(dtype: torch.dtype, *summed: Tensor) -> float:
     if dtype != torch.float32:
-        return lambda: _DRIFT_A_TERM
-    repeats = _any_repeats(summed)
-    return lambda: _DRIFT_A_REPEAT if repeats() else 0
+        return _DRIFT_A_TERM
+    return _DRIFT_A_REPEAT if _any_repeats(summed) else 0
 
 
 def dropped_squared(p: Tensor, v: Tensor, rounding: Rounding) -> Tensor:
@@ -97,7 +93,7 @@ class Problem:
     def _expected(self, value: Tensor, rounded: Tensor, terms: int, products: int | None = None) -> Expected:
         """`rounded` is M² less the square of the value itself. `products` is the length of its dot product."""
         own = _squared(value).masked_fill_(value.isinf(), 0)
-        drift = self._drift() * (products or terms)
+        drift = self._drift * (products or terms)
         return Expected(value, own.add_(rounded).sqrt_().to(value.dtype), terms, drift=drift)
 
     def _losses(self, block: Block, q_squared: Tensor, k_squared: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -108,8 +104,7 @@ class Problem:
         ratio, floor = self._rounding.ratio**2, logit.new_full((), self._underflow)
         return logit, torch.add(logit.new_full((), 1 + ratio), logit, alpha=ratio), floor.where(block.visible, 0)
 
-    def start_outputs(self) -> Callable[[], dict[str, Expected]]:
-        """The function waits for the GPU, so the gradients are best worked out before it is called."""
+    def outputs(self) -> dict[str, Expected]:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
         out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
         shares = out_rounded.new_zeros(())
@@ -122,17 +117,15 @@ class Problem:
             shares += (dropped / (rounded + _squared(out[block.rows]))).nan_to_num_(0).sum()
             lse[block.rows] = block.logits.logsumexp(-1)
             lse_rounded[block.rows] = logit.mul_(p).sum(-1) + p.sum(-1)
-        like, terms, mean_share = self._like_q, self._rounding.terms, fetching.start(shares / out.numel())
+        like, terms = self._like_q, self._rounding.terms
         lse, lse_rounded = (unfold(tensor, like).squeeze(3).mT for tensor in (lse, lse_rounded))
-        of_out = self._expected(unfold(out, like), unfold(out_rounded, like), terms)
-        of_lse = self._expected(lse, lse_rounded, terms, products=like.shape[3])
-
-        def outputs() -> dict[str, Expected]:
-            # What is dropped errs in one direction.
-            drift = of_out.drift + self._rounding.unit * math.sqrt(mean_share())
-            return {"out": dataclasses.replace(of_out, drift=drift), "lse": of_lse}
-
-        return outputs
+        expected = self._expected(unfold(out, like), unfold(out_rounded, like), terms)
+        # What is dropped errs in one direction.
+        drift = expected.drift + self._rounding.unit * math.sqrt(float(shares) / out.numel())
+        return {
+            "out": dataclasses.replace(expected, drift=drift),
+            "lse": self._expected(lse, lse_rounded, terms, products=like.shape[3]),
+        }
 
     def gradients(self, grad_out: Tensor) -> dict[str, Expected]:
         c, folded_g = self._scale, fold(grad_out, self._like_k.shape[2])
@@ -208,7 +201,7 @@ def _sampled(query: Query, band: Band) -> dict[str, Expected]:
     chance = random.Random(query.seed)
     rows = sampled_rows(queries, chance)
     samples = {"out": Sample(tuple(q.shape), {1: rows}), "lse": Sample((batch, heads, queries), {2: rows})}
-    results = Problem(samples["out"].take(q), k, v, rows, band, query).start_outputs()()
+    results = Problem(samples["out"].take(q), k, v, rows, band, query).outputs()
     if query.grads:
         batches, key_heads = last_and_another(batch, chance), last_and_another(k.shape[2], chance)
         query_heads = torch.arange(heads).view(k.shape[2], -1)[key_heads].flatten()
@@ -232,5 +225,4 @@ def expect(query: Query, band: Band) -> dict[str, Expected]:
     if math.prod(q.shape[:3]) * min(k.shape[1], band.width) > _MOST_SCORES or q.numel() > _MOST_ELEMENTS:
         return _sampled(query, band)
     problem = Problem(q, k, v, torch.arange(q.shape[1]), band, query)
-    outputs, gradients = problem.start_outputs(), problem.gradients(query.grads["out"]) if query.grads else {}
-    return outputs() | gradients
+    return problem.outputs() | (problem.gradients(query.grads["out"]) if query.grads else {})

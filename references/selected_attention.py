@@ -120,9 +120,8 @@ def expected(query: Query) -> dict[str, Expected]:
     chance, large = random.Random(query.seed), len(q) * q.shape[1] * band.width > _MOST_SCORES
     rows = sampled_rows(len(q), chance) if large else torch.arange(len(q))
     sample = Sample(tuple(q.shape), {0: rows} if large else {})
-    outputs = _problem(query, band, sample, Sample(tuple(k.shape), {}), rows).start_outputs()
-    gradients = _gradients(query, band, large, chance) if query.grads else {}
-    return {"out": _unbatched(outputs()["out"], sample)} | gradients
+    out = _problem(query, band, sample, Sample(tuple(k.shape), {}), rows).outputs()["out"]
+    return {"out": _unbatched(out, sample)} | (_gradients(query, band, large, chance) if query.grads else {})
 
 
 def low_precision(

@@ -172,7 +172,7 @@ def expected(query: Query) -> dict[str, Expected]:
         unclear = (margin.value.abs() <= _CLEAR_MARGIN * roundoff).any(-1).mT[:, rows // BLOCK, :, None]
         anything = call.v.abs().amax(1, keepdim=True) / Rounding(query.dtype, out.terms).unit if tokens else 0
         magnitude = torch.where(unclear, out.magnitude + anything, out.magnitude)
-    drift = out.drift + (drift_a_term(query.dtype, call.k, call.v)() * tokens if call.q.numel() else 0)
+    drift = out.drift + (drift_a_term(query.dtype, call.k, call.v) * tokens if call.q.numel() else 0)
     sample = Sample(tuple(call.q.shape), {1: rows}) if large else None
     return {
         "out": Expected(out.value, magnitude, out.terms, sample, drift=drift),

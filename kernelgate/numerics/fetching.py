@@ -1,6 +1,6 @@
 """Reads small results from a GPU without waiting for each: where processes share the card, each wait costs a turn."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -38,8 +38,3 @@ def marked(keys: Iterable[Key], mask_of: Callable[[Key], Tensor]) -> Callable[[]
         return [key for place, key in enumerate(keys) if is_marked[place]]
 
     return found
-
-
-def start_any(masks: Sequence[Tensor]) -> Callable[[], bool]:
-    found = marked(range(len(masks)), masks.__getitem__)
-    return lambda: bool(found())

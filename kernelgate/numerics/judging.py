@@ -41,7 +41,8 @@ def start(
             return lambda: f"{name} was changed where the reference leaves it alone: {where}"
         expected = dataclasses.replace(expected, magnitude=expected.magnitude.to(actual.device).where(~kept, 0))
     screening = screen(name, part, expected, limits) if screen and actual.is_floating_point() else lambda: None
-    is_spoilt = fetching.start_any(_beyond_the_sample(actual, expected))
+    sampled = [actual] if sample and actual.numel() and actual.is_floating_point() else []
+    spoilt = fetching.marked(sampled, lambda whole: _odd_extremes(whole, expected.value))
 
     def compared() -> compare.Comparison:
         if actual.is_floating_point():
@@ -64,18 +65,16 @@ def start(
             measures, complaint = comparison.measures, "" if comparison.passed else explained(comparison)
         for measure in measures:
             record.add(measure)
-        return complaint or (f"{name} holds NaN or ±∞ outside the part that was compared" if is_spoilt() else "")
+        return complaint or (f"{name} holds NaN or ±∞ outside the part that was compared" if spoilt() else "")
 
     return problem
 
 
-def _beyond_the_sample(actual: Tensor, expected: Expected) -> list[Tensor]:
-    """Masks that are true somewhere if the whole result holds NaN, or an infinity though the sample has none."""
-    if not (expected.sample and actual.numel() and actual.is_floating_point()):
-        return []
+def _odd_extremes(actual: Tensor, sampled_values: Tensor) -> Tensor:
+    """Are its least and greatest values NaN, or infinite though no sampled value is?"""
     whole = actual.half() if is_float8(actual.dtype) else actual
     extremes = torch.stack([whole.amin(), whole.amax()])
-    return [extremes.isnan(), extremes.isinf() & ~expected.value.isinf().any().to(actual.device)]
+    return extremes.isnan() | (extremes.isinf() & ~sampled_values.isinf().any().to(actual.device))
 
 
 def with_precision(expected: Expected, result: Output, stored: torch.dtype, inputs: torch.dtype) -> Expected:
