@@ -195,9 +195,9 @@ def _error(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _comparison(
-    actual: Tensor, reference: Tensor, excess: Tensor, measures: list[Measure], misplaced: Tensor | None
+    actual: Tensor, reference: Tensor, excess: Tensor, measures: list[Measure], misplaced: Tensor
 ) -> Comparison:
-    if misplaced is None or not bool(misplaced.any()):
+    if not bool(misplaced.any()):
         return Comparison(actual, reference, excess, measures)
     wide = actual.double()
     kinds = {"NaN": wide.isnan(), "infinite": wide.isinf(), "finite": wide.isfinite()}

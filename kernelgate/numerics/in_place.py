@@ -52,7 +52,7 @@ class Loan:
             returned = outputs.get(name, tensor).detach()
             if (returned.shape, returned.dtype, returned.device) != (tensor.shape, tensor.dtype, tensor.device):
                 raise Fault(f"the call must return its argument {name}, but gave another shape, dtype or device")
-            if (differs := ~compare.same_bits(tensor.detach(), returned)).any():
+            if (differs := compare.other_bits(tensor.detach(), returned)).any():
                 raise Fault(f"the argument {name} doesn't hold what was returned: {self._whereabouts(name, differs)}")
         return self.apart(outputs)
 
