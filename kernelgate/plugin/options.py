@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kernelgate.errors import SetupError
-from kernelgate.plugin import crash_recovery, history, neighbours, watchdog
+from kernelgate.plugin import bytecode, crash_recovery, history, neighbours, watchdog
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
 from kernelgate.plugin.settings import Settings, add_option
 from kernelgate.records import Run
@@ -70,16 +70,18 @@ def pytest_configure(config: pytest.Config) -> None:
     if not config.stash.get(neighbours.WANTED, False):
         return
     watchdog.keep_stderr(config)
+    whole_run = contextlib.ExitStack()
+    config.add_cleanup(whole_run.close)
+    whole_run.enter_context(bytecode.shared())
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         Context.share_cores(workers)
     try:
         if (target := Settings.of(config).save_run) and not is_worker(config):
             Run.check_target(config.invocation_params.dir / target)
         with _watching_imports(config):
-            config.stash[CONTEXT] = Context.of(config)
+            config.stash[CONTEXT] = whole_run.enter_context(contextlib.closing(Context.of(config)))
     except SetupError as error:
         raise pytest.UsageError(text.plain(str(error))) from None
-    config.add_cleanup(config.stash[CONTEXT].close)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterator
 
 import pytest
 
+from kernelgate.plugin import bytecode
+
 
 @contextlib.contextmanager
 def _making_what_lasts() -> Iterator[None]:
@@ -23,7 +25,7 @@ def _making_what_lasts() -> Iterator[None]:
 
 
 if "torch" not in sys.modules:
-    with _making_what_lasts():
+    with _making_what_lasts(), bytecode.shared():
         import torch  # noqa: F401
 
 
