@@ -35,6 +35,12 @@ class Call:
     """With the values from before the call."""
     grads: Grads
     results: Results
+    _unread_checks: list[Callable[[], None]] = field(default_factory=list, repr=False, compare=False)
+
+    def require_unchanged(self) -> None:
+        """Waits for the device, the first time, and raises if the call changed what it may only read."""
+        while self._unread_checks:
+            self._unread_checks.pop(0)()
 
 
 @dataclass
@@ -109,6 +115,13 @@ class Trial:
         All differentiable inputs ask for a gradient, or those that are `trainable`. Whatever the call may change has
         its old values again afterwards.
         """
+        call = self._start_call(args, make_grads, trainable)
+        call.require_unchanged()
+        return call
+
+    def _start_call(
+        self, args: Arguments, make_grads: Callable[[Results], Grads] | None, trainable: Collection[str] | None = None
+    ) -> Call:
         spec = self.spec
         given = leaves = in_place.without_overlap(spec, args)
         differentiate = make_grads is not None and spec.differentiable
@@ -123,20 +136,20 @@ class Trial:
         ):
             for observer in self.observers:
                 observers.enter_context(observer(given))
-            outputs = self.forward(leaves)
+            outputs, lent = self.forward(leaves), [inputs]
             results, absent = inputs.after_forward(outputs), dict(calling.absent_from(outputs))
             if make_grads is not None and differentiate:
                 grads = make_grads(outputs)
                 incoming = loans.enter_context(in_place.lending_gradients(spec, grads))
+                lent.insert(0, incoming)
                 found = self.backward(leaves, outputs, grads)
                 results = results | inputs.apart(incoming.apart(found))
                 if not found:
                     absent |= calling.absent_from(found)
                     grads = calling.lacking({}, dict.fromkeys(spec.results, _NO_BACKWARD))
             observers.close()
-            # One wait then serves both loans.
-            inputs.start_last_check()
-        return Call(args, grads, calling.lacking(results, absent))
+            checks = [loan.start_last_check() for loan in lent]
+        return Call(args, grads, calling.lacking(results, absent), checks)
 
     def forward(self, args: Arguments) -> Results:
         """The bare call, which may change inputs and never waits for the device.
@@ -223,7 +236,11 @@ class Trial:
 
     def assess(self, call: Call, ordinary: bool = False, float64: bool = False) -> None:
         try:
-            expected = self.expect(call.args, call.results, call.grads, float64)
+            try:
+                expected = self.expect(call.args, call.results, call.grads, float64)
+            finally:
+                # Only now, so that the device had work meanwhile. A changed input outranks the reference's error.
+                call.require_unchanged()
         except (RuntimeError, LookupError, ValueError) as error:
             if call.grads and not isinstance(error, torch.OutOfMemoryError):
                 # The incoming gradients were made like the outputs, so it may be an output that is misshapen.
@@ -238,7 +255,10 @@ class Trial:
 
     def verify(self, args: Arguments, ordinary: bool = False, float64: bool = False) -> Call:
         """Runs forward and backward, and applies the strict rule to everything."""
-        call = self.attempt(args, self.gradients)
+        call = self._start_call(args, self.gradients)
+        if not all(tensor.is_floating_point() for tensor in calling.tensors(args).values()):
+            # A changed index could lead the reference out of bounds.
+            call.require_unchanged()
         self.assess(call, ordinary, float64)
         return call
 

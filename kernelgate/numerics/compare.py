@@ -99,7 +99,7 @@ def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Compa
     error, misplaced = _error(actual, reference)
     allowed = limits["atol"] + limits["rtol"] * reference.double().abs().nan_to_num(0, 0, 0)
     excess = _share(error, allowed)
-    measure = Measure(name, "loose", _bounded(float(_largest_of(excess))), 1.0)
+    measure = Measure(name, "loose", _bounded(float(largest_of(excess))), 1.0)
     return replace(_comparison(actual, reference, excess, [measure], misplaced), allowed=allowed)
 
 
@@ -110,6 +110,11 @@ def coarse(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Com
     allowed = limits["rtol"] * float(expected.magnitude.to(actual.device).where(reference.isfinite(), 0).norm())
     measure = Measure(name, "loose", _bounded(float(_share(error.norm(), allowed))), 1.0)
     return _comparison(actual, reference, _share(error, allowed), [measure], misplaced)
+
+
+def largest_of(errors: Tensor) -> Tensor:
+    """0 if there are none."""
+    return _extremes(errors)[1]
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -213,10 +218,6 @@ def _share(error: Tensor, allowed: Tensor | float) -> Tensor:
 
 def _extremes(values: Tensor) -> tuple[Tensor, ...]:
     return tuple(values.aminmax()) if values.numel() else (values.new_zeros(()),) * 2
-
-
-def _largest_of(values: Tensor) -> Tensor:
-    return values.abs().max() if values.numel() else values.new_zeros(())
 
 
 def _bounded(value: float) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernelgate.choices import Choice, Threshold, TopK
 from kernelgate.expected import Expected, Rounding
-from kernelgate.numerics.compare import Comparison
+from kernelgate.numerics.compare import Comparison, largest_of
 from kernelgate.records import HUGE, Measure
 from kernelgate.suite.tolerances import Limits
 
@@ -105,7 +105,7 @@ def _comparison(name: str, got: Tensor, want: Tensor, errors: Tensor, flaws: Fla
         sums.append((where & ~flawed).sum(dtype=torch.float64))
         flawed = flawed | where
     excess = (errors / limits["max"]).where(errors != 0, 0).masked_fill(flawed, math.inf)
-    *counts, largest = torch.stack([*sums, errors.max() if errors.numel() else errors.new_zeros(())]).tolist()
+    *counts, largest = torch.stack([*sums, largest_of(errors)]).tolist()
     found = [f"{count:,.0f} {what}" for what, count in zip(flaws, counts, strict=True) if count]
     worst = HUGE if found else largest
     return Comparison(got, want, excess, [Measure(name, "max", worst, limits["max"])], "; ".join(found))

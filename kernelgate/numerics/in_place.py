@@ -23,13 +23,10 @@ class Loan:
             for name, tensor in tensors.items()
             if name in self._writable or tensor.numel() <= _WATCHED_ELEMENTS
         }
-        self._last_check: Callable[[], None] | None = None
 
     def start_last_check(self) -> Callable[[], None]:
-        """Once the call is over. The end of the loan does this, unless it has been done."""
-        read_only = [name for name in self._tensors if name not in self._writable]
-        self._last_check = self._last_check or self._start_check(read_only, "the call")
-        return self._last_check
+        """Once the call is over. The function raises if it changed a tensor that it may only read."""
+        return self._start_check([name for name in self._tensors if name not in self._writable], "the call")
 
     def _start_check(self, names: Collection[str], culprit: str) -> Callable[[], None]:
         def changes(name: str) -> Tensor:
@@ -70,10 +67,7 @@ class Loan:
     def running(self) -> Iterator["Loan"]:
         try:
             yield self
-            self.start_last_check()()
         finally:
-            # It refers to this loan, whose copies would then stay until the next collection of garbage.
-            self._last_check = None
             for name, tensor in self._writable.items():
                 overwrite(tensor, self._before[name])
 

@@ -78,10 +78,11 @@ class Space:
         """Halves sizes until it fits. Some are spared in each draw, so that every range is reached to its end."""
         parameters = self.domain.parameters
         keenness = {name: chance.random() ** 4 + 1e-9 for name in parameters}
-        halvings = {name: _halvings(kind, point[name]) for name, kind in parameters.items()}
+        halvings: dict[str, int] = {}
         while self.allows(point):
             if self.cost(point, budget) <= budget and self._fits_if_nonempty(point, budget):
                 return point
+            halvings = halvings or {name: _halvings(kind, point[name]) for name, kind in parameters.items()}
             weights = [keenness[name] * halvings[name] ** 2 for name in parameters]
             if not any(weights):
                 # A domain that has no case as small as a CPU's budget is searched there all the same.
