@@ -28,12 +28,19 @@ def _folder() -> str | None:
 
 
 @contextlib.contextmanager
-def shared() -> Iterator[None]:
-    """For what this process imports meanwhile, and for the processes that it starts."""
-    with pytest.MonkeyPatch.context() as patch:
+def shared(ahead: str = "") -> Iterator[None]:
+    """For what this process imports meanwhile, and for the processes that it starts.
+
+    A spare process imports the module `ahead`, which they would otherwise all compile at once.
+    """
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as spare:
         if folder := _folder():
             patch.setattr(sys, "pycache_prefix", folder)
             patch.setattr(sys, "dont_write_bytecode", False)
             patch.setenv("PYTHONPYCACHEPREFIX", folder)
             patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+            if ahead:
+                command = [sys.executable, "-P", "-c", f"import {ahead}"]
+                log = spare.enter_context(open(os.devnull, "wb"))
+                spare.callback(processes.Process(command, os.environ, output=log).close)
         yield

@@ -72,7 +72,7 @@ def pytest_configure(config: pytest.Config) -> None:
     watchdog.keep_stderr(config)
     whole_run = contextlib.ExitStack()
     config.add_cleanup(whole_run.close)
-    whole_run.enter_context(bytecode.shared())
+    whole_run.enter_context(bytecode.shared(ahead="torch._dynamo"))
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         Context.share_cores(workers)
     try:
