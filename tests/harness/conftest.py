@@ -16,6 +16,12 @@ def context(request):
 
 
 @pytest.fixture
+def interpreter_only(context):
+    if context.on_gpu:
+        pytest.skip("this run doesn't use the interpreter")
+
+
+@pytest.fixture
 def no_collector():
     """A GPU's memory doesn't start Python's collector, so a tensor in a reference cycle may stay for long."""
     gc.disable()

@@ -13,11 +13,7 @@ from hypothesis import strategies as st
 from kernelgate.errors import Fault
 from kernelgate.interpreter import bfloat16, memcheck, selftest
 
-
-@pytest.fixture(autouse=True)
-def _interpreting(context):
-    if context.on_gpu:
-        pytest.skip("this run doesn't use the interpreter")
+pytestmark = pytest.mark.usefixtures("interpreter_only")
 
 
 @given(st.lists(st.floats(width=32), min_size=1))

@@ -17,11 +17,7 @@ DTYPES = [torch.int8, torch.int32, torch.int64, torch.uint8, torch.float16, torc
 CONSTANTS = [0, 1, True, 1.0, 0.0, -0.0, 2**31, -3, math.inf, math.nan]
 OPERATORS = ["__add__", "__rsub__", "__mul__", "__truediv__", "__mod__", "__rshift__", "__and__", "__lt__", "__eq__"]
 
-
-@pytest.fixture(autouse=True)
-def _interpreting(context):
-    if context.on_gpu:
-        pytest.skip("this run doesn't use the interpreter")
+pytestmark = pytest.mark.usefixtures("interpreter_only")
 
 
 def outcome(call, *operands, **options):
