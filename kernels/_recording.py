@@ -115,7 +115,7 @@ class Recorder(TorchDispatchMode):
         made = tree_leaves(result)
         if _UNREPEATABLE.intersection(operator.tags) or not all(isinstance(part, Tensor) for part in made):
             self._repeatable = False
-        elif operator.is_view or operator is torch.ops.aten._unsafe_view.default:
+        elif _are_views(made, operator, args):
             for part in made:
                 self._add_view(part, self._view_of(args[0]).slot)
         else:
@@ -157,6 +157,12 @@ class Recorder(TorchDispatchMode):
         same = not offset and layout == (whole.shape, whole.stride())
         self._views[id(tensor)] = tensor, View(slot, offset, None if same else layout)
         self._repeatable &= tensor.dtype == whole.dtype
+
+
+def _are_views(made: list[Tensor], operator: Any, args: Sequence[Any]) -> bool:
+    """The schemas of `contiguous`, `reshape` and `to` say "view" even when the call made a copy."""
+    may_be = operator.is_view or operator is torch.ops.aten._unsafe_view.default
+    return may_be and all(part.untyped_storage() is args[0].untyped_storage() for part in made)
 
 
 def _allocating(like: Tensor) -> Step:

@@ -46,6 +46,13 @@ def test_operators_and_views_are_repeated_on_other_tensors():
         assert found.stride() == wanted.stride()
 
 
+def test_a_copy_whose_schema_says_view_is_made_again():
+    with torch.inference_mode():
+        plan = plan_of(lambda x: x.contiguous(), torch.randn(4, 6)[:, :3])
+        x = torch.randn(4, 6)[:, :3]
+        assert torch.equal(plan.run([x], 0), x)
+
+
 def test_a_tensor_that_was_passed_twice_may_be_two_later():
     x = torch.ones(3)
     assert plan_of(torch.sub, x, x).run([x, 3 * x], 0).tolist() == [-2, -2, -2]
