@@ -39,8 +39,6 @@ class Overrides:
     """What CPU tensors stand for, under the interpreter or when compiling without a GPU."""
     choice: Callable[[Sequence[Any]], Any] | None = None
     """Picks among the candidates of every `choose`."""
-    plans: bool = True
-    """Without them, every call goes through its launcher and Triton's."""
 
 
 overrides = Overrides()

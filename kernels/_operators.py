@@ -6,15 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgate.kernels._plans import intercepted, is_plain, planned
-from kernelgate.kernels._recording import current
+_TENSORS = frozenset([Tensor, torch.nn.Parameter])
+
+
+def intercepted() -> bool:
+    """Whether a mode, a transform or a tracer has to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values."""
+    return type(tensor) in _TENSORS and not tensor.is_meta and not tensor.is_neg()
 
 
 class Operator:
-    """`torch.library.custom_op` for a `planned` launcher that changes no argument, and takes none by keyword."""
+    """`torch.library.custom_op` for a launcher that changes no argument, and takes none by keyword."""
 
     def __init__(self, name: str, launcher: Callable[..., Any]) -> None:
-        self.launcher = planned(launcher)
+        self.launcher = launcher
         self.registered = torch.library.custom_op(name, self.launcher, mutates_args=())
         self.register_fake = self.registered.register_fake
         self._name = name
@@ -38,8 +52,6 @@ class Operator:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or kwargs:
             return self.registered(*args, **kwargs)
-        if current.recorder:
-            return self.launcher(*args)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if intercepted() or not all(map(is_plain, tensors)):
             return self.registered(*args)

@@ -15,14 +15,12 @@ from torch import Tensor
 from kernelgate.kernels import attention_decode, attention_forward
 from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import planned
 from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 BACKENDS = ("triton", "triton_ws", "tilelang")
 
 
-@planned
 def attention(
     q: Tensor,
     k: Tensor,

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import check_number, check_tensors, forbid_backward
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import planned
 from kernelgate.kernels.attn_residual_backward import launch_backward
 from kernelgate.kernels.attn_residual_forward import launch_forward
 
@@ -24,14 +23,12 @@ MAX_DIM = 8192
 MAX_COUNT = 32
 
 
-@planned
 def attn_residual(values: Tensor, queries: Tensor, eps: float = 2**-23) -> tuple[Tensor, Tensor]:
     """Returns (out, lse), both differentiable. D is at most 8192, N and S at most 32. N = 0 gives 0 and −∞."""
     _check_inputs(values, queries)
     return _forward(values, queries, check_eps(eps))
 
 
-@planned
 def attn_residual_backward(
     values: Tensor, queries: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, eps: float = 2**-23
 ) -> tuple[Tensor, Tensor]:

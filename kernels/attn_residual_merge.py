@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import aligned, check_tensors, forbid_backward, gpu_of, on_supported_gpu
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch, planned
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attn_residual import check_dim, check_eps, check_statistic
 from kernelgate.kernels.attn_residual_tiles import token_rows, vector_length
 
@@ -97,7 +97,6 @@ def attn_residual_merge_bwd_kernel(
     tl.store(shares_ptr + share * dim + column, dw, mask=column < dim)
 
 
-@planned
 def attn_residual_merge(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: float = 2**-23) -> Tensor:
     """Differentiable in all four tensors. D is at most 8192. An lse of −∞, as after no blocks, gives partial."""
     check_tensors(partial=(partial, 3), query=(query, 1), out=(out, 3))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch, planned
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_probs_passes import (
     compressed_probs_normalise_kernel,
@@ -58,7 +58,6 @@ _probs.register_fake(lambda q, k, size, stride, cu_q, cu_k, max_seqlen_k, scale:
 forbid_backward(_probs, "compressed_probs")
 
 
-@planned
 def compressed_probs(
     q: Tensor,
     k: Tensor,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch, planned
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
 from kernelgate.kernels.compressed_tiles import (
     NO_SEQUENCE,
@@ -99,7 +99,6 @@ _padded_scores.register_fake(lambda q, k, size, stride, cu_q, cu_k, max_seqlen_k
 forbid_backward(_padded_scores, "compressed_scores")
 
 
-@planned
 def compressed_scores(
     q: Tensor,
     k: Tensor,

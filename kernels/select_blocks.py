@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import check_integer, check_tensors, choose, on_supported_gpu
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch, planned
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.compressed_packing import check_prefix_sums, token_ranges
 
 MOST_BLOCKS = 128
@@ -140,7 +140,6 @@ def _select(
 _select.register_fake(lambda probs, cu_seqlens, size, stride, block_size, top_k, *_: _allocate(probs, top_k))
 
 
-@planned
 def select_blocks(
     probs: Tensor,
     cu_seqlens_q: Tensor,

@@ -25,7 +25,7 @@ from kernelgate.kernels._helpers import (
     resolve_scale,
 )
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch, planned
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Strided
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels.compressed_packing import check_prefix_sums, token_ranges
@@ -133,7 +133,6 @@ def _check_indices(indices: Tensor, k: Tensor) -> None:
         raise ValueError(f"block_indices is on {indices.device}, but q is on {k.device}")
 
 
-@planned
 def selected_attention(
     q: Tensor,
     k: Tensor,

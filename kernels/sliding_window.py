@@ -13,7 +13,6 @@ from torch import Tensor
 from kernelgate.kernels import attention_forward, sliding_window_narrow
 from kernelgate.kernels._helpers import aligned, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import planned
 from kernelgate.kernels.attention_backward import register_backward
 from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
@@ -53,7 +52,6 @@ def _sides(window: int | tuple[int, int]) -> tuple[int, int]:
     return min(left, _LONGEST), min(right, _LONGEST)
 
 
-@planned
 def sliding_window(
     q: Tensor, k: Tensor, v: Tensor, window: int | tuple[int, int] = 17, *, scale: float | None = None
 ) -> Tensor:

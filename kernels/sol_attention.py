@@ -22,7 +22,7 @@ from kernelgate.kernels._helpers import (
     resolve_scale,
 )
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch, planned
+from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
 from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels.attention_tiles import Tiling, grid_over, mask_band, positive_scale
@@ -169,7 +169,6 @@ def _sink_blocks(tokens: int, sink_tokens: int, sink_start: int | None) -> tuple
     return (start // _BLOCK, (start + sink_tokens + _BLOCK - 1) // _BLOCK) if sink_tokens else (0, 0)
 
 
-@planned
 def sol_attention(
     q: Tensor,
     k: Tensor,

@@ -20,7 +20,6 @@ from kernelgate.kernels._helpers import (
     resolve_scale,
 )
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import planned
 from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarising_blocks
 from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 
@@ -44,7 +43,6 @@ _prepare.register_fake(lambda q, k, v, tau, scale, exact: _allocate(q))
 forbid_backward(_prepare, "sol_prepare")
 
 
-@planned
 def sol_prepare(
     q: Tensor, k: Tensor, v: Tensor, *, tau: float = 1.0, scale: float | None = None, thresh_type: str = "diag"
 ) -> tuple[Tensor, Tensor, Tensor]:

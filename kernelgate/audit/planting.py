@@ -39,10 +39,6 @@ def plant(
 
     Each statement, or just that on `line`, first calls `reached` with its line.
     """
-    from kernelgate.suite.overrides import overrides  # Imports Triton, which has to wait for the choice of device.
-
-    # A plan would go on launching the kernel as it was compiled before.
-    overrides.plans = False
     namespace, tree = vars(module_at(path)), ast.parse(source)
     functions = [function for function in device_functions(tree) if only in (None, function.name)]
     if reached:

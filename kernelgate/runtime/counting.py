@@ -11,8 +11,6 @@ def counting_launches() -> Iterator[list[str]]:
     """Collects the name of each Triton kernel that is launched, compiled or interpreted."""
     import triton
 
-    from kernelgate.suite.overrides import overrides
-
     if triton.knobs.runtime.interpret:
         from triton.runtime.interpreter import InterpretedFunction as Kernel
     else:
@@ -23,5 +21,5 @@ def counting_launches() -> Iterator[list[str]]:
         names.append(kernel.fn.__name__)
         return run(kernel, *args, **kwargs)
 
-    with mock.patch.object(Kernel, "run", counted), mock.patch.object(overrides, "plans", False):
+    with mock.patch.object(Kernel, "run", counted):
         yield names

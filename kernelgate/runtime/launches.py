@@ -100,11 +100,7 @@ def compiling_once(claims: Path) -> Iterator[None]:
         with contextlib.suppress(OutOfResources):
             _ = kernel.run
 
-    with (
-        compiling_instead(build_launcher),
-        mock.patch.object(JITFunction, "_do_compile", compile_unclaimed),
-        mock.patch.object(overrides, "plans", False),
-    ):
+    with compiling_instead(build_launcher), mock.patch.object(JITFunction, "_do_compile", compile_unclaimed):
         yield
 
 
@@ -112,5 +108,5 @@ def compiling_once(claims: Path) -> Iterator[None]:
 def not_running(device: torch.device) -> Iterator[None]:
     """Launchers do their work, but no Triton kernel is compiled or run."""
     stopped = memcheck.grids_only() if device.type == "cpu" else mock.patch.object(JITFunction, "run")
-    with stopped, mock.patch.object(overrides, "plans", False):
+    with stopped:
         yield

@@ -22,7 +22,7 @@ def expose(root: Path) -> None:
         ours = importlib.import_module(f"{package.__name__}._helpers")
         package.__path__ = [str(folder), *known]
         if (folder / "_helpers.py").is_file():
-            # Plans need our switches, whatever the suite's file calls `overrides`.
+            # `launch` needs our switches, whatever the suite's file calls `overrides`.
             importlib.import_module("kernelgate.kernels._plans")
             theirs = _in_place_of(ours, folder / "_helpers.py")
             # A copy of our file has switches of its own, which no check would reach.
