@@ -5,10 +5,7 @@ environment imports this package, and most of them need torch.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
-
-from kernelgate import _moved
 
 if TYPE_CHECKING:
     from kernelgate.assertion import assert_correct
@@ -58,13 +55,9 @@ __all__ = [
 # Lightest first: a name is taken from the first of these that has it.
 _PUBLIC_MODULES = ("errors", "records", "domain", "draw", "choices", "expected", "spec", "trial", "assertion")
 
-sys.meta_path.insert(0, _moved.Finder())
-
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if f"{__name__}.{name}" in _moved.MOVED:
-            return importlib.import_module(f"{__name__}.{name}")
         for short in _PUBLIC_MODULES if name in __all__ else ():
             if hasattr(module := importlib.import_module(f"{__name__}.{short}"), name):
                 return getattr(module, name)

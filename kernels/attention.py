@@ -12,11 +12,11 @@ from types import ModuleType
 
 from torch import Tensor
 
-from kernelgate.kernels import attention_decode, attention_forward
+from kernelgate.kernels import _attention_decode, _attention_forward
+from kernelgate.kernels._attention_backward import register_backward
+from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_outputs
 from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels.attention_backward import register_backward
-from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 BACKENDS = ("triton", "triton_ws", "tilelang")
 
@@ -56,23 +56,23 @@ def _attention(
         q, k, v = aligned(q), aligned(k), aligned(v)
         if backend is None:
             fast = gpu_of(q).capability == 90 and not _module("triton_ws").unsupported(q, k, v, causal, scale)
-            backend = "triton_ws" if fast and not attention_decode.packing_pays(q, k) else "triton"
+            backend = "triton_ws" if fast and not _attention_decode.packing_pays(q, k) else "triton"
         elif backend != "triton" and (reason := _module(backend).unsupported(q, k, v, causal, scale)):
             raise NotImplementedError(f"backend {backend!r} can't take this call: {reason}")
         if backend != "triton":
             return _module(backend).forward(q, k, v, causal, scale)
-        if choose(["whole", "split"], best=attention_decode.pays(q, k)) == "split":
-            return attention_decode.forward(q, k, v, causal, scale)
-        return attention_forward.forward(q, k, v, *_window(causal), scale)
+        if choose(["whole", "split"], best=_attention_decode.pays(q, k)) == "split":
+            return _attention_decode.forward(q, k, v, causal, scale)
+        return _attention_forward.forward(q, k, v, *_window(causal), scale)
 
 
 def _module(backend: str) -> ModuleType:
     """Imported on first use: TileLang is optional, and Gluon is of no use on most GPUs."""
     if backend == "triton_ws":
-        import kernelgate.kernels.attention_ws as warp_specialised
+        import kernelgate.kernels._attention_ws as warp_specialised
 
         return warp_specialised
-    import kernelgate.kernels.attention_tilelang as tilelang
+    import kernelgate.kernels._attention_tilelang as tilelang
 
     return tilelang
 

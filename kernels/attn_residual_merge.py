@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attn_residual_tiles import token_rows, vector_length
 from kernelgate.kernels._helpers import aligned, check_tensors, forbid_backward, gpu_of, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attn_residual import check_dim, check_eps, check_statistic
-from kernelgate.kernels.attn_residual_tiles import token_rows, vector_length
 
 _SIZES = ["lse_ptr", "u_stride", "o_stride", "vectors"]
 _CHANNELS_PER_WARP = 512

@@ -2,22 +2,22 @@
 
     probs[g, t, j] = Σ_{h in group g} softmax_j(scale · q[t, h]·k[j, g])   over the keys with t ≥ j·stride + size − 1
 
-t and j count within a sequence. The device code is in `compressed_probs_passes`.
+t and j count within a sequence. The device code is in `_compressed_probs_passes`.
 """
 
 import torch
 import triton
 from torch import Tensor
 
-from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
-from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch
-from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
-from kernelgate.kernels.compressed_probs_passes import (
+from kernelgate.kernels._compressed_packing import check_arguments, key_ranges
+from kernelgate.kernels._compressed_probs_passes import (
     compressed_probs_normalise_kernel,
     compressed_probs_sum_heads_kernel,
 )
-from kernelgate.kernels.compressed_tiles import Tiling, common_arguments, float32_tiling
+from kernelgate.kernels._compressed_tiles import Tiling, common_arguments, float32_tiling
+from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 
 
 def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:

@@ -13,11 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
-from kernelgate.kernels._operators import operator
-from kernelgate.kernels._plans import launch
-from kernelgate.kernels.compressed_packing import check_arguments, key_ranges
-from kernelgate.kernels.compressed_tiles import (
+from kernelgate.kernels._compressed_packing import check_arguments, key_ranges
+from kernelgate.kernels._compressed_tiles import (
     NO_SEQUENCE,
     UNSPECIALISED,
     Tiling,
@@ -28,6 +25,9 @@ from kernelgate.kernels.compressed_tiles import (
     next_sequence,
     products,
 )
+from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
+from kernelgate.kernels._operators import operator
+from kernelgate.kernels._plans import launch
 
 # Triton vectorises a store only if it knows that the row length is a multiple of this.
 _ROW_MULTIPLE = 16

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._compressed_packing import check_prefix_sums, token_ranges
 from kernelgate.kernels._helpers import check_integer, check_tensors, choose, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.compressed_packing import check_prefix_sums, token_ranges
 
 MOST_BLOCKS = 128
 _QUERIES = 16

@@ -4,7 +4,7 @@
 
     out_t = Σ_u softmax_u(scale q_t·k_u) v_u    over the tokens u ≤ t for which ⌊u / block_size⌋ is among t's indices
 
-t and u count within a sequence, and a group of heads shares its indices. The backward pass is in `selected_backward`.
+t and u count within a sequence, and a group of heads shares its indices. The backward pass is in `_selected_backward`.
 """
 
 from typing import Any
@@ -14,6 +14,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided
+from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels._compressed_packing import check_prefix_sums, token_ranges
 from kernelgate.kernels._helpers import (
     LOG2_E,
     aligned,
@@ -26,11 +29,8 @@ from kernelgate.kernels._helpers import (
 )
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Strided
-from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels.compressed_packing import check_prefix_sums, token_ranges
-from kernelgate.kernels.selected_backward import selected_backward
-from kernelgate.kernels.selected_tiles import (
+from kernelgate.kernels._selected_backward import selected_backward
+from kernelgate.kernels._selected_tiles import (
     SIZES,
     grid_over_queries,
     heads_of_a_token,

@@ -10,11 +10,11 @@ Narrow windows have a forward kernel of their own. Wider ones, and the backward 
 import torch
 from torch import Tensor
 
-from kernelgate.kernels import attention_forward, sliding_window_narrow
+from kernelgate.kernels import _attention_forward, _sliding_window_narrow
+from kernelgate.kernels._attention_backward import register_backward
+from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_outputs
 from kernelgate.kernels._helpers import aligned, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels.attention_backward import register_backward
-from kernelgate.kernels.attention_tiles import blank_outputs, check_qkv, empty_outputs
 
 _LONGEST = 2**31 - 1
 
@@ -28,9 +28,9 @@ def _sliding_window(
         return _kept(*blank_outputs(q), keep_lse)
     with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
-        if sliding_window_narrow.fits(q, left, right):
-            return sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)
-        return _kept(*attention_forward.forward(q, k, v, left, right, scale), keep_lse)
+        if _sliding_window_narrow.fits(q, left, right):
+            return _sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)
+        return _kept(*_attention_forward.forward(q, k, v, left, right, scale), keep_lse)
 
 
 def _kept(out: Tensor, lse: Tensor, keep_lse: bool) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels._attention_tiles import Tiling, grid_over, mask_band, positive_scale
 from kernelgate.kernels._helpers import (
     aligned,
     check_integer,
@@ -23,9 +26,6 @@ from kernelgate.kernels._helpers import (
 )
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
-from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels.attention_tiles import Tiling, grid_over, mask_band, positive_scale
 from kernelgate.kernels.sol_prepare import sol_prepare
 
 _BLOCK = 64

@@ -4,7 +4,7 @@
     threshold = λ q̄·μ + tau·√(λ²·max(var, 0) + 10⁻⁶)        λ = scale·log₂e
 
 μ and C are the population mean and covariance of a head's rows of kc, as rounded. var is Σ_d q̄_d² C_dd for `"diag"`,
-and q̄ᵀC q̄ for `"exact"`. The device code is in `sol_prepare_blocks`, `_statistics` and `_thresholds`.
+and q̄ᵀC q̄ for `"exact"`. The device code is in `_sol_prepare_blocks`, `_statistics` and `_thresholds`.
 """
 
 import torch
@@ -20,8 +20,8 @@ from kernelgate.kernels._helpers import (
     resolve_scale,
 )
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels.sol_prepare_blocks import BLOCK, summarising_blocks
-from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
+from kernelgate.kernels._sol_prepare_blocks import BLOCK, summarising_blocks
+from kernelgate.kernels._sol_prepare_thresholds import write_thresholds
 
 
 def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -55,7 +55,7 @@ def visible(queries, keys, causal):
 
 def backend(name, module, **traits):
     def load():
-        importlib.import_module(f"kernelgate.kernels.{module}")
+        importlib.import_module(f"kernelgate.kernels._{module}")
         return functools.partial(attention, backend=name)
 
     return Impl(name, load, **traits)

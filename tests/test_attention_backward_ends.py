@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
+from kernelgate.kernels._attention_ws_backward_ends import finish, prepare
 from kernelgate.kernels._helpers import LOG2_E
-from kernelgate.kernels.attention_ws_backward_ends import finish, prepare
 from kernelgate.runtime.memory import GuardedAllocations
 
 from ._far_end import at_far_end

@@ -73,7 +73,7 @@ def test_a_second_derivative_raises(trial):
 def test_statistics_beyond_int32_are_reached(trial):
     copies, args = 2**28, arguments(trial, N=3, T=1, D=8, S=10)
     # ∂queries would sum over all the copies.
-    with at_far_end(trial), mock.patch("kernelgate.kernels.attn_residual_backward._query_gradients"):
+    with at_far_end(trial), mock.patch("kernelgate.kernels._attn_residual_backward.attn_residual_bwd_dq_kernel"):
         many = {name: args[name].expand(-1, copies, -1, -1) for name in ("values", "grad_out")}
         for name in "lse", "grad_lse":
             many[name] = args[name].new_empty((10, copies, 1))

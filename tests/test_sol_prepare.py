@@ -9,9 +9,9 @@ import torch
 from kernelgate import Case, Domain, Input, Invalid, Maybe, OneOf, Output, Size, Spec
 from kernelgate.checks.state import cuda_graph
 from kernelgate.expected import Rounding
+from kernelgate.kernels._sol_prepare_statistics import statistics_of
+from kernelgate.kernels._sol_prepare_thresholds import write_thresholds
 from kernelgate.kernels.sol_prepare import sol_prepare
-from kernelgate.kernels.sol_prepare_statistics import statistics_of
-from kernelgate.kernels.sol_prepare_thresholds import write_thresholds
 from kernelgate.numerics import compare
 from kernelgate.references import sol_prepare as references
 from kernelgate.runtime import launches

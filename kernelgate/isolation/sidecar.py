@@ -18,8 +18,7 @@ __all__ = ["Died", "Result", "Sidecar", "outcome", "serve"]
 
 Result = TypeVar("Result")
 
-# The other process may run any release, and all know this path.
-_SERVER = "kernelgate.sidecar"
+_SERVER = "kernelgate.isolation.sidecar"
 
 
 class Sidecar:

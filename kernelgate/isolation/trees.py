@@ -16,7 +16,7 @@ from kernelgate.suite import tolerances
 
 _COPY, _ORIGIN = "KERNELGATE_TREE", "KERNELGATE_TREE_ORIGIN"
 _RUN_VERSION = "KERNELGATE_RUN_VERSION"
-PLUGIN = "kernelgate.trees"
+PLUGIN = "kernelgate.isolation.trees"
 """Loading this asks a run to prove its imports. The tree may hold any release, and all know this path."""
 
 

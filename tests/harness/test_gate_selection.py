@@ -120,6 +120,6 @@ def test_the_crossed_tree_has_heads_kernels_and_all_of_bases_judge(repository, t
 
 def test_in_this_repository_a_back_end_or_a_shared_pass_picks_just_its_users(tmp_path):
     tree = trees.copy_working_tree(Path(__file__).parents[2], tmp_path / "copy")
-    assert list(selection.affected(tree, tree, [Path("kernels/attention_ws.py")])) == ["attention"]
-    users = selection.affected(tree, tree, [Path("kernels/attention_backward.py")])
+    assert list(selection.affected(tree, tree, [Path("kernels/_attention_ws.py")])) == ["attention"]
+    users = selection.affected(tree, tree, [Path("kernels/_attention_backward.py")])
     assert list(users) == ["attention", "sliding_window"]

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernelgate.kernels._attention_parts import split_keys
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_parts import split_keys
 from kernelgate.numerics import calling
 from kernelgate.suite import implementations
 from kernelgate.trial import Trial

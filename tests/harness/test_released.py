@@ -1,37 +1,18 @@
-"""The public API, and everything that the first release offered."""
+"""The public API, and files that earlier releases stored."""
 
-import importlib
 import json
 import re
 import subprocess
 import sys
-from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import kernelgate
-from kernelgate import _moved, cli, suite
+from kernelgate import cli, suite
 from kernelgate.errors import SetupError
 from kernelgate.records import Measure, Record, Run
 
 from .running import ROOT, run_pytest
-
-RELEASED = [line.split() for line in Path(__file__).with_name("released_names.txt").read_text().splitlines()[1:]]
-
-
-def test_every_released_module_has_every_released_name():
-    modules = {path: importlib.import_module(path) for path, *_ in RELEASED}
-    assert [f"{path}.{name}" for path, *names in RELEASED for name in names if not hasattr(modules[path], name)] == []
-
-
-@pytest.mark.parametrize(("old", "new"), _moved.MOVED.items())
-def test_an_old_path_is_the_very_same_module(old, new):
-    module = importlib.import_module(new)
-    assert importlib.import_module(old) is module
-    assert module.__spec__.name == new
-    with mock.patch(f"{old}.patched", True, create=True):
-        assert module.patched
 
 
 def test_importing_the_package_loads_no_library_until_a_name_needs_it():

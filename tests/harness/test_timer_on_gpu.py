@@ -88,7 +88,7 @@ def test_a_sliding_window_that_fools_the_timer_fails(tmp_path, enter, name, caus
 
 
 def test_our_joined_second_stream_is_timed(enter, monkeypatch):
-    monkeypatch.setattr("kernelgate.kernels.sol_prepare_blocks._OVERLAP_BYTES", 0)
+    monkeypatch.setattr("kernelgate.kernels._sol_prepare_blocks._OVERLAP_BYTES", 0)
     switches, switch = [], torch.cuda.set_stream
     monkeypatch.setattr(torch.cuda, "set_stream", lambda stream: switches.append(stream) or switch(stream))
     job, record = enter("sol_prepare", "diag-T75600-H40", "triton")

@@ -9,7 +9,7 @@ m and w stay apart, where one logarithm of the sum would do, so that rows still 
 import triton
 import triton.language as tl
 
-from kernelgate.kernels.compressed_tiles import (
+from kernelgate.kernels._compressed_tiles import (
     NO_SEQUENCE,
     UNSPECIALISED,
     load_ranges,
@@ -106,7 +106,3 @@ def compressed_probs_sum_heads_kernel(
     key = start + tl.arange(0, KEYS)[None, :]
     out = out_ptr + (key_head.to(tl.int64) * total_q + query[:, None]) * width + key
     tl.store(out, tl.where(key < count[:, None], probs, 0.0), mask=(query[:, None] < total_q) & (key < width))
-
-
-# Released under these names.
-normalise, sum_heads = compressed_probs_normalise_kernel, compressed_probs_sum_heads_kernel

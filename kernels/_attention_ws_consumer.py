@@ -15,12 +15,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from kernelgate.kernels import attention_ws_pieces as pieces
-from kernelgate.kernels import attention_ws_softmax as softmax
-from kernelgate.kernels.attention_parts import places
-from kernelgate.kernels.attention_tiles import LN_2
-from kernelgate.kernels.attention_ws_memory import store
-from kernelgate.kernels.attention_ws_ring import (
+from kernelgate.kernels import _attention_ws_pieces as pieces
+from kernelgate.kernels import _attention_ws_softmax as softmax
+from kernelgate.kernels._attention_parts import places
+from kernelgate.kernels._attention_tiles import LN_2, LOWEST
+from kernelgate.kernels._attention_ws_memory import store
+from kernelgate.kernels._attention_ws_ring import (
     FIRST_TURN_BARRIER,
     TILE,
     WARPGROUP,
@@ -33,7 +33,7 @@ from kernelgate.kernels.attention_ws_ring import (
     slot_at,
     tile_at,
 )
-from kernelgate.kernels.attention_ws_softmax import LOWEST, ROWS
+from kernelgate.kernels._attention_ws_softmax import ROWS
 
 
 class Rows(NamedTuple):
@@ -167,7 +167,7 @@ def consume(
     parts_ptr: gl.tensor = None,
     dim: gl.tensor = None,
 ) -> None:
-    """BACK is the width of the second piece. With `parts_ptr`, it leaves parts for `attention_parts` to join."""
+    """BACK is the width of the second piece. With `parts_ptr`, it leaves parts for `_attention_parts` to join."""
     DIMS: gl.constexpr = (out_tiles.block_shape[3] // 2, BACK) if BACK else (out_tiles.block_shape[3],)
     KEYS: gl.constexpr = ring.tiles.shape[3]
     Q_SLOTS: gl.constexpr = TILE // KEYS

@@ -14,9 +14,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from kernelgate.kernels import attention_ws_softmax as softmax
-from kernelgate.kernels._helpers import LOG2_E
-from kernelgate.kernels.attention_ws_backward_traffic import (
+from kernelgate.kernels import _attention_ws_softmax as softmax
+from kernelgate.kernels._attention_ws_backward_traffic import (
     CONSUMERS_BARRIER,
     KEYS,
     Job,
@@ -24,9 +23,10 @@ from kernelgate.kernels.attention_ws_backward_traffic import (
     hand_over,
     release_queries,
 )
-from kernelgate.kernels.attention_ws_memory import reinterpret, store
-from kernelgate.kernels.attention_ws_ring import WARPGROUP, barrier, uniform
-from kernelgate.kernels.attention_ws_softmax import ROWS
+from kernelgate.kernels._attention_ws_memory import reinterpret, store
+from kernelgate.kernels._attention_ws_ring import WARPGROUP, barrier, uniform
+from kernelgate.kernels._attention_ws_softmax import ROWS
+from kernelgate.kernels._helpers import LOG2_E
 
 _LOG2_E = gl.constexpr(LOG2_E)
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))

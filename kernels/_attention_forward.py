@@ -9,10 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import choose, gpu_of
-from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
-from kernelgate.kernels.attention_tiles import (
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_tiles import (
     LOWEST,
     Tiling,
     band,
@@ -24,6 +22,8 @@ from kernelgate.kernels.attention_tiles import (
     positive_scale,
     store_lse,
 )
+from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels._plans import launch
 
 
 @triton.jit(do_not_specialize=["queries", "keys", "heads", "group", "interleaved", "low", "high"])

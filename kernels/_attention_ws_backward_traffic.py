@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from kernelgate.kernels.attention_ws_memory import add, load, store
-from kernelgate.kernels.attention_ws_ring import WARPGROUP, barrier
+from kernelgate.kernels._attention_ws_memory import add, load, store
+from kernelgate.kernels._attention_ws_ring import WARPGROUP, barrier
 
 KEYS = gl.constexpr(128)
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.sol_prepare_tiles import OCTET, SIZES, TINY, first_row, halves, load_tile, sizes_of
+from kernelgate.kernels._sol_prepare_tiles import OCTET, SIZES, TINY, first_row, halves, load_tile, sizes_of
 
 _MOMENTS = {"ROWS": 512, "CHANNELS": 16, "num_warps": 4}
 _CORRELATIONS = {"ROWS": 64, "CHANNELS": 64, "num_warps": 4, "num_stages": 4}

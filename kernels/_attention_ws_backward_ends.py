@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided, load_tile, store_tile, strided
+from kernelgate.kernels._attention_tiles import grid_over
 from kernelgate.kernels._helpers import LOG2_E
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Strided, load_tile, store_tile, strided
-from kernelgate.kernels.attention_tiles import grid_over
 
 SUMS_SHAPE = torch.Size([32, 256])
 """A tile of ∂q in the float32 buffer: two squares of 64, each in the order in which a warpgroup's threads hold it."""

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from kernelgate.kernels.attention_tiles import LOWEST
+from kernelgate.kernels._attention_tiles import LOWEST
 
 
 @triton.jit

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_tiles import LN_2, LOWEST
 from kernelgate.kernels._helpers import choose
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_tiles import LN_2, LOWEST
 
 _LEAST_KEYS, _MOST_PARTS = 256, 128
 

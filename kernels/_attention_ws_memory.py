@@ -9,7 +9,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kernelgate.kernels.attention_memory import by_head, padded_dim
+from kernelgate.kernels._attention_memory import by_head, padded_dim
 
 _SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 

@@ -1,4 +1,4 @@
-"""The backward pass of `selected_attention`, by the formulas of `attention_backward`.
+"""The backward pass of `selected_attention`, by the formulas of `_attention_backward`.
 
 One kernel owns a query, as the forward pass does. Another owns a tile of keys, and gathers the queries that chose its
 block. Every query chooses block 0, so each list is split into shares, whose float32 sums are added in a fixed order.
@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided, padded_dim
+from kernelgate.kernels._attention_tiles import Tiling
+from kernelgate.kernels._compressed_packing import token_ranges
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Strided, padded_dim
-from kernelgate.kernels.attention_tiles import Tiling
-from kernelgate.kernels.compressed_packing import token_ranges
-from kernelgate.kernels.selected_readers import readers_of
-from kernelgate.kernels.selected_tiles import (
+from kernelgate.kernels._selected_readers import readers_of
+from kernelgate.kernels._selected_tiles import (
     SIZES,
     grid_over_queries,
     heads_of_a_token,

@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from kernelgate.kernels.attention_ws_memory import load
+from kernelgate.kernels._attention_ws_memory import load
 
 TILE = gl.constexpr(128)
 WARPGROUP = gl.constexpr(128)
@@ -60,14 +60,13 @@ class Job(NamedTuple):
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
-_WORDS = gl.constexpr(len(Job._fields) + 1)
 
 
 class Ring(NamedTuple):
     tiles: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor
     tickets: gl.shared_memory_descriptor
-    """Beside a tile of q, its job's fields and number. Dividing the number would take a quarter of a short job."""
+    """Beside a tile of q, its job's fields. Working them out from its number would take a quarter of a short job."""
 
 
 @gluon.jit
@@ -102,7 +101,7 @@ def allocate_ring(q_tiles: tma.tensor_descriptor) -> Ring:
     DIM: gl.constexpr = q_tiles.block_shape[3]
     tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TOKENS, DIM], q_tiles.layout)
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
-    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS * _WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    tickets = gl.allocate_shared_memory(gl.int32, [SLOTS * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for slot in gl.static_range(SLOTS):
         mbarrier.init(filled.index(slot), count=1)
     fence_async_shared()
@@ -139,14 +138,8 @@ def uniform(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _word_at(ring: Ring, position: gl.tensor, WORD: gl.constexpr) -> gl.tensor:
-    word = ring.tickets.index(_slot(position) * _WORDS + WORD)
+    word = ring.tickets.index(_slot(position) * _FIELDS + WORD)
     return uniform(gl.max(word.load(gl.BlockedLayout([1], [32], [4], [0])), 0))
-
-
-@gluon.jit
-def ticket_at(ring: Ring, position: gl.tensor) -> gl.tensor:
-    """The number of the job whose q is there, as `job_of` takes it."""
-    return _word_at(ring, position, _FIELDS)
 
 
 @gluon.jit
@@ -181,15 +174,13 @@ def _put(
     head: gl.tensor,
     token: gl.tensor,
     job: Job | None = None,
-    ticket: gl.tensor = None,
 ) -> gl.tensor:
     slot = _slot(position)
     _await_release(position)
     if job is not None:
-        for word in gl.static_range(_WORDS):
-            value = job[word].to(gl.int32) if word < _FIELDS else ticket
-            value = gl.full([1], value, gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
-            ring.tickets.index(slot * _WORDS + word).store(value)
+        for word in gl.static_range(_FIELDS):
+            value = gl.full([1], job[word].to(gl.int32), gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+            ring.tickets.index(slot * _FIELDS + word).store(value)
     mbarrier.expect(ring.filled.index(slot), tiles.block_type.nbytes)
     load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
     return position + 1
@@ -210,7 +201,7 @@ def produce(
     position, batch, head, first_key, more = 0, 0, 0, 0, True
     while more:
         job = job_of(ticket, problem, KEYS)
-        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job, ticket)
+        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
         if KEYS < TILE:
             position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
         position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * KEYS)

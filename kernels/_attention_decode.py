@@ -1,7 +1,7 @@
 """The forward pass for few queries and many keys, which is bound by reading the keys.
 
 The rows of a tile are the queries of all heads in a group, so that a key is read once for all of them. The keys are
-split over the programs, and `attention_parts` joins what they leave.
+split over the programs, and `_attention_parts` joins what they leave.
 """
 
 import torch
@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, padded_dim, strided, tiles_of
+from kernelgate.kernels._attention_parts import empty_parts, join, places, split_keys, worth_splitting
+from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, grid_over, positive_scale
 from kernelgate.kernels._helpers import choose, gpu_of
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Strided, Tiles, load_tile, padded_dim, strided, tiles_of
-from kernelgate.kernels.attention_parts import empty_parts, join, places, split_keys, worth_splitting
-from kernelgate.kernels.attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels.attention_tiles import Tiling, empty_outputs, grid_over, positive_scale
 
 _MOST_PACKED_QUERIES = 64
 _RESIDENTS = 2

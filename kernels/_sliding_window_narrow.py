@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
+from kernelgate.kernels._attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
 from kernelgate.kernels._helpers import choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
-from kernelgate.kernels.attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
 
 _ROWS = 64
 

@@ -16,15 +16,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from kernelgate.kernels._attention_parts import empty_parts, join, split_keys, worth_splitting
+from kernelgate.kernels._attention_tiles import empty_outputs
+from kernelgate.kernels._attention_ws_consumer import consume
+from kernelgate.kernels._attention_ws_memory import swizzled_tiles
+from kernelgate.kernels._attention_ws_pieces import dims_for
+from kernelgate.kernels._attention_ws_ring import TILE, Problem, allocate_ring, produce
+from kernelgate.kernels._attention_ws_softmax import ROWS
 from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_parts import empty_parts, join, split_keys, worth_splitting
-from kernelgate.kernels.attention_tiles import empty_outputs
-from kernelgate.kernels.attention_ws_consumer import consume
-from kernelgate.kernels.attention_ws_memory import swizzled_tiles
-from kernelgate.kernels.attention_ws_pieces import dims_for
-from kernelgate.kernels.attention_ws_ring import TILE, Problem, allocate_ring, produce
-from kernelgate.kernels.attention_ws_softmax import ROWS
 
 _CACHED_BYTES = 8 * 2**20
 _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)

@@ -15,9 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu
-from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attn_residual_tiles import (
+from kernelgate.kernels._attn_residual_tiles import (
     Config,
     Tiling,
     add_products,
@@ -28,6 +26,8 @@ from kernelgate.kernels.attn_residual_tiles import (
     tile_rows,
     token_rows,
 )
+from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu
+from kernelgate.kernels._plans import launch
 
 
 @triton.jit

@@ -8,7 +8,7 @@ ds is scaled before it is rounded. Unscaled, it would overflow float16 under a l
 
 Here one kernel owns queries and another owns keys, and both compute p. That costs seven matrix products in place of
 five, but every sum has one owner and one order, so the bits are the same on every call. Narrow windows have a faster
-kernel in `sliding_window_backward`, and long sequences on Hopper in `attention_ws_backward`.
+kernel in `_sliding_window_backward`, and long sequences on Hopper in `_attention_ws_backward`.
 """
 
 from collections.abc import Callable
@@ -19,12 +19,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels import sliding_window_backward
+from kernelgate.kernels import _sliding_window_backward
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_tiles import Tiling, band, grid_over, heads_in_cache, locate, mask_band
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
-from kernelgate.kernels.attention_tiles import Tiling, band, grid_over, heads_in_cache, locate, mask_band
 
 _LOG2_E = tl.constexpr(LOG2_E)
 _SIZES = ["queries", "keys", "heads", "group", "interleaved", "low", "high"]
@@ -163,15 +163,15 @@ def attention_backward(
 def _ways(q: Tensor, k: Tensor, left: int | None, right: int | None) -> dict[str, Callable[..., None]]:
     """The kernels that can take the call, the fastest first."""
     portable = {"two passes": _fill_in_two_passes}
-    if left is not None and right is not None and sliding_window_backward.fits(q, k, left, right):
-        return {"narrow": sliding_window_backward.fill_gradients, **portable}
+    if left is not None and right is not None and _sliding_window_backward.fits(q, k, left, right):
+        return {"narrow": _sliding_window_backward.fill_gradients, **portable}
     if left is None and gpu_of(q).capability == 90 and not triton.knobs.runtime.interpret:
         # Gluon is of no use on most GPUs.
-        from kernelgate.kernels import attention_ws_backward
+        from kernelgate.kernels import _attention_ws_backward
 
-        if attention_ws_backward.fits(q):
-            ordered = {"ordered": attention_ws_backward.fill_gradients}
-            return ordered | portable if attention_ws_backward.pays(q, k) else portable | ordered
+        if _attention_ws_backward.fits(q):
+            ordered = {"ordered": _attention_ws_backward.fill_gradients}
+            return ordered | portable if _attention_ws_backward.pays(q, k) else portable | ordered
     return portable
 
 

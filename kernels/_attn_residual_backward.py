@@ -15,9 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu
-from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attn_residual_tiles import (
+from kernelgate.kernels._attn_residual_tiles import (
     Config,
     Tiling,
     add_products,
@@ -28,6 +26,8 @@ from kernelgate.kernels.attn_residual_tiles import (
     tile_rows,
     token_rows,
 )
+from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu
+from kernelgate.kernels._plans import launch
 
 _SIZES = ["v_block_stride", "v_token_stride", "blocks", "queries", "vectors", "tokens"]
 
@@ -148,10 +148,6 @@ def attn_residual_bwd_dq_kernel(
     tl.store(shares_ptr + (share * queries + query) * dim + column, dw, mask=(query < queries) & (column < dim))
 
 
-# Tests patch the kernel under this name, which was released.
-_query_gradients = attn_residual_bwd_dq_kernel
-
-
 @dataclass(frozen=True)
 class ProductConfig:
     depth: int
@@ -205,7 +201,7 @@ def launch_backward(
             *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, tokens, eps),
             **tiling.options(walk),
         )
-        launch(_query_gradients, (strips, share_count))(
+        launch(attn_residual_bwd_dq_kernel, (strips, share_count))(
             *(v, e, shares, tokens, *sizes),
             DTYPE=_OPERANDS[dtype],
             SIZE=tiling.size,

@@ -1,4 +1,4 @@
-"""The backward pass of a narrow sliding window in one kernel, by the formulas of `attention_backward`.
+"""The backward pass of a narrow sliding window in one kernel, by the formulas of `_attention_backward`.
 
 It is bound by memory. A program holds one square of scores, with all the queries that see its own keys and all the keys
 that its own queries see. So each tensor is read once, but for the margins, and each gradient has one owner.
@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, strided, tiles_of
+from kernelgate.kernels._attention_tiles import grid_over, in_band
 from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_memory import Strided, Tiles, addresses, load_tile, strided, tiles_of
-from kernelgate.kernels.attention_tiles import grid_over, in_band
 
 _LOG2_E = tl.constexpr(LOG2_E)
 _MOST_REACH = 64

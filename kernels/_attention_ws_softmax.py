@@ -4,11 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from kernelgate.kernels import attention_tiles
-from kernelgate.kernels.attention_ws_ring import Problem
+from kernelgate.kernels._attention_ws_ring import Problem
 
 ROWS = gl.constexpr(64)
-LOWEST = attention_tiles.LOWEST
 
 # A thread has two rows, and so two sums.
 _COMPARE = "{{ .reg .pred heavy; setp.gt.f32 heavy, $2, {0:.1f}; setp.gt.or.f32 heavy, $3, {0:.1f}, heavy;"

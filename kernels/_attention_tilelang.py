@@ -16,9 +16,9 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
+from kernelgate.kernels._attention_tiles import empty_outputs
+from kernelgate.kernels._attention_ws import unsupported_on_hopper
 from kernelgate.kernels._helpers import LOG2_E
-from kernelgate.kernels.attention_tiles import empty_outputs
-from kernelgate.kernels.attention_ws import unsupported_on_hopper
 
 _TILE = 128
 

@@ -2,7 +2,7 @@
 
 A program owns 128 keys, and walks over the tiles of queries that see them. It keeps ∂k and ∂v in registers, and adds
 its part of each tile's ∂q to a float32 buffer when its turn has come: the last keys first. Programs start in that order
-too, so one waits only for those that started before it. The formulas are in `attention_backward`.
+too, so one waits only for those that started before it. The formulas are in `_attention_backward`.
 """
 
 import torch
@@ -12,13 +12,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from kernelgate.kernels._attention_tiles import band
+from kernelgate.kernels._attention_ws_backward_consumer import consume
+from kernelgate.kernels._attention_ws_backward_ends import SUMS_SHAPE, finish, prepare
+from kernelgate.kernels._attention_ws_backward_traffic import KEYS, add_in_turn, allocate, job_of, produce
+from kernelgate.kernels._attention_ws_memory import swizzled_dim, swizzled_tiles
 from kernelgate.kernels._helpers import gpu_of
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.attention_tiles import band
-from kernelgate.kernels.attention_ws_backward_consumer import consume
-from kernelgate.kernels.attention_ws_backward_ends import SUMS_SHAPE, finish, prepare
-from kernelgate.kernels.attention_ws_backward_traffic import KEYS, add_in_turn, allocate, job_of, produce
-from kernelgate.kernels.attention_ws_memory import swizzled_dim, swizzled_tiles
 
 _SIZES = ["queries", "keys", "reach", "heads", "group", "interleaved"]
 _EVEN, _ODD = gl.constexpr(0), gl.constexpr(1)

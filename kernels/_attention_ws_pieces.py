@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from kernelgate.kernels import attention_ws_softmax as softmax
+from kernelgate.kernels import _attention_ws_softmax as softmax
 
 
 def dims_for(dim: int) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The thresholds of `sol_prepare`. With s and R as in `sol_prepare_statistics`, and x = q̄∘s:
+"""The thresholds of `sol_prepare`. With s and R as in `_sol_prepare_statistics`, and x = q̄∘s:
 
     var = ‖x‖² for `"diag"`        var = ‖x‖² + xᵀR x for `"exact"`
 
@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.sol_prepare_statistics import statistics_of
-from kernelgate.kernels.sol_prepare_tiles import OCTET, SIZES, TINY, first_row, halves, load_tile, sizes_of
+from kernelgate.kernels._sol_prepare_statistics import statistics_of
+from kernelgate.kernels._sol_prepare_tiles import OCTET, SIZES, TINY, first_row, halves, load_tile, sizes_of
 
 _VARIANCE_FLOOR = tl.constexpr(1e-6)
 

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_memory import Strided, addresses, padded_dim, strided
+from kernelgate.kernels._attention_tiles import Tiling
 from kernelgate.kernels._helpers import choose
-from kernelgate.kernels.attention_memory import Strided, addresses, padded_dim, strided
-from kernelgate.kernels.attention_tiles import Tiling
 
 SIZES = ["total", "heads", "group", "top_k", "block_size"]
 
