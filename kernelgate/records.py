@@ -2,18 +2,17 @@
 
 import contextlib
 import dataclasses
-import functools
+import errno
 import json
 import math
 import os
 import re
 import tempfile
-import types
-import typing
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+import msgspec
 
 from kernelgate.errors import SetupError
 
@@ -27,10 +26,7 @@ LARGEST_RUN = 256 * 2**20
 
 Outcome = Literal["passed", "failed", "skipped", "unsupported"]
 SkipCause = Literal["", "no GPU", "memory", "memory held", "waived"]
-"""Why a test or some of its draws were skipped, where a verdict depends on that.
-
-With "memory held", the card is large enough.
-"""
+"""Why a test or some of its draws were skipped. "memory held": the card is large enough, but others had filled it."""
 
 _VERSION_1_FIELDS = {
     "Run": ("environment", "records", "exit_status", "not_covered"),
@@ -41,7 +37,7 @@ _VERSION_1_FIELDS = {
     "Timing": ("case", "direction", "seconds", "host_seconds", "peak_bytes", "flops", "bytes", "copy_seconds",
                "matmul_rate", "source"),
 }  # fmt: skip
-# Version 1 had only the message to tell.
+# A run of version 1 stores no cause, but its messages start with these words.
 _VERSION_1_SKIPS: dict[str, SkipCause] = {"needs a GPU": "no GPU", "needs about ": "memory"}
 
 
@@ -77,14 +73,14 @@ class HeatMap:
 
     @property
     def is_sound(self) -> bool:
-        if not (len(self.axes) == len(self.starts) == len(self.sizes) == 2 and all(self.starts)):
-            return False
-        return [len(row) for row in self.cells] == [len(self.starts[1])] * len(self.starts[0])
+        """Whether it can be drawn: it has two axes, and a cell for each pair of blocks."""
+        two_axes = len(self.axes) == len(self.starts) == len(self.sizes) == 2 and all(self.starts)
+        return two_axes and [len(row) for row in self.cells] == [len(self.starts[1])] * len(self.starts[0])
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Medians in seconds. The two ceilings were measured in the same run."""
+    """A benchmark's median times, with the speeds of a copy and of a matrix product from the same run."""
 
     case: str
     direction: str
@@ -102,7 +98,7 @@ class Timing:
     source: str = ""
     """The package or build behind a peer."""
     wall_seconds: float = 0.0
-    """From the call until the device is done. Runs of the first release have none."""
+    """From the call until the device is done. A run of version 1 has none."""
 
     @property
     def is_sound(self) -> bool:
@@ -169,6 +165,7 @@ class Record:
         return max(self.measures, key=lambda measure: measure.share, default=None)
 
     def add(self, new: Measure) -> None:
+        """Keeps `new` if it is the worst measure so far of its output and metric."""
         rivals = [old for old in self.measures if (old.output, old.metric) == (new.output, new.metric)]
         self.measures = [old for old in self.measures if old not in rivals]
         self.measures.append(max([*rivals, new], key=lambda measure: measure.share))
@@ -179,18 +176,18 @@ class Record:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Record":
-        record = cls(**_known(cls, data))
-        record.measures = [Measure(**_known(Measure, measure)) for measure in data["measures"]]
-        record.heat_maps = [HeatMap(**_known(HeatMap, heat_map)) for heat_map in data["heat_maps"]]
-        record.timing = Timing(**_known(Timing, data["timing"])) if data["timing"] else None
-        if "skip_cause" not in data and record.outcome == "skipped":
-            causes = (cause for start, cause in _VERSION_1_SKIPS.items() if record.message.startswith(start))
-            record.skip_cause = next(causes, "")
-        return record
+        """Rebuilds a record from plain `data` of any version. Raises ValueError if a value is out of place."""
+        # A later release may know further causes.
+        cause = data["skip_cause"] if data.get("skip_cause") in get_args(SkipCause) else ""
+        if "skip_cause" not in data and data["outcome"] == "skipped":
+            cause = next((why for start, why in _VERSION_1_SKIPS.items() if data["message"].startswith(start)), "")
+        return msgspec.convert(data | {"skip_cause": cause}, cls)
 
 
 @dataclass
 class Run:
+    """The records of one run of pytest, as `--save-run` stores them."""
+
     environment: dict[str, str]
     """The device, the library versions, the table and the date."""
     records: list[Record]
@@ -202,7 +199,7 @@ class Run:
 
     @classmethod
     def check_target(cls, path: Path) -> None:
-        """Refuses a place that can't be written, or that holds anything but a saved run. Call it before the run."""
+        """Refuses a `path` that can't be written, or that holds anything but a saved run. Call it before the run."""
         try:
             if path.exists() and not (path.is_file() and cls._is_replaceable(path)):
                 kind = "is a folder" if path.is_dir() else "exists, and is not a saved run"
@@ -240,58 +237,34 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> "Run":
+        """Reads the run, of any version, that was saved at `path`. Raises SetupError for any other file."""
         try:
             data = json.loads(read_at_most(path, LARGEST_RUN, "a saved run"))
             if data.pop("format") != FORMAT or type(version := data.pop("version")) is not int:
                 raise ValueError
             if version not in range(1, VERSION + 1):
                 raise SetupError(f"{path} has format version {version:.6g}, but this release reads up to {VERSION}")
-            _check_type(data["records"], list[Any])
-            data["records"] = [Record.from_dict(record) for record in data["records"]]
-            run = cls(**_known(cls, data))
-            _check_type(run, cls)
+            run = msgspec.convert(data | {"records": []}, cls)
+            run.records = list(map(Record.from_dict, msgspec.convert(data["records"], list[dict])))
+            if not all(part.is_sound for each in run.records for part in (*each.heat_maps, each.timing) if part):
+                raise ValueError
         except OSError as error:
             raise SetupError(f"can't read {path}: {error.strerror}") from None
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError):
+        except (
+            msgspec.MsgspecError,
+            ValueError,
+            TypeError,
+            LookupError,
+            AttributeError,
+            RecursionError,
+            OverflowError,
+        ):
             raise SetupError(f"{path} is not a whole run saved by `pytest --save-run`") from None
         return run
 
 
 def _unwritable(path: Path, error: Exception) -> SetupError:
     return SetupError(f"can't save the run as {path}: {getattr(error, 'strerror', None) or error}")
-
-
-_field_types: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
-
-
-def _check_type(value: Any, kind: Any) -> None:
-    """Raises ValueError unless what JSON gave is what the annotation says, all the way down."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    parts: Iterable[tuple[Any, Any]] = ()
-    if kind in (int, float):
-        fits = type(value) in (int, kind) and (type(value) is float or abs(value) < 2**127)
-    elif origin is Literal:
-        # A later release may know further causes for a skip.
-        fits = type(value) is str and (value in arguments or kind is SkipCause)
-    elif origin is types.UnionType:
-        fits, parts = True, [] if value is None else [(value, arguments[0])]
-    elif origin in (list, dict):
-        fits = type(value) is origin
-        parts = ((item, arguments[-1]) for item in (value.values() if isinstance(value, dict) else value))
-    elif dataclasses.is_dataclass(kind):
-        fits, parts = type(value) is kind, ((getattr(value, name), part) for name, part in _field_types(kind).items())
-    else:
-        fits = kind is Any or type(value) is kind
-    if not fits:
-        raise ValueError
-    for item, part in parts:
-        _check_type(item, part)
-    if isinstance(value, HeatMap | Timing) and not value.is_sound:
-        raise ValueError
-
-
-def _known(kind: Any, data: dict[str, Any]) -> dict[str, Any]:
-    return {known.name: data[known.name] for known in dataclasses.fields(kind) if known.name in data}
 
 
 def _as_version_1(value: Any) -> Any:
@@ -301,7 +274,7 @@ def _as_version_1(value: Any) -> Any:
 
 
 def read_at_most(path: Path, limit: int, kind: str) -> bytes:
-    """A pipe or a device has no size to ask for, so the reading is bounded too."""
+    """Reads the file, pipe or device at `path`, up to `limit` bytes. `kind` says what it is, in the error."""
     if path.stat().st_size <= limit:
         with path.open("rb") as file:
             if len(data := file.read(limit + 1)) <= limit:
@@ -309,13 +282,26 @@ def read_at_most(path: Path, limit: int, kind: str) -> bytes:
     raise SetupError(f"{path} is larger than {limit / 2**20:g} MiB, the most for {kind}")
 
 
+def read_text(path: Path, limit: int, kind: str) -> tuple[str, str]:
+    """Like `read_at_most`, but gives the text of a file that users edit, and the encoding in which to write it back."""
+    data = read_at_most(path, limit, kind)
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding), encoding
+
+
 def write_atomically(path: Path, text: str, encoding: str = "utf-8") -> None:
-    """Leaves either the old file or the new one, whatever happens. Line ends are written as given."""
+    """Writes `text` to `path`, with its line ends as given. After any failure, the old file is still whole."""
     path = path.resolve()
+    if path.exists() and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only", str(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_bytes(text.encode(encoding))
+        with draft.open("wb") as file:
+            file.write(text.encode(encoding))
+            file.flush()
+            # Some file systems report a full disk only now.
+            os.fsync(file)
         if path.exists():
             draft.chmod(path.stat().st_mode)
         draft.replace(path)

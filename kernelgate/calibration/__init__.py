@@ -1,4 +1,4 @@
-"""From the errors that correct implementations made, to the limits that they justify."""
+"""Proposes strict limits from the errors that correct implementations made."""
 
 import math
 from collections import defaultdict
@@ -15,13 +15,11 @@ MARGINS = {"rms": 1.3, "max": 1.5}
 """Room above the worst error, for other seeds. A maximum varies more than a mean does."""
 FLOAT32_MARGIN = 3.0
 """For both metrics of a float32 row, whose errors depend on the order of summation, which is each kernel's choice."""
-WIDEST = 2.0
-"""Released, and read only by `Finding.proven`: no rule keeps a limit this close to the worst error."""
 NEAR_MISS = 4.0
-"""An error of more than this many times its limit is no matter of rounding, whoever vouches for it."""
+"""An error of more than this many times its limit can't come from rounding, and never counts."""
 
 
-class Key(NamedTuple):
+class LimitKey(NamedTuple):
     """One number in the table. `output` is empty for the row's own."""
 
     kernel: str
@@ -37,7 +35,7 @@ class Measurement(NamedTuple):
 
 @dataclass
 class Evidence:
-    measurements: dict[Key, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
+    measurements: dict[LimitKey, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
     distrusted: list[list[Record]] = field(default_factory=list)
     """For each implementation that was left out of a row, the tests that it failed."""
     near_misses: list[Record] = field(default_factory=list)
@@ -45,17 +43,12 @@ class Evidence:
     ignored: list[Record] = field(default_factory=list)
     """Failed tests of trusted implementations that don't."""
 
-    @property
-    def sightings(self) -> dict[Key, list[Measurement]]:
-        """The released name of `measurements`."""
-        return self.measurements
-
 
 @dataclass(frozen=True)
-class Finding:
+class WorstError:
     """One output's worst error in one metric, beside its limit."""
 
-    key: Key
+    key: LimitKey
     worst: float
     source: Record
     limit: float
@@ -64,13 +57,9 @@ class Finding:
     def headroom(self) -> float:
         return self.limit / self.worst if self.worst else math.inf
 
-    @property
-    def proven(self) -> bool:
-        return self.worst <= self.limit <= WIDEST * self.worst
-
 
 def gather(records: Iterable[Record], trusted: Collection[str] = ()) -> Evidence:
-    """An implementation that fails a test says nothing about that row, unless it is `trusted`."""
+    """Sorts the errors in `records` by limit. An implementation that fails in a row counts only if `trusted`."""
     evidence = Evidence()
     ran = (record for record in records if record.impl and record.outcome in ("passed", "failed"))
     for (kernel, dtype, impl), group in grouped(ran, lambda r: (r.kernel.lower(), r.dtype, r.impl)).items():
@@ -87,19 +76,19 @@ def gather(records: Iterable[Record], trusted: Collection[str] = ()) -> Evidence
             for measure in record.measures:
                 # A test that passes beyond a limit has planted the error itself.
                 if record.outcome == "failed" or measure.share <= 1:
-                    key = Key(kernel, dtype, measure.output.lower(), measure.metric)
+                    key = LimitKey(kernel, dtype, measure.output.lower(), measure.metric)
                     evidence.measurements[key].append(Measurement(measure, record))
     return evidence
 
 
-def findings(evidence: Evidence, table: Table) -> list[Finding]:
-    """In the table's order. The loose check's errors are shares of `atol` and `rtol` together, so its limit is 1."""
+def worst_errors(evidence: Evidence, table: Table) -> list[WorstError]:
+    """The worst of `evidence` for each limit of `table`. The loose check's errors are shares, so its limit is 1."""
     found = []
     for kernel, rows in table.items():
         for dtype, row in rows.items():
             for key in sorted(key for key in evidence.measurements if key[:2] == (kernel, dtype)):
                 limit = row.for_output(key.output).get(key.metric, 1.0)
-                found.append(Finding(key, *_worst(key.metric, evidence.measurements[key]), limit))
+                found.append(WorstError(key, *_worst(key.metric, evidence.measurements[key]), limit))
     return found
 
 
@@ -119,38 +108,34 @@ def _worst(metric: str, measurements: list[Measurement]) -> tuple[float, Record]
     return net(measure), record
 
 
-def propose(found: Iterable[Finding], table: Table) -> dict[Key, float]:
-    """A value for each measured row, and for each output that has an override, which is never the tighter.
+def propose(found: Iterable[WorstError], table: Table) -> dict[LimitKey, float]:
+    """New values for each row of `table` for which errors were `found`, and for its existing overrides.
 
-    An output whose errors happen to be a fraction of a roundoff, as `lse`'s are, would fail another correct kernel.
+    An override is never tighter than its row: small errors may be luck, and another correct kernel would then fail.
     """
-    proposal: dict[Key, float] = {}
-    wanted = (finding for finding in found if finding.key.metric in MARGINS)
-    for key, outputs in grouped(wanted, lambda finding: finding.key._replace(output="")).items():
+    proposal: dict[LimitKey, float] = {}
+    wanted = (error for error in found if error.key.metric in MARGINS)
+    for key, outputs in grouped(wanted, lambda error: error.key._replace(output="")).items():
         proposal.update(_for_row(key, outputs, table[key.kernel][key.dtype]))
     return proposal
 
 
-def _for_row(key: Key, outputs: list[Finding], row: Row) -> Iterator[tuple[Key, float]]:
+def _for_row(key: LimitKey, outputs: list[WorstError], row: Row) -> Iterator[tuple[LimitKey, float]]:
     margin = FLOAT32_MARGIN if key.dtype == "float32" else MARGINS[key.metric]
-    values = {finding.key: _round_up(margin * finding.worst) for finding in outputs}
-    heirs = [finding for finding in outputs if key.metric not in row.overrides.get(finding.key.output, {})]
-    shared = max((values[finding.key] for finding in heirs), default=max(values.values()))
+    values = {error.key: _round_up(margin * error.worst) for error in outputs}
+    inheriting = [error for error in outputs if key.metric not in row.overrides.get(error.key.output, {})]
+    shared = max((values[error.key] for error in inheriting), default=max(values.values()))
     # Choices can all be right by luck, and a limit of 0 would then fail the first tie within rounding.
     shared = shared or row.limits[key.metric]
     yield key, shared
-    yield from ((finding.key, max(values[finding.key], shared)) for finding in outputs if finding not in heirs)
+    yield from ((error.key, max(values[error.key], shared)) for error in outputs if error not in inheriting)
 
 
-def proposed_limit(proposal: Mapping[Key, float], key: Key) -> float | None:
-    """What would apply to an output."""
+def proposed_limit(proposal: Mapping[LimitKey, float], key: LimitKey) -> float | None:
+    """The limit that `proposal` gives the output of `key`: its override, or else the row's value."""
     return proposal.get(key, proposal.get(key._replace(output="")))
 
 
 def _round_up(value: float) -> float:
-    """To two digits. The first rounding keeps 1.5 × 0.2 from becoming 0.31."""
+    """Rounds up to two digits. The first rounding keeps 1.5 × 0.2 from becoming 0.31."""
     return float(Context(prec=2, rounding=ROUND_CEILING).plus(Decimal(f"{value:.9g}")))
-
-
-# Released under this name.
-Sighting = Measurement

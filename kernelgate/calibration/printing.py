@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from kernelgate.calibration import MARGINS, NEAR_MISS, Evidence, Finding, Key, proposed_limit
+from kernelgate.calibration import MARGINS, NEAR_MISS, Evidence, LimitKey, WorstError, proposed_limit
 from kernelgate.records import Record
 from kernelgate.report.terminal import aligned, grouped
 from kernelgate.suite.tolerances import Table
@@ -11,8 +11,10 @@ from kernelgate.suite.tolerances import Table
 _METRICS = ("rms", "max", "bias", "loose")
 
 
-def report(evidence: Evidence, found: list[Finding], proposal: Mapping[Key, float], table: Table) -> Iterator[str]:
-    by_row = grouped(found, lambda finding: finding.key[:2])
+def report(
+    evidence: Evidence, found: list[WorstError], proposal: Mapping[LimitKey, float], table: Table
+) -> Iterator[str]:
+    by_row = grouped(found, lambda error: error.key[:2])
     for kernel, rows in table.items():
         for dtype in rows:
             if (kernel, dtype) not in by_row:
@@ -22,10 +24,10 @@ def report(evidence: Evidence, found: list[Finding], proposal: Mapping[Key, floa
             yield from (f"  {line}" for line in _lines(by_row[kernel, dtype], proposal))
             yield ""
     yield from _failures(evidence)
-    strict = [finding for finding in found if finding.key.metric in MARGINS]
+    strict = [error for error in found if error.key.metric in MARGINS]
     if found and all(record.check != "search" for seen in evidence.measurements.values() for _, record in seen):
         yield "No drawn case was measured, so these limits may fail a correct kernel at other shapes."
-    if loosened := sum(_loosens(finding, proposal) for finding in strict):
+    if loosened := sum(_loosens(error, proposal) for error in strict):
         yield f"The proposal LOOSENS {loosened} limits, which `kernelgate gate` accepts only as an intended change."
     if found and all(record.device.startswith("CPU") for seen in evidence.measurements.values() for _, record in seen):
         yield "No GPU was measured. Its larger cases and its own arithmetic can give greater errors."
@@ -38,19 +40,19 @@ def _sources(evidence: Evidence, kernel: str, dtype: str) -> str:
     return f"{len(records):,} tests of {impls} on {devices}"
 
 
-def _loosens(finding: Finding, proposal: Mapping[Key, float]) -> bool:
-    return (proposed_limit(proposal, finding.key) or 0) > finding.limit
+def _loosens(error: WorstError, proposal: Mapping[LimitKey, float]) -> bool:
+    return (proposed_limit(proposal, error.key) or 0) > error.limit
 
 
-def _lines(found: list[Finding], proposal: Mapping[Key, float]) -> list[str]:
+def _lines(found: list[WorstError], proposal: Mapping[LimitKey, float]) -> list[str]:
     rows = [["metric", "output", "worst", "limit", "headroom", "proposed", "", "worst in"]]
-    for finding in sorted(found, key=lambda finding: _METRICS.index(finding.key.metric)):
-        key, source, value = finding.key, finding.source, proposed_limit(proposal, finding.key)
+    for error in sorted(found, key=lambda error: _METRICS.index(error.key.metric)):
+        key, source, value = error.key, error.source, proposed_limit(proposal, error.key)
         remarks = ["override"] if key in proposal else []
-        if _loosens(finding, proposal):
+        if _loosens(error, proposal):
             remarks.append("LOOSER")
-        headroom = f"{finding.headroom:,.2f}×" if finding.headroom < math.inf else "-"
-        figures = [f"{finding.worst:.3g}", f"{finding.limit:g}", headroom, "-" if value is None else f"{value:g}"]
+        headroom = f"{error.headroom:,.2f}×" if error.headroom < math.inf else "-"
+        figures = [f"{error.worst:.3g}", f"{error.limit:g}", headroom, "-" if value is None else f"{value:g}"]
         where = " ".join(filter(None, [source.impl, source.check, source.variant]))
         rows.append([key.metric, key.output, *figures, ", ".join(remarks), where])
     return aligned(rows, right=range(2, 6))

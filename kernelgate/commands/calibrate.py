@@ -53,7 +53,7 @@ def main(options: argparse.Namespace) -> int:
         raise SetupError(f"--trust {name}: no such implementation was measured; {suggest(name, sorted(impls))}")
 
     evidence = calibration.gather(records, options.trust)
-    found = calibration.findings(evidence, rows)
+    found = calibration.worst_errors(evidence, rows)
     proposal = calibration.propose(found, rows)
     print(*printing.report(evidence, found, proposal, rows), sep="\n")
     if not proposal:

@@ -1,6 +1,5 @@
 """Reads tolerances.toml: the limits for each kernel and dtype, with overrides for named outputs."""
 
-import codecs
 import reprlib
 import sys
 import textwrap
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.errors import SetupError, suggest
-from kernelgate.records import read_at_most
+from kernelgate.records import read_text
 
 FILE_NAME = "tolerances.toml"
 VERSION = 1
@@ -40,28 +39,31 @@ Table = dict[str, dict[str, Row]]
 """Rows by lower-case kernel name, then by dtype name, in the order of the file."""
 
 
-def load(path: Path) -> Table:
+def read(path: Path) -> tuple[str, str]:
+    """The text of the table at `path`, and its encoding."""
     try:
-        data = read_at_most(path, LARGEST, "a tolerance table")
+        return read_text(path, LARGEST, "a tolerance table")
     except OSError as error:
         raise SetupError(f"can't read the tolerance table {path}: {error.strerror}") from None
-    try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return parse(data.decode("utf-16" if wide else "utf-8-sig"))
     except UnicodeDecodeError:
         raise SetupError(f"{path}: not UTF-8 text") from None
+
+
+def load(path: Path) -> Table:
+    """Reads the table at `path`. Raises SetupError with the cause if it is faulty."""
+    text, _ = read(path)
+    try:
+        return parse(text)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from None
 
 
 def parse(text: str) -> Table:
-    if len(text) > LARGEST:
-        raise SetupError(f"larger than {LARGEST / 2**20:g} MiB, the most for a tolerance table")
     try:
         # The parser's time and memory grow with the square of a dotted key's length.
         if any(line.count(".") > _MOST_DOTS and not line.lstrip().startswith("#") for line in text.split("\n")):
             raise RecursionError
-        kernels = _section(tomllib.loads(text.removeprefix("\ufeff")), "the table")
+        kernels = _section(tomllib.loads(text), "the table")
     except RecursionError:
         raise SetupError("nested too deeply") from None
     except ValueError as error:
@@ -95,9 +97,9 @@ def check_names(table: Table, results: Mapping[str, Collection[str] | None]) -> 
         raise SetupError(f"the kernel '{kernel}' has no row; add one such as [{kernel}.bfloat16]")
 
 
-def dtype_name(spelling: str) -> str:
-    """'bfloat16' for 'BF16' or 'torch.bfloat16'. An unknown spelling is only put in lower case."""
-    name = spelling.lower().removeprefix("torch.")
+def dtype_name(dtype: object) -> str:
+    """The table's name for a torch dtype or a spelling of one: 'bfloat16' for torch.bfloat16 or 'BF16'."""
+    name = str(dtype).lower().removeprefix("torch.")
     return _DTYPES.get(name, name)
 
 

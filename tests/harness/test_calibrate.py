@@ -2,14 +2,14 @@
 
 import codecs
 import dataclasses
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelgate import calibration, cli
-from kernelgate.calibration.editing import edited, flattened, rewrite
-from kernelgate.errors import SetupError
+from kernelgate.calibration.editing import edited
 from kernelgate.records import Measure, Record, Run
 from kernelgate.suite import tolerances
 
@@ -34,7 +34,19 @@ SPELLINGS = [
     f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\n[scan.bfloat16.lse]\nloose = {{ atol = 0.01 }}\n",
     f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\nlse.strict.max = 8\n",
     f"[scan.bfloat16]\n{STRICT}\n{LOOSE}\n[scan.bfloat16.lse.strict]\n  max = 8  # wide\n",
+    f"scan = {{ bfloat16 = {{ {STRICT}, {LOOSE}, lse.strict.rms = 2 }} }}\n",
+    f"[scan.bf16]\n{STRICT}\n{LOOSE}\n[scan.fp16]\n{STRICT}\r\n{LOOSE}\n[scan.bf16.'d k']\nstrict.rms = 1\n",
 ]
+
+
+def flattened(text):
+    return {
+        calibration.LimitKey(kernel, dtype, output, metric): value
+        for kernel, rows in tolerances.parse(text).items()
+        for dtype, row in rows.items()
+        for output, limits in {"": row.limits, **row.overrides}.items()
+        for metric, value in limits.items()
+    }
 
 
 def record(*measures, impl="triton", outcome="passed", device="H100"):
@@ -171,7 +183,7 @@ def test_an_interrupted_run_is_refused(calibrate, tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize(("mark", "encoding"), [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"\xfe\xff", "utf-16-be")])
+@pytest.mark.parametrize(("mark", "encoding"), [(b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"\xff\xfe", "utf-16-le")])
 def test_writing_keeps_comments_line_ends_and_byte_order_mark(calibrate, mark, encoding, newline):
     calibrate.path.write_bytes(mark + TABLE.replace("\n", newline).encode(encoding))
     calibrate([record(peak(2.0), peak(0.2, "lse"))], "--write")
@@ -179,18 +191,18 @@ def test_writing_keeps_comments_line_ends_and_byte_order_mark(calibrate, mark, e
     assert calibrate.path.read_bytes() == mark + wanted.replace("\n", newline).encode(encoding)
 
 
-def test_a_table_with_no_place_for_an_override_stays_whole(calibrate):
-    closed = f"scan = {{ bfloat16 = {{ {STRICT}, {LOOSE} }} }}\n"
-    calibrate.path.write_text(closed)
-    with pytest.raises(SetupError, match=r"no place for strict.max of \[scan.bfloat16.lse\]"):
-        rewrite(calibrate.path, {calibration.Key("scan", "bfloat16", "lse", "max"): 9.0})
-    assert calibrate.path.read_text() == closed
-
-
 @pytest.mark.parametrize("text", SPELLINGS)
-def test_an_override_can_be_added_in_any_spelling(text):
-    values = {calibration.Key("scan", "bfloat16", output, "rms"): 0.9 for output in ("lse", "d k")}
-    assert flattened(edited(text, values)) == flattened(text) | values
+def test_only_the_numbers_change_in_any_spelling(text):
+    values = {key: 0.875 for key in flattened(text) if key.metric in calibration.MARGINS}
+    written = edited(text, values)
+    assert flattened(written) == flattened(text) | values
+    assert re.fullmatch(re.escape(written).replace(r"0\.875", r"[-+\w.]+"), text)
+
+
+def test_a_big_endian_table_is_rewritten_too(calibrate):
+    calibrate.path.write_bytes(codecs.BOM_UTF16_BE + TABLE.encode("utf-16-be"))
+    calibrate([record(peak(2.0))], "--write")
+    assert calibrate.path.read_text("utf-16") == TABLE.replace("max = 4.0", "max = 3.0", 1)
 
 
 errors = st.just(0.0) | st.floats(1e-9, 4)
@@ -204,7 +216,7 @@ errors = st.just(0.0) | st.floats(1e-9, 4)
 def test_every_written_limit_has_its_margin(text, worst):
     evidence = calibration.gather([record(*(Measure(*name, value, 4.0) for name, value in worst.items()))])
     rows = tolerances.parse(text)
-    proposal = calibration.propose(calibration.findings(evidence, rows), rows)
+    proposal = calibration.propose(calibration.worst_errors(evidence, rows), rows)
     written = edited(text, proposal)
     row = tolerances.parse(written)["scan"]["bfloat16"]
     for (output, metric), value in worst.items():
