@@ -7,7 +7,6 @@ of that name, the spec goes into tests/kernel_specs/.
 
 import argparse
 import ast
-import codecs
 import contextlib
 import keyword
 import os
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from kernelgate import suite
 from kernelgate.errors import SetupError
+from kernelgate.records import write_atomically
 from kernelgate.suite import tolerances
 
 _TEMPLATES = Path(__file__).parents[1] / "templates"
@@ -90,7 +90,7 @@ def _check_name(name: str) -> None:
 
 
 def _missing_suite_files(root: Path) -> dict[str, str]:
-    """Leaves out those that would change how a project's existing tests run."""
+    """The files that start a suite at `root`, but none that would change how its existing tests run."""
     rivals = {"pytest.ini": _PYTEST_SETTINGS, "tests/__init__.py": ("tests",)}
     has_tests = any(suite.test_modules(root)) or any(root.glob("**/*_test.py"))
     # With `testpaths`, pytest would no longer find those that lie elsewhere.
@@ -116,7 +116,7 @@ def _loads_plugin(conftest: Path) -> bool:
 
 
 def _write(root: Path, files: dict[str, str], rows: str) -> None:
-    """All or nothing."""
+    """Creates `files` under `root`, and adds `rows` to the table. After any failure, nothing has changed."""
     if existing := [path for path in files if os.path.lexists(root / path)]:
         raise SetupError(f"nothing was written, since {root} already has {', '.join(existing)}")
     try:
@@ -129,15 +129,8 @@ def _write(root: Path, files: dict[str, str], rows: str) -> None:
                 with target.open("x", encoding="utf-8") as file:
                     undo.callback(target.unlink)
                     file.write(text)
-            _append(root / tolerances.FILE_NAME, rows)
+            table, encoding = tolerances.read(target := root / tolerances.FILE_NAME)
+            write_atomically(target, table + rows.replace("\n", "\r\n" if "\r\n" in table else "\n"), encoding)
             undo.pop_all()
     except OSError as error:
-        raise SetupError(f"can't write {error.filename or root}: {error.strerror}; nothing was written") from None
-
-
-def _append(path: Path, rows: str) -> None:
-    """In the table's own encoding and line ends."""
-    old = path.read_bytes()
-    encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(old[:2], "utf-8")
-    with path.open("a", encoding=encoding, newline="\r\n" if "\r\n" in old.decode(encoding) else "\n") as file:
-        file.write(rows)
+        raise SetupError(f"can't write {target}: {error.strerror}; nothing was written") from None

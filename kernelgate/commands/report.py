@@ -48,7 +48,7 @@ def _benchmark_page(runs: dict[str, Run], path: Path) -> dict[Path, str]:
         text = benchmarks.spliced(old, benchmarks.region(list(runs.values()), picture.name))
     except (SetupError, UnicodeDecodeError) as error:
         raise SetupError(f"{path}: {error}") from None
-    return {picture: chart.svg(list(runs.values())), path: text}
+    return {path: text, picture: chart.svg(list(runs.values()))}
 
 
 def _replaceable(path: Path) -> Path:
