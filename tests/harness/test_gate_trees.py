@@ -10,7 +10,7 @@ from kernelgate.isolation import trees
 
 from ._gated import Repository
 
-PROVE = "import mylib; from kernelgate import trees; print(*trees.prove_imports([mylib.kernel]))"
+PROVE = "import mylib; from kernelgate.isolation import trees; print(*trees.prove_imports([mylib.kernel]))"
 
 
 @pytest.fixture

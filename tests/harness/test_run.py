@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from kernelgate import bundled, cli
+from kernelgate import cli
 from kernelgate.plugin.bundled import locate
 from kernelgate.records import Run
+from kernelgate.suite import bundled
 
 from .running import run_pytest
 
