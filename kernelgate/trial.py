@@ -85,6 +85,11 @@ class Trial:
     def draw(self) -> Draw:
         return Draw(self.dtype, self.device, self.seed)
 
+    @property
+    def waives(self) -> dict[str, str]:
+        """The checks from which the spec or the implementation is excused, each with its reason."""
+        return {**self.spec.waives, **self.impl.declared.waives}
+
     def start_over(self) -> None:
         """The same values are drawn again."""
         vars(self).pop("draw", None)

@@ -125,7 +125,7 @@ class Check:
 
 def skip_if_waived(trial: Trial, check: str) -> None:
     """`check` is the name of a generic check, or that of a kernel's own test without `test_`."""
-    if reason := {**trial.spec.waives, **trial.impl.declared.waives}.get(check):
+    if reason := trial.waives.get(check):
         trial.record.skip_cause = "waived"
         pytest.skip(f"waived: {reason}")
 

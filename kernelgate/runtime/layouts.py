@@ -55,6 +55,18 @@ def padded(tensor: Tensor) -> Tensor:
     return _placed(tensor, _dense([*outer, inner + _ALIGNMENT]))
 
 
+def with_gaps(tensor: Tensor, gap: int, dense_rows: bool) -> Tensor:
+    """Returns a copy with a gap after every axis, so that no two axes can be flattened without copying.
+
+    Args:
+        tensor: the values.
+        gap: 2 or more. Each value gives other strides, which no other layout has.
+        dense_rows: whether the last axis has a stride of 1, or of `gap`.
+    """
+    shape = [*(size + 1 for size in tensor.shape[:-1]), *(size + gap * _ALIGNMENT for size in tensor.shape[-1:])]
+    return _placed(tensor, [stride * (1 if dense_rows else gap) for stride in _dense(shape)])
+
+
 def permuted(tensor: Tensor) -> Tensor:
     """Dense rows, with the two axes before them swapped: [B,H,S,D] in memory for [B,S,H,D]."""
     order = list(range(tensor.dim()))

@@ -11,7 +11,9 @@ import torch
 
 from kernelgate.checks import Subject, all_checks
 from kernelgate.records import Record, Run
+from kernelgate.spec import Impl
 from kernelgate.suite import implementations
+from kernelgate.suite.tolerances import Row
 from kernelgate.trial import Trial
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -39,6 +41,13 @@ def trial_of(context, kernel, request, dtype="bfloat16"):
     record = Record("", kernel, "", dtype=dtype)
     impl = implementations.load(spec, request)
     return Trial(spec, impl, getattr(torch, dtype), context.device, context.suite.rows(kernel)[dtype], 0, record)
+
+
+def trial_for(context, spec, function, **declared):
+    """A trial of an outside function in bfloat16, for a spec that belongs to no suite."""
+    impl = implementations.Implementation(Impl("mine", lambda: function, **declared), function, own=False)
+    row = Row({"rms": 0.6, "max": 4.0, "bias": 0.1}, {})
+    return Trial(spec, impl, torch.bfloat16, context.device, row, 0, Record("", spec.name, ""))
 
 
 def run_check(trial, pattern, context=None):

@@ -7,12 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelgate import Fault, Impl, Record, Trial
-from kernelgate.suite.implementations import Implementation
-from kernelgate.suite.tolerances import Row
+from kernelgate import Fault
 
 from . import _tiny_suite, kinds
-from .running import run_check, saved_run
+from .running import run_check, saved_run, trial_for
 
 
 def test_each_correct_kernel_passes_every_check(tmp_path):
@@ -30,9 +28,7 @@ def test_each_correct_kernel_passes_every_check(tmp_path):
 
 
 def judge(context, spec, function, check):
-    impl = Implementation(Impl("mine", lambda: function, partial=False), function, own=False)
-    row = Row({"rms": 0.6, "max": 4.0, "bias": 0.1}, {})
-    run_check(Trial(spec, impl, torch.bfloat16, context.device, row, 0, Record("", spec.name, "")), check, context)
+    run_check(trial_for(context, spec, function, partial=False), check, context)
 
 
 def touches_another_slot(new, cache, slots):

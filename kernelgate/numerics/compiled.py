@@ -1,0 +1,36 @@
+"""`torch.compile` for references and checks, in a way that leaves a user's own `torch.compile` as it was."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+class Compiled:
+    """A function under `torch.compile(fullgraph=True)`, which is compiled when it is first called.
+
+    Dynamo keeps its graphs on a function's code object, and limits their number. Each `Compiled` has a code object of
+    its own, so it never uses up the function's allowance, nor finds graphs that others left there.
+
+    Args:
+        function: what to compile.
+        dynamic: whether one graph serves as many shapes as it can. Otherwise each shape gets its own.
+        settings: further arguments of `torch.compile`, such as `backend`.
+    """
+
+    def __init__(self, function: Callable[..., Any], dynamic: bool = True, **settings: Any) -> None:
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        entry.__code__ = entry.__code__.replace()
+        self._entry, self._settings = entry, {"fullgraph": True, "dynamic": dynamic, **settings}
+        self._compiled: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from torch.fx.experimental import _config as shapes
+
+        if self._compiled is None:
+            self._compiled = torch.compile(self._entry, **self._settings)
+        # Duck shaping ties together sizes that happen to be equal, and compiles again when they part.
+        with torch._dynamo.config.patch(recompile_limit=256), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return self._compiled(*args, **kwargs)
