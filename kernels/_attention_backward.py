@@ -184,7 +184,7 @@ def _fill_in_two_passes(
     scale: float,
 ) -> None:
     (q, k, v, g, out), (dq, dk, dv) = inputs, gradients
-    pairs = lse.new_empty((*lse.shape, 2))
+    pairs = lse.new_empty(*lse.shape, 2)
     _, queries, heads, _ = q.shape
     _, keys, key_heads, _ = k.shape
     low, high = band(queries, keys, left, right)
@@ -214,7 +214,7 @@ def _fill_in_two_passes(
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    return q.new_empty(*q.shape), k.new_empty(*k.shape), v.new_empty(*v.shape)
 
 
 attention_backward.register_fake(_empty_gradients)

@@ -13,7 +13,7 @@ from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, padd
 from kernelgate.kernels._attention_parts import empty_parts, join, places, split_keys, worth_splitting
 from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, grid_over, positive_scale
-from kernelgate.kernels._helpers import choose, gpu_of
+from kernelgate.kernels._helpers import cdiv, choose, gpu_of
 from kernelgate.kernels._plans import launch
 
 _MOST_PACKED_QUERIES = 64
@@ -93,8 +93,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     _, keys, key_heads, _ = k.shape
     group = heads // key_heads
     rows, columns, warps, stages = _tiling(q, queries * group)
-    jobs = batch * key_heads * triton.cdiv(queries * group, rows)
-    parts, span = split_keys(jobs, triton.cdiv(keys, columns), gpu_of(q).multiprocessors * _RESIDENTS, overhead=2)
+    jobs = batch * key_heads * cdiv(queries * group, rows)
+    parts, span = split_keys(jobs, cdiv(keys, columns), gpu_of(q).multiprocessors * _RESIDENTS, overhead=2)
     q, log2_scale = positive_scale(q, scale)
     out, lse = empty_outputs(q)
     sums = empty_parts(out, parts)

@@ -6,14 +6,15 @@ vectorises nor pipelines the loads, so there we use pointers. So does float32, w
 and spill registers when descriptors feed them.
 """
 
+import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelgate.kernels._helpers import gpu_of
+from kernelgate.kernels._plans import Descriptor
 
 
 class Strided(NamedTuple):
@@ -30,7 +31,7 @@ class Strided(NamedTuple):
     padded_dim: tl.constexpr
 
 
-Tiles: TypeAlias = TensorDescriptor | Strided
+Tiles: TypeAlias = Descriptor | Strided
 """Quoted in device code, where Triton would take the bare name for a global variable."""
 
 
@@ -67,26 +68,43 @@ def store_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tens
 
 
 def padded_dim(tensor: Tensor) -> int:
-    return max(32, 1 << (tensor.shape[3] - 1).bit_length())
+    """The width of a tile of this tensor's rows."""
+    return _padded(tensor.shape[-1])
+
+
+@functools.cache
+def _padded(dim: int) -> int:
+    return max(32, 1 << (dim - 1).bit_length())
+
+
+@functools.cache
+def _tile_shape(tokens: int, dim: int) -> tuple[tl.constexpr, tl.constexpr]:
+    return tl.constexpr(tokens), tl.constexpr(_padded(dim))
 
 
 def strided(tensor: Tensor, tokens: int) -> Strided:
     """Describes an aligned tensor as tiles of so many tokens, to be reached through pointers."""
-    batch_bytes, token_bytes, head_bytes, size = (stride * tensor.element_size() for stride in tensor.stride())
     _, length, _, dim = tensor.shape
-    block = tl.constexpr(tokens), tl.constexpr(padded_dim(tensor))
-    return Strided(tensor, batch_bytes, head_bytes, token_bytes, dim * size, 16 * length, *block)
+    batch_stride, token_stride, head_stride, _ = tensor.stride()
+    return strided_view(tensor, (batch_stride, head_stride, token_stride), length, dim, tokens)
+
+
+def strided_view(tensor: Tensor, strides: tuple[int, int, int], length: int, dim: int, tokens: int) -> Strided:
+    """`strided` for a view of the tensor with these strides of its batch, head and token axes."""
+    (batch, head, token), size = strides, tensor.element_size()
+    return Strided(tensor, batch * size, head * size, token * size, dim * size, 16 * length, *_tile_shape(tokens, dim))
 
 
 def tiles_of(tensor: Tensor, tokens: int) -> Tiles:
-    """The same, but through a descriptor where that is faster."""
-    if gpu_of(tensor).capability < 90 or tensor.element_size() > 2:
+    """`strided`, or a descriptor where that is faster."""
+    if tensor.element_size() > 2 or gpu_of(tensor).capability < 90:
         return strided(tensor, tokens)
-    return TensorDescriptor(tensor, *by_head(tensor), [1, 1, tokens, padded_dim(tensor)])
+    return descriptor(tensor, tokens)
 
 
-def by_head(tensor: Tensor) -> tuple[list[int], list[int]]:
-    """The shape and strides for a descriptor, which takes the tensor as [B,H,S,D]."""
+def descriptor(tensor: Tensor, tokens: int, swizzle: int | None = None) -> Descriptor:
+    """Describes an aligned tensor as [B,H,S,D]. A swizzled tile is at least as wide as its swizzle."""
     batch, length, heads, dim = tensor.shape
     batch_stride, token_stride, head_stride, _ = tensor.stride()
-    return [batch, heads, length, dim], [batch_stride, head_stride, token_stride, 1]
+    block = 1, 1, tokens, _padded(dim if swizzle is None or 2 * dim > swizzle else swizzle // 2)
+    return Descriptor(tensor, (batch, heads, length, dim), (batch_stride, head_stride, token_stride, 1), block, swizzle)

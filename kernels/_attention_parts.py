@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_tiles import LN_2, LOWEST
-from kernelgate.kernels._helpers import choose
+from kernelgate.kernels._helpers import cdiv, choose
 from kernelgate.kernels._plans import launch
 
 _LEAST_KEYS, _MOST_PARTS = 256, 128
@@ -73,18 +73,22 @@ def split_keys(jobs: int, tiles: int, at_once: int, overhead: int) -> tuple[int,
     def duration(parts: int) -> int:
         return -(-jobs * parts // at_once) * (-(-tiles // parts) + overhead) + (overhead if parts > 1 else 0)
 
-    span = -(-tiles // min(range(1, min(tiles, _MOST_PARTS, -(-4 * at_once // jobs)) + 1), key=duration))
+    # For a given number of waves, as many parts as fit in them is best.
+    most = min(tiles, _MOST_PARTS)
+    filling = [min(waves * at_once // jobs, most) or 1 for waves in (1, 2, 3, 4)]
+    span = -(-tiles // min(sorted({1, *filling, min(cdiv(4 * at_once, jobs), most)}), key=duration))
     return -(-tiles // span), span
 
 
 def empty_parts(out: Tensor, parts: int) -> Tensor:
-    return out.new_empty(parts * out.shape[:3].numel() * (out.shape[3] + 2), dtype=torch.float32)
+    batch, queries, heads, dim = out.shape
+    return out.new_empty(parts * batch * queries * heads * (dim + 2), dtype=torch.float32)
 
 
 def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor) -> None:
     """Fills the contiguous out and lse from `empty_parts`, once those are written."""
     batch, queries, heads, dim = out.shape
     at_a_time, octets = choose([(2, 128), (32, 4)], best=int(parts > 4))
-    launch(attention_join_kernel, (triton.cdiv(out.numel(), 8 * octets),))(
+    launch(attention_join_kernel, (cdiv(out.numel(), 8 * octets),))(
         sums, out, lse, parts, batch * queries * heads, queries, heads, dim // 8, PARTS=at_a_time, OCTETS=octets
     )

@@ -83,18 +83,19 @@ def mask_band(
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_tensors(q=(q, 4), k=(k, 4), v=(v, 4))
-    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3]:
+    (batch, _, heads, dim), (key_batch, _, key_heads, key_dim) = q.shape, k.shape
+    if key_batch != batch or key_dim != dim:
         raise ValueError(f"k {tuple(k.shape)} must have the batch size and head dimension of q {tuple(q.shape)}")
     if v.shape != k.shape:
         raise ValueError(f"v {tuple(v.shape)} must have the shape of k {tuple(k.shape)}")
-    check_head_dim("q", q.shape[3])
-    check_head_groups(q.shape[2], k.shape[2])
+    check_head_dim("q", dim)
+    check_head_groups(heads, key_heads)
 
 
 def empty_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
     """Contiguous out [B,Sq,Hq,D] and lse [B,Hq,Sq]."""
-    batch, queries, heads, _ = q.shape
-    return q.new_empty(q.shape), q.new_empty((batch, heads, queries), dtype=torch.float32)
+    batch, queries, heads, dim = q.shape
+    return q.new_empty(batch, queries, heads, dim), q.new_empty(batch, heads, queries, dtype=torch.float32)
 
 
 def blank_outputs(q: Tensor) -> tuple[Tensor, Tensor]:

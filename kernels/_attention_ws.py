@@ -27,6 +27,7 @@ from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_progr
 from kernelgate.kernels._plans import launch
 
 _CACHED_BYTES = 8 * 2**20
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
 _UPPER, _LOWER = gl.constexpr(0), gl.constexpr(1)
 
 
@@ -88,7 +89,7 @@ def _unsupported_call(q: Tensor, scale: float) -> str | None:
         return "it needs a Hopper GPU"
     if q.dtype == torch.float32:
         return "it takes bfloat16 and float16 only"
-    if scale < torch.finfo(torch.float32).tiny:
+    if scale < _LEAST_SCALE:
         return "it masks before it scales, so the scale must be positive"
     return None
 

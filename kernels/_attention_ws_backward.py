@@ -10,7 +10,6 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from kernelgate.kernels._attention_tiles import band
 from kernelgate.kernels._attention_ws_backward_consumer import consume
@@ -18,7 +17,7 @@ from kernelgate.kernels._attention_ws_backward_ends import SUMS_SHAPE, finish, p
 from kernelgate.kernels._attention_ws_backward_traffic import KEYS, add_in_turn, allocate, job_of, produce
 from kernelgate.kernels._attention_ws_memory import swizzled_dim, swizzled_tiles
 from kernelgate.kernels._helpers import gpu_of
-from kernelgate.kernels._plans import launch
+from kernelgate.kernels._plans import Descriptor, launch
 
 _SIZES = ["queries", "keys", "reach", "heads", "group", "interleaved"]
 _EVEN, _ODD = gl.constexpr(0), gl.constexpr(1)
@@ -73,9 +72,8 @@ def _interleaved(q: Tensor, tiles: int, causal: bool) -> int:
     return 1 if causal else -(-2 * gpu_of(q).multiprocessors // tiles)
 
 
-def _plain_tiles(tensor: Tensor, block: list[int]) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=len(block))
-    return TensorDescriptor.from_tensor(tensor, block, layout)
+def _plain_tiles(tensor: Tensor, block: tuple[int, ...]) -> Descriptor:
+    return Descriptor(tensor, tensor.shape, tensor.stride(), block, swizzle=0)
 
 
 def fill_gradients(
@@ -94,7 +92,7 @@ def fill_gradients(
     launch(attention_ws_bwd_kernel, (batch * key_heads * -(-keys // KEYS.value),))(
         *(swizzled_tiles(q, rows), swizzled_tiles(k, KEYS.value), swizzled_tiles(v, KEYS.value)),
         *(swizzled_tiles(g, rows), swizzled_tiles(dk, KEYS.value), swizzled_tiles(dv, KEYS.value)),
-        *(_plain_tiles(statistics, [1, rows]), _plain_tiles(sums, list(SUMS_SHAPE)), turns),
+        *(_plain_tiles(statistics, (1, rows)), _plain_tiles(sums, SUMS_SHAPE), turns),
         *(queries, keys, reach, heads, heads // key_heads, interleaved, scale),
         num_warps=4,
         # The mean over the three warpgroups, which share it out once they have split.

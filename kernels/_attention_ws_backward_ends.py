@@ -68,7 +68,7 @@ def attention_bwd_finish_kernel(
 def prepare(g: Tensor, out: Tensor, lse: Tensor, scale: float, rows: int) -> tuple[Tensor, Tensor]:
     """For each tile, a row of base-2 lse and one of scale·δ, and a counter of the programs that have added to it."""
     (tiles,) = grid = grid_over(g, rows)
-    statistics, turns = lse.new_empty((2 * tiles, rows)), lse.new_empty(tiles, dtype=torch.int32)
+    statistics, turns = lse.new_empty(2 * tiles, rows), lse.new_empty(tiles, dtype=torch.int32)
     launch(attention_bwd_prepare_kernel, grid)(
         strided(g, rows), strided(out, rows), lse, statistics, turns, g.shape[1], g.shape[2], scale
     )

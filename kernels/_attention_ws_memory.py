@@ -7,11 +7,9 @@ from triton._C.libtriton import ir
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from kernelgate.kernels._attention_memory import by_head, padded_dim
-
-_SWIZZLED = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
+from kernelgate.kernels._attention_memory import descriptor, padded_dim
+from kernelgate.kernels._plans import Descriptor
 
 
 @builtin
@@ -36,5 +34,5 @@ def swizzled_dim(tensor: Tensor) -> int:
     return max(64, padded_dim(tensor))
 
 
-def swizzled_tiles(tensor: Tensor, tokens: int) -> TensorDescriptor:
-    return TensorDescriptor(tensor, *by_head(tensor), [1, 1, tokens, swizzled_dim(tensor)], _SWIZZLED)
+def swizzled_tiles(tensor: Tensor, tokens: int) -> Descriptor:
+    return descriptor(tensor, tokens, swizzle=128)

@@ -4,6 +4,8 @@ A product's sizes are powers of two, so 96 channels are computed as 64 and 32. D
 widths, and q and the weighted sums are tuples with a tile for each.
 """
 
+import functools
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
@@ -11,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from kernelgate.kernels import _attention_ws_softmax as softmax
 
 
+@functools.cache
 def dims_for(dim: int) -> tuple[int, ...]:
     return next(dims for dims in [(64,), (64, 32), (128,), (128, 64), (128, 128)] if sum(dims) >= dim)
 

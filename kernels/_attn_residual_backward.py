@@ -26,7 +26,7 @@ from kernelgate.kernels._attn_residual_tiles import (
     tile_rows,
     token_rows,
 )
-from kernelgate.kernels._helpers import aligned, choose, gpu_of, on_supported_gpu
+from kernelgate.kernels._helpers import aligned, cdiv, choose, gpu_of, on_supported_gpu
 from kernelgate.kernels._plans import launch
 
 _SIZES = ["v_block_stride", "v_token_stride", "blocks", "queries", "vectors", "tokens"]
@@ -188,14 +188,14 @@ def launch_backward(
     tiling = Tiling.of(v, w)
     sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector)
     product = choose(_product_configs(dtype))
-    strips = triton.cdiv(dim, product.width)
+    strips = cdiv(dim, product.width)
     programs = gpu_of(v).multiprocessors * product.programs_per_multiprocessor
-    share_count = min(triton.cdiv(tokens * tiling.size, product.depth), max(1, programs // strips))
+    share_count = min(cdiv(tokens * tiling.size, product.depth), max(1, programs // strips))
     walk = choose(_walk_configs(tiling, dtype))
 
-    dv = v.new_empty(values.shape, dtype=dtype)
-    e = lse.new_empty((w.shape[0], tokens, tiling.size))
-    shares = lse.new_empty((share_count, *w.shape))
+    dv = v.new_empty(*values.shape, dtype=dtype)
+    e = lse.new_empty(w.shape[0], tokens, tiling.size)
+    shares = lse.new_empty(share_count, *w.shape)
     with on_supported_gpu(v):
         launch(attn_residual_bwd_dv_kernel, (walk.programs(v),))(
             *(v, w, g, lse.contiguous(), grad_lse.contiguous(), dv, e, *tiling.strides(g), *sizes, tokens, eps),

@@ -10,6 +10,8 @@ Its tiles have 8 rows, and twice as many would halve its speed. So it takes a NI
 blocks and the embedding. With a tenth, the registers overflow.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -110,6 +112,7 @@ def attn_residual_fwd_kernel(
         tl.store(lse_ptr + index.to(tl.int64) * tokens + token, peak + tl.log(total), mask=index < queries)
 
 
+@functools.cache
 def _configs(tiling: Tiling, dtype: torch.dtype) -> list[Config]:
     if dtype == torch.float32:
         return [Config(warps=4, width=16)]
@@ -129,8 +132,9 @@ def launch_forward(values: Tensor, queries: Tensor, out: Tensor, lse: Tensor, ep
     """Fills the contiguous `out` and `lse`. No dimension may be empty."""
     v, w = token_rows(values), aligned(queries.contiguous())
     blocks, tokens, dim = v.shape
-    ninth = blocks == 9 and _configs(Tiling.of(v[:8], w), v.dtype)[0].residents > 0
-    tiling = Tiling.of(v[:8] if ninth else v, w)
+    tiling = Tiling.of(v, w)
+    ninth = blocks == 9 and w.shape[0] <= 8 and _configs(tiling._replace(size=8), v.dtype)[0].residents > 0
+    tiling = tiling._replace(size=8) if ninth else tiling
     config = choose(_configs(tiling, v.dtype))
     sizes = (*tiling.strides(v), blocks, w.shape[0], dim // tiling.vector, tokens)
     with on_supported_gpu(v):

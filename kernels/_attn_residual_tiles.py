@@ -7,13 +7,13 @@ stand twice on the diagonal of a 16×16 one. A tile never mixes tokens, so a NaN
 The products over D have few rows and are long, so a chunk of D is cut into slices, one for each warp.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import SHARED_MEMORY, aligned, gpu_of, persistent_programs
+from kernelgate.kernels._helpers import SHARED_MEMORY, aligned, gpu_of, next_power_of_2, persistent_programs
 
 
 @triton.jit
@@ -76,8 +76,7 @@ def normalised_logits(
     return tl.sum(products, axis=0) * r, r
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     warps: int
     width: int
     """The columns of a warp's slice."""
@@ -92,8 +91,7 @@ class Config:
         return persistent_programs(rows, rows.shape[1], self.residents)
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     dim: int
     size: int
     vector: int
@@ -101,7 +99,7 @@ class Tiling:
 
     @staticmethod
     def of(values: Tensor, queries: Tensor) -> "Tiling":
-        size = max(8, triton.next_power_of_2(max(values.shape[0], queries.shape[0])))
+        size = max(8, next_power_of_2(max(values.shape[0], queries.shape[0])))
         return Tiling(values.shape[-1], size, vector_length(values), gpu_of(values).shared_bytes)
 
     @property

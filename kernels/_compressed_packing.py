@@ -9,7 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import check_head_dim, check_head_groups, check_integer, check_tensors, resolve_scale
+from kernelgate.kernels._helpers import (
+    cdiv,
+    check_head_dim,
+    check_head_groups,
+    check_integer,
+    check_tensors,
+    resolve_scale,
+)
 from kernelgate.kernels._plans import launch
 
 _QUERIES_PER_PROGRAM = 128
@@ -57,8 +64,8 @@ def key_ranges(
 ) -> Tensor:
     """[total_q, 2] int32: where each query's sequence starts in k, and how many keys it sees from there."""
     total_q, sequences = q.shape[0], cu_seqlens_q.shape[0] - 1
-    ranges = q.new_empty((total_q, 2), dtype=torch.int32)
-    launch(compressed_ranges_kernel, (triton.cdiv(total_q, _QUERIES_PER_PROGRAM),))(
+    ranges = q.new_empty(total_q, 2, dtype=torch.int32)
+    launch(compressed_ranges_kernel, (cdiv(total_q, _QUERIES_PER_PROGRAM),))(
         cu_seqlens_q.contiguous(),
         cu_seqlens_k.contiguous(),
         ranges,

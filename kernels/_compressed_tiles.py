@@ -4,13 +4,14 @@ A tile of queries is cut from the packed rows without regard to sequences, so ev
 batch of unequal lengths launches no idle ones. The program then visits each sequence that has rows in its tile.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kernelgate.kernels._helpers import next_power_of_2
+from kernelgate.kernels._plans import Descriptor
 
 NO_SEQUENCE = tl.constexpr(2**31 - 1)
 """Stands for the first key of a row beyond the last query. Larger than any real one."""
@@ -19,12 +20,15 @@ UNSPECIALISED = ["total_q", "heads", "group"]
 """The arguments that every kernel here takes, and whose values must not cause a compilation."""
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     queries: int
     keys: int
     warps: int
     stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"QUERIES": self.queries, "KEYS": self.keys, "num_warps": self.warps, "num_stages": self.stages}
 
 
 def float32_tiling(dim: int) -> Tiling:
@@ -57,22 +61,12 @@ def products(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     return tl.dot(queries, tl.trans(keys), input_precision="ieee")
 
 
-def _describe(tensor: Tensor, rows: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(tensor, [rows, 1, max(16, triton.next_power_of_2(tensor.shape[2]))])
-
-
-def common_arguments(q: Tensor, k: Tensor, ranges: Tensor, log2_scale: float, tiling: Tiling) -> dict[str, Any]:
-    """What every kernel here takes. q and k must be `aligned`, and not empty."""
-    return {
-        "q": _describe(q, tiling.queries),
-        "k": _describe(k, tiling.keys),
-        "ranges_ptr": ranges,
-        "total_q": q.shape[0],
-        "heads": q.shape[1],
-        "group": q.shape[1] // k.shape[1],
-        "log2_scale": log2_scale,
-        "QUERIES": tiling.queries,
-        "KEYS": tiling.keys,
-        "num_warps": tiling.warps,
-        "num_stages": tiling.stages,
-    }
+def common_arguments(q: Tensor, k: Tensor, ranges: Tensor, log2_scale: float, tiling: Tiling) -> tuple[Any, ...]:
+    """The first arguments of every kernel here. q and k must be `aligned`, and not empty."""
+    (total_q, heads, dim), key_shape = q.shape, k.shape
+    width = max(16, next_power_of_2(dim))
+    return (
+        Descriptor(q, (total_q, heads, dim), q.stride(), (tiling.queries, 1, width)),
+        Descriptor(k, key_shape, k.stride(), (tiling.keys, 1, width)),
+        *(ranges, total_q, heads, heads // key_shape[1], log2_scale),
+    )

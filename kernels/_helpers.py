@@ -17,6 +17,7 @@ SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_44
 """The bytes that one program may use, by capability. The compiler doesn't check this; the launch would."""
 
 Config = TypeVar("Config")
+_NO_SWITCH = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def choose(candidates: Sequence[Config], best: int = 0) -> Config:
 
 def gpu_of(tensor: Tensor) -> Gpu:
     if tensor.is_cuda:
-        return _cuda_gpu(tensor.device.index)
+        return _cuda_gpu(tensor.get_device())
     # Few multiprocessors, so that persistent loops take several steps on small cases.
     return overrides.gpu or Gpu(capability=90, multiprocessors=3)
 
@@ -62,6 +63,15 @@ def _cuda_gpu(index: int) -> Gpu:
     return Gpu(10 * properties.major + properties.minor, properties.multi_processor_count)
 
 
+def cdiv(dividend: int, divisor: int) -> int:
+    """Divides and rounds up. Triton's function of this name takes a microsecond on the host."""
+    return -(-dividend // divisor)
+
+
+def next_power_of_2(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def persistent_programs(tensor: Tensor, items: int, residents: int = 1) -> int:
     """The size of a grid with so many programs on each multiprocessor. With 0, each item has a program of its own."""
     return min(items, gpu_of(tensor).multiprocessors * residents) if residents else items
@@ -70,10 +80,11 @@ def persistent_programs(tensor: Tensor, items: int, residents: int = 1) -> int:
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Makes Triton launch on the tensor's device, and on that device's current stream."""
     if tensor.is_cuda:
-        return torch.cuda.device(tensor.device.index)
+        index = tensor.get_device()
+        return _NO_SWITCH if index == torch._C._cuda_getDevice() else torch.cuda.device(index)
     if overrides.gpu is None and not triton.knobs.runtime.interpret:
         raise ValueError(f"the inputs must be on a CUDA device, not {tensor.device}, unless Triton is interpreting")
-    return contextlib.nullcontext()
+    return _NO_SWITCH
 
 
 def on_supported_gpu(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
@@ -109,7 +120,7 @@ def alongside(tensor: Tensor, launch: Callable[[], None]) -> Iterator[None]:
 
 def check_tensors(**tensors: tuple[Tensor, int]) -> None:
     """Checks `name=(tensor, rank)` pairs: the ranks, one supported dtype and one device."""
-    first_name, (first, _) = next(iter(tensors.items()))
+    first_name, dtype, device = "", None, None
     for name, (tensor, rank) in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -117,10 +128,12 @@ def check_tensors(**tensors: tuple[Tensor, int]) -> None:
             raise ValueError(f"{name} must have {rank} dimensions, not shape {tuple(tensor.shape)}")
         if tensor.dtype not in DTYPES:
             raise TypeError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}")
-        if tensor.dtype != first.dtype:
-            raise TypeError(f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}")
-        if tensor.device != first.device:
-            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first.device}")
+        if not first_name:
+            first_name, dtype, device = name, tensor.dtype, tensor.device
+        elif tensor.dtype != dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but {first_name} is {dtype}")
+        elif tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
 
 
 def check_head_dim(name: str, dim: int) -> None:
@@ -134,7 +147,7 @@ def check_head_groups(query_heads: int, key_heads: int) -> None:
 
 
 def check_number(name: str, value: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not -math.inf < value < math.inf:
         raise ValueError(f"{name} must be finite, not {value}")
@@ -142,7 +155,7 @@ def check_number(name: str, value: float) -> float:
 
 
 def check_integer(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -157,9 +170,8 @@ def aligned(tensor: Tensor) -> Tensor:
 
     Vector loads and TMA need such rows, and one layout spares a compilation for each unusual one.
     """
-    *outer, inner = tensor.stride()
-    per_vector = 16 // tensor.element_size()
-    if inner == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % per_vector for stride in outer):
+    strides = tensor.stride()
+    if strides[-1] == 1 and (tensor.data_ptr() | math.gcd(*strides[:-1]) * tensor.element_size()) % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -1,40 +1,34 @@
-"""Custom operators that an eager call can bypass: the dispatcher takes longer than many a kernel."""
+"""Custom operators that an eager call can bypass: PyTorch's dispatcher takes longer than many a kernel."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
 
 _TENSORS = frozenset([Tensor, torch.nn.Parameter])
-
-
-def intercepted() -> bool:
-    """Whether a mode, a transform or a tracer has to see each operator."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values."""
-    return type(tensor) in _TENSORS and not tensor.is_meta and not tensor.is_neg()
+_VALUES = frozenset([int, float, bool, str, type(None), torch.dtype])
 
 
 class Operator:
-    """`torch.library.custom_op` for a launcher that changes no argument, and takes none by keyword."""
+    """A `torch.library.custom_op` whose launcher is called directly when nothing needs to see the operator."""
 
     def __init__(self, name: str, launcher: Callable[..., Any]) -> None:
         self.launcher = launcher
-        self.registered = torch.library.custom_op(name, self.launcher, mutates_args=())
+        self.registered = torch.library.custom_op(name, launcher, mutates_args=())
         self.register_fake = self.registered.register_fake
         self._name = name
         self._differentiably: Callable[..., Any] = self.registered
 
     def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None] | None = None) -> None:
+        """Makes the operator differentiable in reverse mode.
+
+        Args:
+            backward: Takes the context and the outputs' gradients, and returns a gradient or None for each argument.
+            setup_context: Takes the context, the arguments and the output, and saves what `backward` needs.
+        """
         self.registered.register_autograd(backward, setup_context=setup_context)
         if setup_context is None:
             return
@@ -50,15 +44,45 @@ class Operator:
         self._differentiably = function.apply
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or kwargs:
+        if forward_ad._current_level >= 0 and _may_have_tangents((args, kwargs)):
+            # A custom operator would drop the tangents, which PyTorch reads as a derivative of zero.
+            raise RuntimeError(f"{self._name} has no forward-mode derivative (forward_ad, jvp, jacfwd or hessian)")
+        if torch.compiler.is_compiling() or kwargs or _intercepted():
             return self.registered(*args, **kwargs)
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if intercepted() or not all(map(is_plain, tensors)):
-            return self.registered(*args)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return self._differentiably(*args)
-        return self.launcher(*args)
+        training = False
+        for arg in args:
+            if type(arg) not in _VALUES:
+                if type(arg) not in _TENSORS or arg.is_meta or arg.is_neg() or arg.is_conj():
+                    return self.registered(*args)
+                training = training or arg.requires_grad
+        return self._differentiably(*args) if training and torch.is_grad_enabled() else self.launcher(*args)
 
 
 def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
+    """Returns a decorator that turns a launcher into a custom operator, so that it works under `torch.compile`.
+
+    The launcher must have type annotations, change none of its arguments, and return new tensors.
+
+    Args:
+        name: The operator's name in `torch.library`, as in "namespace::name".
+    """
     return lambda launcher: Operator(name, launcher)
+
+
+def _intercepted() -> bool:
+    """Whether a mode, a transform or a tracer has to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _may_have_tangents(arguments: Any) -> bool:
+    """`torch.compile` and nested `torch.func` transforms hide tangents, so their tensors all count."""
+    return torch.compiler.is_compiling() or any(
+        _functorch.is_functorch_wrapped_tensor(x) or forward_ad.unpack_dual(x).tangent is not None
+        for x in torch.utils._pytree.tree_leaves(arguments)
+        if isinstance(x, Tensor)
+    )

@@ -153,7 +153,7 @@ def selected_bwd_dkv_kernel(
 
 
 def _tiling_for_keys(q: Tensor, known_group: bool) -> Tiling:
-    dim = padded_dim(q[None])
+    dim = padded_dim(q)
     if q.dtype == torch.float32:
         return choose([Tiling(32, 32, 8, 1) if dim <= 64 else Tiling(16, 16, 8, 1)])
     if dim == 256:
@@ -169,7 +169,7 @@ def _shares(block_indices: Tensor) -> int:
 
 
 def _allocate(g: Tensor, out: Tensor, lse: Tensor, q: Tensor, k: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
+    return q.new_empty(*q.shape), k.new_empty(*k.shape), k.new_empty(*k.shape)
 
 
 @operator("kernelgate::selected_attention_backward")

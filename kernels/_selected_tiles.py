@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Strided, addresses, padded_dim, strided
+from kernelgate.kernels._attention_memory import Strided, addresses, padded_dim, strided_view
 from kernelgate.kernels._attention_tiles import Tiling
-from kernelgate.kernels._helpers import choose
+from kernelgate.kernels._helpers import cdiv, choose
 
 SIZES = ["total", "heads", "group", "top_k", "block_size"]
 
@@ -55,15 +55,17 @@ def keys_of_step(  # type: ignore[no-untyped-def]
 
 
 def heads_of_a_token(tensor: Tensor, rows: int) -> Strided:
-    return strided(tensor[:, :, None], rows)
+    (_, heads, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
+    return strided_view(tensor, (token_stride, 0, head_stride), heads, dim, rows)
 
 
 def tokens_of_a_head(tensor: Tensor, rows: int) -> Strided:
-    return strided(tensor.transpose(0, 1)[:, :, None], rows)
+    (tokens, _, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
+    return strided_view(tensor, (head_stride, 0, token_stride), tokens, dim, rows)
 
 
 def tiling_for_queries(q: Tensor, backward: bool = False) -> Tiling:
-    dim = padded_dim(q[None])
+    dim = padded_dim(q)
     if q.dtype == torch.float32:
         return choose([Tiling(16, 32 if dim <= 64 else 16, 4, 1)])
     # A warp on its own exchanges no maxima and no weights through shared memory.
@@ -71,7 +73,7 @@ def tiling_for_queries(q: Tensor, backward: bool = False) -> Tiling:
 
 
 def grid_over_queries(q: Tensor, k: Tensor, rows: int) -> tuple[int]:
-    return (k.shape[0] * k.shape[1] * triton.cdiv(q.shape[1] // k.shape[1], rows),)
+    return (k.shape[0] * k.shape[1] * cdiv(q.shape[1] // k.shape[1], rows),)
 
 
 def sizes_of(q: Tensor, block_indices: Tensor, block_size: int) -> tuple[int, int, int, int, int]:

@@ -99,8 +99,8 @@ def forward(
     (items,) = grid_over(q, step)
     programs = persistent_programs(q, items, residents=2 if padded_dim(q) <= 64 else 1)
     q, log2_scale = positive_scale(q, scale)
-    out = q.new_empty(q.shape)
-    lse = q.new_empty((batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
+    out = q.new_empty(*q.shape)
+    lse = q.new_empty(*(batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
     launch(sliding_window_narrow_fwd_kernel, (programs,))(
         tiles_of(q, rows),
         *(tiles_of(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, alongside, choose, persistent_programs
+from kernelgate.kernels._helpers import aligned, alongside, cdiv, choose, persistent_programs
 from kernelgate.kernels._plans import launch
 
 BLOCK = 64
@@ -22,7 +22,7 @@ _THREADS_PER_WARP = 32
 _STRIDES = [f"{tensor}_{axis}_stride" for tensor in "qkv" for axis in ("batch", "token", "head")]
 # Values go first, so that what is read next is still cached.
 _V, _Q, _K = map(tl.constexpr, range(3))
-# A call with a second stream has no plan. Below this size of one input, the device would wait for the host.
+# A second stream costs host time. Below this size of one input, the device would wait for the host.
 _OVERLAP_BYTES = 2**31
 # Without a number, ptxas takes 63 registers and keeps few loads in flight. Twelve such programs fill a multiprocessor.
 _OPTIONS = {"num_warps": 1, "maxnreg": 168}
@@ -97,7 +97,7 @@ def _launch(
     vector = 16 // inputs[0].element_size()
     strides = [stride // vector for x in inputs for stride in x.stride()[:3]]
     columns = _THREADS_PER_WARP * vector
-    items = batch * blocks * triton.cdiv(heads * dim, columns)
+    items = batch * blocks * cdiv(heads * dim, columns)
     programs = persistent_programs(inputs[0], items, residents)
     sizes = (sources[0].value, items, tokens, heads, dim // vector)
     launch(sol_prepare_summaries_kernel, (programs, len(sources)))(

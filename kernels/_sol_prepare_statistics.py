@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._helpers import cdiv
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels._sol_prepare_tiles import OCTET, SIZES, TINY, first_row, halves, load_tile, sizes_of
 
@@ -105,14 +106,12 @@ def sol_prepare_correlations_kernel(
 
 def statistics_of(kc: Tensor, correlations: bool) -> Statistics:
     pairs, dim, sizes = kc.shape[0] * kc.shape[2], kc.shape[3], sizes_of(kc)
-    moments = kc.new_empty((2, pairs, dim), dtype=torch.float32)
-    z = kc.new_empty((2, *kc.shape), dtype=torch.float16) if correlations else (None, None)
-    launch(sol_prepare_moments_kernel, (pairs, triton.cdiv(dim, _MOMENTS["CHANNELS"])))(
-        kc, *moments, *z, *sizes, **_MOMENTS
-    )
+    moments = [kc.new_empty(pairs, dim, dtype=torch.float32) for _ in range(2)]
+    z = [torch.empty_like(kc, dtype=torch.float16) if correlations else None for _ in range(2)]
+    launch(sol_prepare_moments_kernel, (pairs, cdiv(dim, _MOMENTS["CHANNELS"])))(kc, *moments, *z, *sizes, **_MOMENTS)
     if not correlations:
         return Statistics(*moments)
-    r = kc.new_empty((2, pairs, dim, dim), dtype=torch.float16)
-    tiles = triton.cdiv(dim, _CORRELATIONS["CHANNELS"])
+    r = [kc.new_empty(pairs, dim, dim, dtype=torch.float16) for _ in range(2)]
+    tiles = cdiv(dim, _CORRELATIONS["CHANNELS"])
     launch(sol_prepare_correlations_kernel, (pairs, tiles, tiles))(*z, *r, *sizes, **_CORRELATIONS)
     return Statistics(*moments, *r)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._helpers import cdiv
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels._sol_prepare_statistics import statistics_of
 from kernelgate.kernels._sol_prepare_tiles import OCTET, SIZES, TINY, first_row, halves, load_tile, sizes_of
@@ -73,6 +74,6 @@ def sol_prepare_thresholds_kernel(
 def write_thresholds(q_mean: Tensor, kc: Tensor, out: Tensor, tau: float, log2_scale: float, exact: bool) -> None:
     batch, blocks, heads, _ = kc.shape
     config = _EXACT if exact else _DIAG
-    launch(sol_prepare_thresholds_kernel, (batch * heads * triton.cdiv(blocks, config["ROWS"]),))(
+    launch(sol_prepare_thresholds_kernel, (batch * heads * cdiv(blocks, config["ROWS"]),))(
         q_mean, *statistics_of(kc, correlations=exact), out, *sizes_of(kc), tau, log2_scale, **config
     )

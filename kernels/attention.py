@@ -8,6 +8,7 @@ Query head h uses key head ⌊h / (Hq/Hk)⌋. A causal query i sees keys j ≤ i
 pass.
 """
 
+import functools
 from types import ModuleType
 
 from torch import Tensor
@@ -66,6 +67,7 @@ def _attention(
         return _attention_forward.forward(q, k, v, *_window(causal), scale)
 
 
+@functools.cache
 def _module(backend: str) -> ModuleType:
     """Imported on first use: TileLang is optional, and Gluon is of no use on most GPUs."""
     if backend == "triton_ws":

@@ -78,7 +78,7 @@ def _check_inputs(values: Tensor, queries: Tensor) -> None:
 
 def _empty_outputs(values: Tensor, queries: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     shape = (queries.shape[0], *values.shape[1:])
-    return values.new_empty(shape), values.new_empty(shape[:3], dtype=torch.float32)
+    return values.new_empty(*shape), values.new_empty(*shape[:3], dtype=torch.float32)
 
 
 @operator("kernelgate::attn_residual")
@@ -103,7 +103,7 @@ def _backward(
 def _empty_gradients(
     values: Tensor, queries: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    return values.new_empty(values.shape, dtype=dtype), queries.new_empty(queries.shape, dtype=dtype)
+    return values.new_empty(*values.shape, dtype=dtype), queries.new_empty(*queries.shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, float], output: tuple[Tensor, Tensor]) -> None:

@@ -16,7 +16,14 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attn_residual_tiles import token_rows, vector_length
-from kernelgate.kernels._helpers import aligned, check_tensors, forbid_backward, gpu_of, on_supported_gpu
+from kernelgate.kernels._helpers import (
+    aligned,
+    check_tensors,
+    forbid_backward,
+    gpu_of,
+    next_power_of_2,
+    on_supported_gpu,
+)
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels.attn_residual import check_dim, check_eps, check_statistic
@@ -124,16 +131,16 @@ def _shared_arguments(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, 
 
 
 def _options(partial: Tensor) -> dict[str, int]:
-    width = max(_CHANNELS_PER_WARP, triton.next_power_of_2(partial.shape[2]))
+    width = max(_CHANNELS_PER_WARP, next_power_of_2(partial.shape[2]))
     return {"VECTOR": vector_length(partial), "WIDTH": width, "num_warps": width // _CHANNELS_PER_WARP}
 
 
 def _empty_output(partial: Tensor, *_: Any) -> Tensor:
-    return partial.new_empty(partial.shape)
+    return partial.new_empty(*partial.shape)
 
 
 def _empty_gradients(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in (partial, query, out, lse)]
+    return [tensor.new_empty(*tensor.shape) for tensor in (partial, query, out, lse)]
 
 
 @operator("kernelgate::attn_residual_merge")

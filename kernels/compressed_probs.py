@@ -6,7 +6,6 @@ t and j count within a sequence. The device code is in `_compressed_probs_passes
 """
 
 import torch
-import triton
 from torch import Tensor
 
 from kernelgate.kernels._compressed_packing import check_arguments, key_ranges
@@ -15,7 +14,7 @@ from kernelgate.kernels._compressed_probs_passes import (
     compressed_probs_sum_heads_kernel,
 )
 from kernelgate.kernels._compressed_tiles import Tiling, common_arguments, float32_tiling
-from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
+from kernelgate.kernels._helpers import LOG2_E, aligned, cdiv, forbid_backward, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 
@@ -29,7 +28,7 @@ def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
 
 
 def _allocate(q: Tensor, k: Tensor, max_seqlen_k: int) -> Tensor:
-    return q.new_empty((k.shape[1], q.shape[0], max_seqlen_k))
+    return q.new_empty(k.shape[1], q.shape[0], max_seqlen_k)
 
 
 @operator("kernelgate::compressed_probs")
@@ -40,16 +39,16 @@ def _probs(
     if 0 in (out.numel(), q.numel(), k.numel()):
         return out.zero_()
     total_q, heads, _ = q.shape
-    peak, weight = (q.new_empty((heads, total_q), dtype=torch.float32) for _ in range(2))
+    peak, weight = (q.new_empty(heads, total_q, dtype=torch.float32) for _ in range(2))
     first, second = _tilings(q)
     with on_supported_gpu(q):
         shared = (aligned(q), aligned(k), key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k), scale * LOG2_E)
-        launch(compressed_probs_normalise_kernel, (triton.cdiv(total_q, first.queries) * heads,))(
-            peak_ptr=peak, weight_ptr=weight, **common_arguments(*shared, first)
+        launch(compressed_probs_normalise_kernel, (cdiv(total_q, first.queries) * heads,))(
+            *common_arguments(*shared, first), peak, weight, **first.options
         )
-        programs = triton.cdiv(total_q, second.queries) * k.shape[1] * triton.cdiv(max_seqlen_k, second.keys)
+        programs = cdiv(total_q, second.queries) * k.shape[1] * cdiv(max_seqlen_k, second.keys)
         launch(compressed_probs_sum_heads_kernel, (programs,))(
-            peak_ptr=peak, weight_ptr=weight, out_ptr=out, width=max_seqlen_k, **common_arguments(*shared, second)
+            *common_arguments(*shared, second), peak, weight, out, max_seqlen_k, **second.options
         )
     return out
 

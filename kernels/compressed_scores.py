@@ -25,7 +25,7 @@ from kernelgate.kernels._compressed_tiles import (
     next_sequence,
     products,
 )
-from kernelgate.kernels._helpers import LOG2_E, aligned, forbid_backward, on_supported_gpu
+from kernelgate.kernels._helpers import LOG2_E, aligned, cdiv, forbid_backward, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 
@@ -38,12 +38,12 @@ def compressed_scores_kernel(
     q: tl.tensor_descriptor,
     k: tl.tensor_descriptor,
     ranges_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     total_q: tl.int32,
     heads: tl.int32,
     group: tl.int32,
-    width: tl.int32,
     log2_scale: tl.float32,
+    out_ptr: tl.tensor,
+    width: tl.int32,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -89,8 +89,8 @@ def _padded_scores(
     tiling = _tiling(q)
     with on_supported_gpu(q):
         ranges = key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k)
-        launch(compressed_scores_kernel, (heads * triton.cdiv(total_q, tiling.queries),))(
-            out_ptr=out, width=width, **common_arguments(aligned(q), aligned(k), ranges, scale * LOG2_E, tiling)
+        launch(compressed_scores_kernel, (heads * cdiv(total_q, tiling.queries),))(
+            *common_arguments(aligned(q), aligned(k), ranges, scale * LOG2_E, tiling), out, width, **tiling.options
         )
     return out
 
@@ -119,4 +119,4 @@ def compressed_scores(
     """
     packing = (kernel_size, kernel_stride, cu_seqlens_q, cu_seqlens_k)
     scale = check_arguments(q, k, *packing, max_seqlen_q, max_seqlen_k, scale)
-    return _padded_scores(q, k, *packing, max_seqlen_k, scale)[..., :max_seqlen_k]
+    return _padded_scores(q, k, *packing, max_seqlen_k, scale).narrow(2, 0, max_seqlen_k)

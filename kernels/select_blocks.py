@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._compressed_packing import check_prefix_sums, token_ranges
-from kernelgate.kernels._helpers import check_integer, check_tensors, choose, on_supported_gpu
+from kernelgate.kernels._helpers import cdiv, check_integer, check_tensors, choose, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 
@@ -106,7 +106,7 @@ def select_blocks_kernel(
 
 
 def _allocate(probs: Tensor, top_k: int) -> Tensor:
-    return probs.new_empty((*probs.shape[:2], top_k), dtype=torch.int32)
+    return probs.new_empty(*probs.shape[:2], top_k, dtype=torch.int32)
 
 
 @operator("kernelgate::select_blocks")
@@ -126,7 +126,7 @@ def _select(
         return out
     heads, total, keys = probs.shape
     with on_supported_gpu(probs):
-        launch(select_blocks_kernel, (heads * triton.cdiv(total, _QUERIES),))(
+        launch(select_blocks_kernel, (heads * cdiv(total, _QUERIES),))(
             *(probs, token_ranges(out[0], cu_seqlens), out, *probs.stride(), total, keys),
             *(block_size, top_k, init_blocks, local_blocks, block_size // stride, size // stride),
             QUERIES=_QUERIES,

@@ -80,7 +80,7 @@ def selected_fwd_kernel(
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+    return q.new_empty(*q.shape), q.new_empty(*q.shape[:2], dtype=torch.float32)
 
 
 @operator("kernelgate::selected_attention")

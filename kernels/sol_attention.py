@@ -117,7 +117,7 @@ def _tiling(q: Tensor) -> Tiling:
 def _allocate(q: Tensor, return_routes: bool) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     blocks = (tokens + _BLOCK - 1) // _BLOCK if return_routes else 0
-    return q.new_empty(q.shape), q.new_empty((batch, heads, blocks, blocks), dtype=torch.bool)
+    return q.new_empty(*q.shape), q.new_empty(batch, heads, blocks, blocks, dtype=torch.bool)
 
 
 @operator("kernelgate::sol_attention")

@@ -27,7 +27,7 @@ from kernelgate.kernels._sol_prepare_thresholds import write_thresholds
 def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     batch, tokens, heads, dim = q.shape
     shape = (batch, (tokens + BLOCK - 1) // BLOCK, heads)
-    return q.new_empty((*shape, dim)), q.new_empty((*shape, dim)), q.new_empty(shape, dtype=torch.float32)
+    return q.new_empty(*shape, dim), q.new_empty(*shape, dim), q.new_empty(*shape, dtype=torch.float32)
 
 
 @operator("kernelgate::sol_prepare")

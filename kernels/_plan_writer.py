@@ -1,0 +1,175 @@
+"""Writes a launch plan: a short Python function that starts one compiled kernel, if that is right for the arguments.
+
+Triton compiles a kernel for a *specialisation*: its arguments' types, which addresses and integers are multiples of 16,
+which integers are 1, and the compile-time constants. A plan tests just that, and passes on whatever the arguments hold:
+
+    def plan(grid, device, args, kwargs):
+        if len(args) == 2 and isinstance(x0 := args[0], Tensor) and x0.dtype is c1 and ... and x1 % 16 != 0:
+            start(*grid, stream, ..., x0.data_ptr(), x1)
+            return True
+
+A loop over the arguments, such as Triton's own, takes several times as long as the driver's launch.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+LaunchPlan = Callable[[tuple[int, ...], int, tuple[Any, ...], dict[str, Any]], bool | None]
+"""Takes a grid of three sizes, the current device and the kernel's arguments. Returns whether it launched."""
+
+_INTEGER_RANGES = [(-(2**31), 2**31), (2**31, 2**63), (-(2**63), -(2**31)), (2**63, 2**64)]
+_IMMUTABLE = (int, float, str, type(None), tl.constexpr, tl.dtype)
+
+
+@dataclass(slots=True)
+class Descriptor:
+    """A tensor descriptor, as an argument of `launch`. It is much quicker to make than Triton's."""
+
+    base: Tensor
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
+    swizzle: int | None = None
+    """For a Gluon kernel: the width in bytes of the swizzle in shared memory."""
+
+    def for_triton(self) -> Any:
+        fields = self.base, list(self.shape), list(self.strides), list(self.block)
+        if self.swizzle is None:
+            return TensorDescriptor(*fields)
+        from triton.experimental.gluon.language import NVMMASharedLayout
+        from triton.experimental.gluon.nvidia import hopper
+
+        layout = NVMMASharedLayout(self.swizzle, 8 * self.base.element_size(), rank=len(self.block))
+        return hopper.TensorDescriptor(*fields, layout)
+
+
+class _NoPlan(Exception):
+    """An argument is of a kind that only Triton's own launcher takes."""
+
+
+def write_plan(
+    kernel: Any, compiled: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> LaunchPlan | None:
+    """Returns the plan for the `compiled` kernel that Triton 3.6 chose for these arguments, if it can have one."""
+    run = compiled.run
+    if run.global_scratch_size or run.profile_scratch_size:
+        return None
+    writer = _Writer(compiled)
+    writer.conditions += [f"device == {device}", f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}"]
+    writer.conditions += [f"{name!r} in kwargs" for name in kwargs]
+    for (name, _), (_, scope) in kernel.used_global_vals.items():
+        # Triton raises if one of these has changed since it compiled.
+        writer.conditions.append(f"{writer.name_of(scope)}.get({name!r}) is {writer.name_of(scope[name])}")
+    given = {name: (f"kwargs[{name!r}]", value) for name, value in kwargs.items()}
+    given |= {kernel.arg_names[index]: (f"args[{index}]", value) for index, value in enumerate(args)}
+    passed = []
+    try:
+        for param in kernel.params:
+            source, value = given.pop(param.name, None) or (writer.name_of(param.default), param.default)
+            if param.is_constexpr:
+                passed.append(writer.constant(source, value))
+            else:
+                passed.append(writer.argument(source, value, specialised=not param.do_not_specialize))
+        for source, option in given.values():
+            writer.constant(source, option)
+    except _NoPlan:
+        return None
+
+    # Where there are descriptors, Triton wraps its C function in one that encodes them.
+    start = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
+    no_scratch, no_hooks = (None, None), (None, None, None)
+    modes = run.launch_cooperative_grid, run.launch_pdl
+    settings = map(writer.name_of, (compiled.function, *modes, *no_scratch, compiled.packed_metadata, *no_hooks))
+    passed = ["grid[0], grid[1], grid[2], stream_of(device)", *settings, *passed]
+    text = (
+        "def plan(grid, device, args, kwargs):\n"
+        f"    if {' and '.join(writer.conditions)}:\n"
+        f"        {writer.name_of(start)}({', '.join(passed)})\n"
+        "        return True\n"
+    )
+    exec(compile(text, f"<launch plan of {compiled.name}>", "exec"), writer.scope)
+    return writer.scope["plan"]
+
+
+class _Writer:
+    """Each method adds the conditions on one argument, and returns the source of what the C function gets for it."""
+
+    def __init__(self, compiled: Any) -> None:
+        self.conditions: list[str] = []
+        # The plan keeps the kernel loaded.
+        self.scope = {"compiled": compiled, "Tensor": Tensor, "stream_of": torch._C._cuda_getCurrentRawStream}
+        self._formats = iter(compiled.metadata.tensordesc_meta or ())
+
+    def name_of(self, value: object) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
+        return name
+
+    def constant(self, source: str, value: object) -> str:
+        if not _is_immutable(value):
+            raise _NoPlan
+        x, same = f"x{len(self.conditions)}", self.name_of(value)
+        self.conditions.append(f"(({x} := {source}) is {same} or type({x}) is type({same}) and {x} == {same})")
+        return "None"
+
+    def argument(self, source: str, value: Any, specialised: bool) -> str:
+        if value is None or type(value) is tl.constexpr:
+            return self.constant(source, value)
+        x = f"x{len(self.conditions)}"
+        if isinstance(value, Tensor):
+            self.conditions.append(f"isinstance({x} := {source}, Tensor)")
+            return self._address(x, value)
+        self.conditions.append(f"type({x} := {source}) is {self.name_of(type(value))}")
+        if isinstance(value, tuple):
+            self.conditions.append(f"len({x}) == {len(value)}")
+            # Triton specialises on a tuple's items, whatever it is told.
+            return f"({''.join(self.argument(f'{x}[{index}]', item, True) + ', ' for index, item in enumerate(value))})"
+        if type(value) is Descriptor:
+            return self._descriptor(x, value)
+        if type(value) is int:
+            low, high = next((low, high) for low, high in _INTEGER_RANGES if low <= value < high)
+            self.conditions.append(f"{low} <= {x} < {high}")
+            if specialised:
+                self.conditions += [_as_now(f"{x} == 1", value == 1), _as_now(f"{x} % 16 == 0", value % 16 == 0)]
+        elif type(value) not in (float, bool):
+            raise _NoPlan
+        return x
+
+    def _address(self, x: str, tensor: Tensor) -> str:
+        if not tensor.is_cuda:
+            raise _NoPlan
+        address = f"x{len(self.conditions)}"
+        aligned = _as_now(f"({address} := {x}.data_ptr()) % 16 == 0", tensor.data_ptr() % 16 == 0)
+        self.conditions += [f"{x}.dtype is {self.name_of(tensor.dtype)}", f"{x}.is_cuda", aligned]
+        return address
+
+    def _descriptor(self, x: str, descriptor: Descriptor) -> str:
+        from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+        # Before Hopper, Triton emulates descriptors, and gives no format.
+        if (format_ := next(self._formats, None)) is None or format_["fp4_padded"]:
+            raise _NoPlan
+        self.conditions.append(f"{x}.block == {tuple(descriptor.block)} and {x}.swizzle == {descriptor.swizzle}")
+        address, dtype = self._address(f"{x}.base", descriptor.base), TMA_DTYPE_DEVICE_TO_HOST[format_["elem_type"]]
+        fixed = f"{format_['swizzle']}, {format_['elem_size']}, {dtype}, {tuple(format_['block_size'])}"
+        encode = self.name_of(triton.runtime.driver.active.utils.fill_tma_descriptor)
+        return f"{encode}({address}, {fixed}, {x}.shape, {x}.strides, 0), *{x}.shape, *{x}.strides"
+
+
+def _as_now(condition: str, holds: bool) -> str:
+    return condition if holds else f"not {condition}"
+
+
+def _is_immutable(value: object) -> bool:
+    """Whether it will stay equal to itself, which NaN never is."""
+    if isinstance(value, tuple):
+        return all(map(_is_immutable, value))
+    return isinstance(value, _IMMUTABLE) and bool(value == value)
