@@ -22,9 +22,9 @@ def accumulate(  # type: ignore[no-untyped-def]
     tokens: tl.tensor,
     scale: tl.tensor = 1.0,
 ):
-    """Adds a tile of keys. Each row of v is the sum of so many `tokens`, and the logits lack a positive `scale`."""
+    """Adds a tile of keys. Each row of v is the mean of so many `tokens`, and the logits lack a positive `scale`."""
     new_peak = tl.maximum(peak, tl.max(logits, 1) * scale)
-    p = tl.exp2(logits * scale - new_peak[:, None])
+    p = tl.exp2(logits * scale - new_peak[:, None]) * tokens
     shrink = tl.exp2(peak - new_peak)
     weighted = tl.dot(p.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
-    return new_peak, total * shrink + tl.sum(p * tokens, 1), weighted
+    return new_peak, total * shrink + tl.sum(p, 1), weighted

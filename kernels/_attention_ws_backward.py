@@ -1,8 +1,9 @@
 """A backward pass of dense and causal attention for Hopper, in Gluon, with five products and the same bits every time.
 
 A program owns 128 keys, and walks over the tiles of queries that see them. It keeps ∂k and ∂v in registers, and adds
-its part of each tile's ∂q to a float32 buffer when its turn has come: the last keys first. Programs start in that order
-too, so one waits only for those that started before it. The formulas are in `_attention_backward`.
+its part of each tile's ∂q to a float32 buffer when its turn has come: the last keys first. Programs draw their jobs
+from a counter in that order, so one waits only for programs that are already running, in whichever order the GPU starts
+them. The formulas are in `_attention_backward`.
 """
 
 import torch
@@ -42,15 +43,16 @@ def attention_ws_bwd_kernel(
     interleaved: gl.tensor,
     scale: gl.tensor,
 ) -> None:
-    job = job_of(queries, keys, reach, heads, group, interleaved, q_tiles.block_shape[2])
+    ticket = gl.atomic_add(turns_ptr, 1, sem="relaxed")
+    job = job_of(ticket, queries, keys, reach, heads, group, interleaved, q_tiles.block_shape[2])
     shared = allocate(q_tiles, k_tiles, statistics_tiles, sums_tiles)
     gl.warp_specialize(
         [
             (consume, (shared, job, dk_tiles, dv_tiles, scale, _EVEN)),
             (consume, (shared, job, dk_tiles, dv_tiles, scale, _ODD)),
             (produce, (shared, job, q_tiles, k_tiles, v_tiles, g_tiles, statistics_tiles)),
-            (add_in_turn, (shared, job, sums_tiles, turns_ptr, _EVEN)),
-            (add_in_turn, (shared, job, sums_tiles, turns_ptr, _ODD)),
+            (add_in_turn, (shared, job, sums_tiles, turns_ptr + 1, _EVEN)),
+            (add_in_turn, (shared, job, sums_tiles, turns_ptr + 1, _ODD)),
         ],
         worker_num_warps=[4, 1, 1, 1],
         worker_num_regs=[240, 24, 24, 24],
@@ -87,7 +89,7 @@ def fill_gradients(
     dim = swizzled_dim(q)
     rows = SUMS_SHAPE.numel() // dim
     statistics, turns = prepare(g, out, lse, scale, rows)
-    sums = lse.new_empty((len(turns) * SUMS_SHAPE[0], SUMS_SHAPE[1]))
+    sums = lse.new_empty(((turns.shape[0] - 1) * SUMS_SHAPE[0], SUMS_SHAPE[1]))
     interleaved = _interleaved(q, -(-queries // rows), causal=right is not None)
     launch(attention_ws_bwd_kernel, (batch * key_heads * -(-keys // KEYS.value),))(
         *(swizzled_tiles(q, rows), swizzled_tiles(k, KEYS.value), swizzled_tiles(v, KEYS.value)),

@@ -45,7 +45,8 @@ def attention_bwd_prepare_kernel(
         statistics_ptr + 2 * number * ROWS + row, tl.load(lse_ptr + row, row < queries - query, float("inf")) * _LOG2_E
     )
     tl.store(statistics_ptr + (2 * number + 1) * ROWS + row, delta * scale)
-    tl.store(turns_ptr + number, 0)
+    tl.store(turns_ptr + 1 + number, 0)
+    tl.store(turns_ptr, 0, number == 0)
 
 
 @triton.jit(do_not_specialize=["queries", "heads", "reach"])
@@ -66,9 +67,12 @@ def attention_bwd_finish_kernel(
 
 
 def prepare(g: Tensor, out: Tensor, lse: Tensor, scale: float, rows: int) -> tuple[Tensor, Tensor]:
-    """For each tile, a row of base-2 lse and one of scale·δ, and a counter of the programs that have added to it."""
+    """Returns each tile's rows of base-2 lse and of scale·δ, and counters at zero.
+
+    The first counts the jobs that were drawn, and the others the programs that have added to each tile.
+    """
     (tiles,) = grid = grid_over(g, rows)
-    statistics, turns = lse.new_empty(2 * tiles, rows), lse.new_empty(tiles, dtype=torch.int32)
+    statistics, turns = lse.new_empty(2 * tiles, rows), lse.new_empty(1 + tiles, dtype=torch.int32)
     launch(attention_bwd_prepare_kernel, grid)(
         strided(g, rows), strided(out, rows), lse, statistics, turns, g.shape[1], g.shape[2], scale
     )

@@ -65,6 +65,7 @@ class Shared(NamedTuple):
 
 @gluon.jit
 def job_of(
+    ticket: gl.tensor,
     queries: gl.tensor,
     keys: gl.tensor,
     reach: gl.tensor,
@@ -73,11 +74,11 @@ def job_of(
     interleaved: gl.tensor,
     ROWS: gl.constexpr,
 ) -> Job:
-    """Programs take `interleaved` key heads at a time, from their last keys to their first."""
+    """Jobs come `interleaved` key heads at a time, from their last keys to their first."""
     blocks, tiles, key_heads = gl.cdiv(keys, KEYS), gl.cdiv(queries, ROWS), heads // group
-    first_head = gl.program_id(0) // blocks // interleaved * interleaved
+    first_head = ticket // blocks // interleaved * interleaved
     width = gl.minimum(interleaved, gl.num_programs(0) // blocks - first_head)
-    place = gl.program_id(0) - first_head * blocks
+    place = ticket - first_head * blocks
     batch_head, key = first_head + place % width, (blocks - 1 - place // width) * KEYS
     first_tile, first_number = gl.maximum(key - reach, 0) // ROWS, batch_head * group * tiles
     return Job(

@@ -15,6 +15,7 @@ from kernelgate.kernels._compressed_packing import token_ranges
 from kernelgate.kernels._helpers import LOG2_E, aligned, choose, gpu_of, on_supported_gpu
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
+from kernelgate.kernels._selected_indices import distinct_blocks
 from kernelgate.kernels._selected_readers import readers_of
 from kernelgate.kernels._selected_tiles import (
     SIZES,
@@ -190,11 +191,11 @@ def selected_backward(
     if not q.numel() or not block_indices.numel():
         return dq.zero_(), dk.zero_(), dv.zero_()
     g, out, q, k, v = map(aligned, (g, out, q, k, v))
-    lse, block_indices = lse.contiguous(), block_indices.contiguous()
+    lse = lse.contiguous()
     delta = torch.empty_like(lse)
     sizes = total, heads, group, _, block_size = sizes_of(q, block_indices, block_size)
     with on_supported_gpu(q):
-        ranges = token_ranges(q, cu_seqlens)
+        ranges, block_indices = token_ranges(q, cu_seqlens), distinct_blocks(block_indices)
         rows, columns, warps, stages = tiling_for_queries(q, backward=True)
         launch(selected_bwd_dq_kernel, grid_over_queries(q, k, rows))(
             *(heads_of_a_token(tensor, rows) for tensor in (q, g, out, dq)),

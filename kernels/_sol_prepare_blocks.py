@@ -4,15 +4,14 @@ Heads and channels count as one axis of H·D columns, so a program reads long ru
 owns 16 bytes of columns through all the rows of a block: sums across threads would take longer than the loads.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import aligned, alongside, cdiv, choose, persistent_programs
+from kernelgate.kernels._helpers import alongside, cdiv, choose, persistent_programs
 from kernelgate.kernels._plans import launch
 
 BLOCK = 64
@@ -60,6 +59,7 @@ def sol_prepare_summaries_kernel(
     VECTOR: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    MEAN_VALUES: tl.constexpr,
 ) -> None:
     """Strides and D come in vectors of 16 bytes, which proves to the compiler that rows are aligned."""
     source, dim = first_source + tl.program_id(1), vectors * VECTOR
@@ -82,7 +82,7 @@ def sol_prepare_summaries_kernel(
         out = summary.to(tl.int64) * heads * dim + column
         mean = tl.div_rn(total, length.to(tl.float32))
         if source == _V:
-            tl.store(vc_ptr + out, total, mask=inside)
+            tl.store(vc_ptr + out, mean if MEAN_VALUES else total, mask=inside)
         elif source == _Q:
             tl.store(q_mean_ptr + out, mean, mask=inside)
         else:
@@ -90,40 +90,34 @@ def sol_prepare_summaries_kernel(
 
 
 def _launch(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sequence[tl.constexpr], residents: int = 0
+    tensors: Sequence[Tensor], mean_values: bool, first_source: tl.constexpr, sources: int, residents: int = 0
 ) -> None:
-    """`sources` are consecutive. Without `residents`, each item has a program of its own."""
-    (batch, blocks, heads, dim), tokens = outputs[0].shape, inputs[0].shape[1]
-    vector = 16 // inputs[0].element_size()
-    strides = [stride // vector for x in inputs for stride in x.stride()[:3]]
+    """`tensors` are the kernel's first six arguments. Without `residents`, each item has a program of its own."""
+    q, k, v = tensors[:3]
+    batch, tokens, heads, dim = q.shape
+    vector = 16 // q.element_size()
+    strides = [stride // vector for stride in (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])]
     columns = _THREADS_PER_WARP * vector
-    items = batch * blocks * cdiv(heads * dim, columns)
-    programs = persistent_programs(inputs[0], items, residents)
-    sizes = (sources[0].value, items, tokens, heads, dim // vector)
-    launch(sol_prepare_summaries_kernel, (programs, len(sources)))(
-        *inputs, *outputs, *strides, *sizes, vector, BLOCK, columns, **_OPTIONS
+    items = batch * cdiv(tokens, BLOCK) * cdiv(heads * dim, columns)
+    sizes = (first_source.value, items, tokens, heads, dim // vector)
+    launch(sol_prepare_summaries_kernel, (persistent_programs(q, items, residents), sources))(
+        *tensors, *strides, *sizes, vector, BLOCK, columns, mean_values, **_OPTIONS
     )
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-    """The inputs, and the outputs with a new tensor for the queries' means first."""
-    return [aligned(x) for x in (q, k, v)], [torch.empty_like(kc, dtype=torch.float32), kc, vc]
+def summarise_blocks(
+    q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor, mean_values: bool, then: Callable[[Tensor], None]
+) -> None:
+    """Fills the contiguous kc and vc from aligned inputs, and calls `then` with the queries' means in float32.
 
-
-def summarise_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Tensor:
-    """Fills kc and vc, which are contiguous, and returns the queries' means in float32."""
-    inputs, outputs = _operands(q, k, v, kc, vc)
-    _launch(inputs, outputs, (_V, _Q, _K))
-    return outputs[0]
-
-
-@contextlib.contextmanager
-def summarising_blocks(q: Tensor, k: Tensor, v: Tensor, kc: Tensor, vc: Tensor) -> Iterator[Tensor]:
-    """The same, but vc is ready only afterwards: a large v is read alongside the kernels that are launched within."""
+    `then` may read kc but not vc: a large v is read alongside the kernels that it launches.
+    """
+    q_mean = torch.empty_like(kc, dtype=torch.float32)
+    tensors = q, k, v, q_mean, kc, vc
     if choose(["in turn", "alongside"], best=v.nbytes >= _OVERLAP_BYTES) == "in turn":
-        yield summarise_blocks(q, k, v, kc, vc)
+        _launch(tensors, mean_values, _V, sources=3)
+        then(q_mean)
         return
-    inputs, outputs = _operands(q, k, v, kc, vc)
-    _launch(inputs, outputs, (_Q, _K))
-    with alongside(v, lambda: _launch(inputs, outputs, (_V,), _RESIDENTS)):
-        yield outputs[0]
+    _launch(tensors, mean_values, _Q, sources=2)
+    with alongside(v, lambda: _launch(tensors, mean_values, _V, sources=1, residents=_RESIDENTS)):
+        then(q_mean)

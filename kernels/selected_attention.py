@@ -30,6 +30,7 @@ from kernelgate.kernels._helpers import (
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 from kernelgate.kernels._selected_backward import selected_backward
+from kernelgate.kernels._selected_indices import distinct_blocks
 from kernelgate.kernels._selected_tiles import (
     SIZES,
     grid_over_queries,
@@ -96,7 +97,7 @@ def _attend(
         launch(selected_fwd_kernel, grid_over_queries(q, k, rows))(
             heads_of_a_token(aligned(q), rows),
             *(tokens_of_a_head(aligned(tensor), columns) for tensor in (k, v)),
-            *(heads_of_a_token(out, rows), lse, block_indices.contiguous(), token_ranges(q, cu_seqlens)),
+            *(heads_of_a_token(out, rows), lse, distinct_blocks(block_indices), token_ranges(q, cu_seqlens)),
             *(*sizes_of(q, block_indices, block_size), scale * LOG2_E),
             ROWS=rows,
             COLUMNS=columns,
@@ -143,9 +144,22 @@ def selected_attention(
     block_size: int = 64,
     scale: float | None = None,
 ) -> Tensor:
-    """Takes packed tensors and the result of `select_blocks`, and is differentiable in q, k and v.
+    """Computes causal attention in which each query sees only its own choice of key blocks.
 
-    An index that is negative or past the query's own block is ignored, and a query without any block gives 0.
+    It is differentiable in q, k and v.
+
+    Args:
+        q: Packed queries, [total,Hq,D].
+        k: Packed keys, [total,Hk,D]. Hk divides Hq.
+        v: Packed values, in the shape of k.
+        block_indices: Each query's blocks, as `select_blocks` returns them: int32 [Hk,total,top_k]. An index that is
+            negative, repeated or past the query's own block is ignored, and a query without any block gives 0.
+        cu_seqlens: The int32 prefix sums of the sequences' lengths, starting with 0.
+        block_size: The tokens in a block.
+        scale: The factor of the logits. By default D^−½.
+
+    Returns:
+        out, in the shape of q.
     """
     check_tensors(q=(q, 3), k=(k, 3), v=(v, 3))
     if k.shape[0] != q.shape[0] or k.shape[2] != q.shape[2]:

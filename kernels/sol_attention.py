@@ -5,6 +5,8 @@ a_tj = λ q_t·kc_j. The pair (i, j) is exact if the mean of a_tj over block i i
 holds a sink. With e_tu = 2^(λ q_t·k_u), u over the exact blocks' tokens and j over the other blocks:
 
     out_t = (Σ_u e_tu v_u + Σ_j 2^a_tj vc_j) / (Σ_u e_tu + Σ_j ℓ_j 2^a_tj)
+
+The kernel keeps vc_j / ℓ_j, the mean of a block's values, because their sum can overflow float16.
 """
 
 import torch
@@ -22,11 +24,10 @@ from kernelgate.kernels._helpers import (
     forbid_backward,
     gpu_of,
     on_supported_gpu,
-    resolve_scale,
 )
 from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
-from kernelgate.kernels.sol_prepare import sol_prepare
+from kernelgate.kernels.sol_prepare import checked_settings, summaries
 
 _BLOCK = 64
 
@@ -125,10 +126,9 @@ def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    kc: Tensor,
-    vc: Tensor,
-    threshold: Tensor,
+    tau: float,
     scale: float,
+    exact: bool,
     first_sink: int,
     end_sink: int,
     return_routes: bool,
@@ -138,11 +138,13 @@ def _attend(
         return out, routes
     rows, columns, warps, stages = _tiling(q)
     with on_supported_gpu(q):
+        q, k, v = aligned(q), aligned(k), aligned(v)
+        kc, vc, threshold = summaries(q, k, v, tau, scale, exact, mean_values=True)
         q, log2_scale = positive_scale(q, scale)
         launch(sol_attention_kernel, grid_over(q, rows))(
-            tiles_of(aligned(q), rows),
-            *(tiles_of(aligned(tensor), columns) for tensor in (k, v, kc, vc)),
-            *(tiles_of(out, rows), threshold.contiguous(), routes),
+            tiles_of(q, rows),
+            *[tiles_of(tensor, columns) for tensor in (k, v, kc, vc)],
+            *(tiles_of(out, rows), threshold, routes),
             *(q.shape[1], q.shape[2], first_sink, end_sink, routes.shape[3], log2_scale),
             BLOCK=rows,
             COLUMNS=columns,
@@ -181,14 +183,27 @@ def sol_attention(
     sink_start: int | None = None,
     return_routes: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Returns out [B, T, H, D], and with `return_routes` also the exact pairs, as booleans [B, H, ⌈T/64⌉, ⌈T/64⌉].
+    """Computes Sol-Attn, which attends exactly to some blocks of 64 keys and to summaries of the rest.
 
-    A greater `tau` makes fewer pairs exact. The `sink_tokens` tokens from `sink_start` on, by default the last ones,
-    are exact for every query. Not causal, and forward only.
+    It is not causal, and forward only.
+
+    Args:
+        q: Queries, [B,T,H,D].
+        k: Keys, in the shape of q.
+        v: Values, in the shape of q.
+        tau: As for `sol_prepare`. A greater one makes fewer pairs of blocks exact.
+        scale: The factor of the logits. By default D^−½.
+        thresh_type: As for `sol_prepare`.
+        sink_tokens: How many tokens every query attends to exactly.
+        sink_start: The first of those tokens. By default they are the last ones.
+        return_routes: Whether to return the exact pairs too.
+
+    Returns:
+        out [B,T,H,D], and with `return_routes` also booleans [B,H,⌈T/64⌉,⌈T/64⌉].
     """
     if not isinstance(return_routes, bool):
         raise TypeError(f"return_routes must be True or False, not {return_routes!r}")
-    summaries = sol_prepare(q, k, v, tau=tau, scale=scale, thresh_type=thresh_type)
+    settings = checked_settings(q, k, v, tau, scale, thresh_type)
     sinks = _sink_blocks(q.shape[1], sink_tokens, sink_start)
-    out, routes = _attend(q, k, v, *summaries, resolve_scale(scale, q.shape[3]), *sinks, return_routes)
+    out, routes = _attend(q, k, v, *settings, *sinks, return_routes)
     return (out, routes) if return_routes else out

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kernelgate.kernels._helpers import (
     LOG2_E,
+    aligned,
     check_head_dim,
     check_number,
     check_tensors,
@@ -20,7 +21,7 @@ from kernelgate.kernels._helpers import (
     resolve_scale,
 )
 from kernelgate.kernels._operators import operator
-from kernelgate.kernels._sol_prepare_blocks import BLOCK, summarising_blocks
+from kernelgate.kernels._sol_prepare_blocks import BLOCK, summarise_blocks
 from kernelgate.kernels._sol_prepare_thresholds import write_thresholds
 
 
@@ -30,32 +31,59 @@ def _allocate(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(*shape, dim), q.new_empty(*shape, dim), q.new_empty(*shape, dtype=torch.float32)
 
 
+def summaries(
+    q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float, exact: bool, mean_values: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Launches the kernels on aligned inputs that aren't empty. With `mean_values`, vc holds means and not sums."""
+    kc, vc, threshold = _allocate(q)
+    summarise_blocks(
+        q, k, v, kc, vc, mean_values, lambda q_mean: write_thresholds(q_mean, kc, threshold, tau, scale * LOG2_E, exact)
+    )
+    return kc, vc, threshold
+
+
 @operator("kernelgate::sol_prepare")
 def _prepare(q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float, exact: bool) -> tuple[Tensor, Tensor, Tensor]:
-    kc, vc, threshold = _allocate(q)
-    if q.numel():
-        with on_supported_gpu(q), summarising_blocks(q, k, v, kc, vc) as q_mean:
-            write_thresholds(q_mean, kc, threshold, tau, scale * LOG2_E, exact)
-    return kc, vc, threshold
+    if not q.numel():
+        return _allocate(q)
+    with on_supported_gpu(q):
+        return summaries(aligned(q), aligned(k), aligned(v), tau, scale, exact)
 
 
 _prepare.register_fake(lambda q, k, v, tau, scale, exact: _allocate(q))
 forbid_backward(_prepare, "sol_prepare")
 
 
+def checked_settings(
+    q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float | None, thresh_type: str
+) -> tuple[float, float, bool]:
+    """Checks the arguments that `sol_attention` takes too. Returns tau, the scale, and whether to be exact."""
+    check_tensors(q=(q, 4), k=(k, 4), v=(v, 4))
+    shape = q.shape
+    check_head_dim("q", shape[3])
+    for name, tensor in (("k", k), ("v", v)):
+        if tensor.shape != shape:
+            raise ValueError(f"{name} must have the shape of q, {tuple(shape)}, not {tuple(tensor.shape)}")
+    if thresh_type not in ("diag", "exact"):
+        raise ValueError(f"thresh_type must be 'diag' or 'exact', not {thresh_type!r}")
+    return check_number("tau", tau), resolve_scale(scale, shape[3]), thresh_type == "exact"
+
+
 def sol_prepare(
     q: Tensor, k: Tensor, v: Tensor, *, tau: float = 1.0, scale: float | None = None, thresh_type: str = "diag"
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For q, k, v [B, T, H, D] and N = ⌈T/64⌉, returns kc and vc [B, N, H, D], and float32 thresholds [B, N, H].
+    """Computes Sol-Attn's summaries of each block of 64 tokens, and its routing thresholds. Forward only.
 
-    A threshold lies `tau` standard deviations above the mean of a query block's base-2 logits against all rows of kc.
-    `thresh_type="diag"` ignores the correlation between channels, and `"exact"` doesn't. Forward only.
+    Args:
+        q: Queries, [B,T,H,D].
+        k: Keys, in the shape of q.
+        v: Values, in the shape of q.
+        tau: By how many standard deviations a threshold lies above the mean of a query block's base-2 logits against
+            all rows of kc.
+        scale: The factor of the logits. By default D^−½.
+        thresh_type: "diag" ignores the correlation between channels, and "exact" doesn't.
+
+    Returns:
+        With N = ⌈T/64⌉: the mean keys kc and the summed values vc, both [B,N,H,D], and float32 thresholds [B,N,H].
     """
-    check_tensors(q=(q, 4), k=(k, 4), v=(v, 4))
-    check_head_dim("q", q.shape[3])
-    for name, tensor in (("k", k), ("v", v)):
-        if tensor.shape != q.shape:
-            raise ValueError(f"{name} must have the shape of q, {tuple(q.shape)}, not {tuple(tensor.shape)}")
-    if thresh_type not in ("diag", "exact"):
-        raise ValueError(f"thresh_type must be 'diag' or 'exact', not {thresh_type!r}")
-    return _prepare(q, k, v, check_number("tau", tau), resolve_scale(scale, q.shape[3]), thresh_type == "exact")
+    return _prepare(q, k, v, *checked_settings(q, k, v, tau, scale, thresh_type))

@@ -194,7 +194,7 @@ def low_precision(
     tokens, scale = q.shape[1], options.get("scale")
     scale = q.shape[3] ** -0.5 if scale is None else scale
     kc, vc, _ = sol_prepare.low_precision(q.float(), k.float(), v.float(), **options)
-    kc, vc, blocks = kc.to(k.dtype), vc.to(v.dtype), kc.shape[1]
+    kc, blocks = kc.to(k.dtype), kc.shape[1]
     owner = torch.arange(tokens, device=q.device) // 64
     members = F.one_hot(owner, blocks).float()
     sizes = members.sum(0)

@@ -35,7 +35,7 @@ def test_each_tile_gets_its_lse_its_delta_and_a_counter_at_zero(trial, rows, dim
     delta = 0.25 * (g.float() * out.float()).sum(3).transpose(1, 2)
     filled = (torch.nn.functional.pad(x, (0, rows - 5), value=v) for x, v in [(lse * LOG2_E, math.inf), (delta, 0.0)])
     torch.testing.assert_close(statistics, torch.stack([x.reshape(18, rows) for x in filled], dim=1).flatten(0, 1))
-    assert turns.tolist() == [0] * 18
+    assert turns.tolist() == [0] * 19
 
 
 @tile_shapes

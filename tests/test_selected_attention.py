@@ -37,10 +37,13 @@ def draw_blocks(draw, lengths, key_heads, top_k, block_size, forced):
     return blocks.where(slots[:-1] < kept, -1)
 
 
-def make_inputs(draw, *, lengths, H=2, Hk=1, D=24, top_k=16, forced=True, gain=1.0, mean=0.0, **options):
-    """With `forced`, every query has its own block, and block 0 too if there is room."""
+def make_inputs(draw, *, lengths, H=2, Hk=1, D=24, top_k=16, forced=True, repeats=False, gain=1.0, mean=0.0, **options):
+    """With `forced`, every query has its own block, and block 0 too if there is room.
+
+    With `repeats`, a row's indices are then drawn from among its own, so they come in any order and some come twice.
+    """
     total = sum(lengths)
-    return {
+    args = {
         "q": draw.normal(total, H, D, std=gain),
         "k": draw.normal(total, Hk, D, mean=mean),
         "v": draw.normal(total, Hk, D, mean=mean),
@@ -48,6 +51,9 @@ def make_inputs(draw, *, lengths, H=2, Hk=1, D=24, top_k=16, forced=True, gain=1
         "cu_seqlens": draw.int32([0, *itertools.accumulate(lengths)]),
         **options,
     }
+    if repeats:
+        args["block_indices"] = args["block_indices"].gather(2, draw.integers(Hk, total, top_k, high=top_k))
+    return args
 
 
 MODEL = {"H": 64, "Hk": 4, "D": 128}
@@ -58,6 +64,7 @@ CASES = [
     case(lengths=(1000, 31, 0, 2049, 4097), H=32, Hk=2, D=128, gpu_only=True),
     case(lengths=(3001,), H=6, Hk=2, D=64, top_k=5, block_size=100, forced=False, gpu_only=True),
     case(lengths=(2500,), H=80, D=256, top_k=128, block_size=16, gpu_only=True, dtypes=BF16),
+    case(lengths=(2100,), H=16, D=64, top_k=20, block_size=32, repeats=True, gpu_only=True, dtypes=BF16),
     case(lengths=(131072,), H=2, D=64, gpu_only=True, dtypes=BF16),
     Case("70000-sequences", {"lengths": (3, 0, 5, 2) * 17500, "top_k": 2}, gpu_only=True, **SHORT, dtypes=BF16),
     case(lengths=(3, 2), H=66000, Hk=66000, D=8, top_k=1, many_programs=True, **SHORT, dtypes=BF16),
@@ -70,6 +77,8 @@ CASES = [
     case(lengths=(7,), H=17, D=256, top_k=2, block_size=3, **SHORT),
     case(lengths=(3,), H=134, Hk=2, D=8, top_k=1, **SHORT, dtypes=BF16),
     case(lengths=(9, 6), top_k=3, block_size=1, forced=False, **SHORT),
+    case(lengths=(9,), top_k=3, block_size=2, repeats=True, **SHORT),
+    case(lengths=(4,), top_k=35, block_size=1, repeats=True, **SHORT, dtypes=BF16),
     case(lengths=(2, 0, 0, 1, 3, 0), H=3, Hk=3, top_k=2, block_size=2, **SHORT, dtypes=BF16),
     case(lengths=(9,), top_k=2, block_size=3, scale=-0.4, gain=8.0, **SHORT, dtypes=BF16),
     case(lengths=(9,), top_k=2, block_size=3, scale=0.0, **SHORT, dtypes=BF16),
@@ -99,6 +108,7 @@ DOMAIN = Domain(
         "top_k": Size(1, 128, usual=(2, 16)),
         "block_size": Size(1, 512, usual=(16, 64)),
         "forced": Maybe(OneOf(False), share=0.3),
+        "repeats": Maybe(OneOf(True), share=0.2),
         "scale": SCALE,
         "gain": now_and_then(8.0),
         "mean": now_and_then(3.0),

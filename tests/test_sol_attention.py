@@ -18,7 +18,7 @@ from ._far_end import assert_last_copy_is_right
 TOKENS = ("batch", "token", "head", "dim")
 
 
-def make_inputs(draw, *, T, B=1, H=1, D=24, alike=0.0, gain=1.0, return_routes=True, **options):
+def make_inputs(draw, *, T, B=1, H=1, D=24, alike=0.0, gain=1.0, mean=0.0, return_routes=True, **options):
     """With `alike`, the queries and the keys of a block share a part of that size, as neighbours in a video do."""
     shared = (
         alike * draw.normal(2, B, tiles(T), H, D).float().repeat_interleave(64, dim=2)[:, :, :T] if alike else (0, 0)
@@ -26,7 +26,7 @@ def make_inputs(draw, *, T, B=1, H=1, D=24, alike=0.0, gain=1.0, return_routes=T
     return {
         "q": draw.normal(B, T, H, D, mean=shared[0], std=gain),
         "k": draw.normal(B, T, H, D, mean=shared[1]),
-        "v": draw.normal(B, T, H, D),
+        "v": draw.normal(B, T, H, D, mean=mean),
         "return_routes": return_routes,
         **options,
     }
@@ -48,6 +48,8 @@ CASES = [
     case(T=383, D=136, thresh_type="exact", tau=0.0, dtypes=BF16),
     case(T=450, alike=1.0, tau=0.5),
     case(T=450, H=2, alike=1.0, return_routes=False),
+    # A block's sum of values doesn't fit float16.
+    case(T=333, mean=1100.0, ordinary=False),
     case(T=385, gain=8.0, sink_tokens=2),
     case(T=400, sink_tokens=2, sink_start=127, tau=100.0, dtypes=BF16),
     case(T=400, sink_tokens=0, sink_start=130, tau=100.0, dtypes=BF16),
@@ -89,11 +91,12 @@ DOMAIN = Domain(
         "return_routes": Maybe(OneOf(False), share=0.2),
         "alike": Maybe(OneOf(1.0), share=0.3),
         "gain": now_and_then(8.0),
+        "mean": now_and_then(3.0, 1100.0),
     },
     params=_params,
     where=lambda T, sink_tokens=0, sink_start=0, **_: sink_start + sink_tokens <= T,
     cost=_cost,
-    ordinary=lambda T, scale=None, **_: T >= 63 and scale != 0,
+    ordinary=lambda T, scale=None, mean=0, **_: T >= 63 and scale != 0 and mean < 100,
 )
 
 
