@@ -46,7 +46,12 @@ overrides = Overrides()
 
 
 def choose(candidates: Sequence[Config], best: int = 0) -> Config:
-    """Picks a launch configuration. Every candidate must be right for this call: the suite forces each in turn."""
+    """Picks a launch configuration, in a way that lets the suite force each candidate in turn.
+
+    Args:
+        candidates: The configurations. Every one must be right for this call.
+        best: The index of the one to take outside the suite.
+    """
     return candidates[best] if overrides.choice is None else overrides.choice(candidates)
 
 
@@ -78,7 +83,7 @@ def persistent_programs(tensor: Tensor, items: int, residents: int = 1) -> int:
 
 
 def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Makes Triton launch on the tensor's device, and on that device's current stream."""
+    """Returns a context in which Triton launches on the device of `tensor`, and on that device's current stream."""
     if tensor.is_cuda:
         index = tensor.get_device()
         return _NO_SWITCH if index == torch._C._cuda_getDevice() else torch.cuda.device(index)
@@ -119,7 +124,11 @@ def alongside(tensor: Tensor, launch: Callable[[], None]) -> Iterator[None]:
 
 
 def check_tensors(**tensors: tuple[Tensor, int]) -> None:
-    """Checks `name=(tensor, rank)` pairs: the ranks, one supported dtype and one device."""
+    """Raises unless the tensors have their ranks, and share one device and one of bfloat16, float16 and float32.
+
+    Args:
+        tensors: `name=(tensor, rank)` for each argument to check.
+    """
     first_name, dtype, device = "", None, None
     for name, (tensor, rank) in tensors.items():
         if not isinstance(tensor, Tensor):
@@ -147,6 +156,7 @@ def check_head_groups(query_heads: int, key_heads: int) -> None:
 
 
 def check_number(name: str, value: float) -> float:
+    """Returns `value` as a float. Unless it is a finite number, raises an error about the argument `name`."""
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not -math.inf < value < math.inf:

@@ -32,10 +32,21 @@ def attention(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Returns out, and with `return_lse` also the float32 lse, which carries no gradient.
+    """Computes softmax attention. It is differentiable in q, k and v.
 
-    A query that sees nothing gives 0 and an lse of −∞. `scale` defaults to D^−½. `backend` defaults to the fastest that
-    fits the call; one that is named and doesn't fit raises `NotImplementedError`.
+    Args:
+        q: Queries, [B,Sq,Hq,D].
+        k: Keys, [B,Sk,Hk,D]. Hk divides Hq.
+        v: Values, in the shape of k.
+        causal: Whether query i sees only the keys up to i + Sk − Sq.
+        scale: The factor of the logits. By default D^−½.
+        return_lse: Whether to return the log of each softmax's denominator too.
+        backend: "triton", "triton_ws" or "tilelang". By default the fastest that fits the call. One that is named and
+            doesn't fit raises `NotImplementedError`.
+
+    Returns:
+        out in the shape of q, and with `return_lse` also the float32 lse [B,Hq,Sq], which carries no gradient. A query
+        that sees nothing gives 0 and an lse of −∞.
     """
     check_qkv(q, k, v)
     for name, flag in (("causal", causal), ("return_lse", return_lse)):

@@ -24,7 +24,16 @@ MAX_COUNT = 32
 
 
 def attn_residual(values: Tensor, queries: Tensor, eps: float = 2**-23) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse), both differentiable. D is at most 8192, N and S at most 32. N = 0 gives 0 and −∞."""
+    """Lets each token attend over its own earlier block outputs, once for each query.
+
+    Args:
+        values: The block outputs, [N,B,T,D], with N up to 32 and D up to 8192. N = 0 gives 0 and −∞.
+        queries: The learned queries, [S,D], with S up to 32.
+        eps: What the RMS norm of a value adds to its mean square.
+
+    Returns:
+        out [S,B,T,D] and the float32 lse [S,B,T]. Both are differentiable.
+    """
     _check_inputs(values, queries)
     return _forward(values, queries, check_eps(eps))
 
@@ -32,7 +41,19 @@ def attn_residual(values: Tensor, queries: Tensor, eps: float = 2**-23) -> tuple
 def attn_residual_backward(
     values: Tensor, queries: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, eps: float = 2**-23
 ) -> tuple[Tensor, Tensor]:
-    """Returns (∂values, ∂queries) in float32, for a caller that accumulates gradients itself."""
+    """Runs the backward pass of `attn_residual` alone, for a caller that accumulates gradients itself.
+
+    Args:
+        values: As given to the forward pass.
+        queries: As given to the forward pass.
+        lse: As the forward pass returned it.
+        grad_out: The gradient of out, [S,B,T,D].
+        grad_lse: The float32 gradient of lse, [S,B,T].
+        eps: As given to the forward pass.
+
+    Returns:
+        The gradients of values and queries, in float32.
+    """
     _check_inputs(values, queries)
     check_tensors(values=(values, 4), grad_out=(grad_out, 4))
     shape = (queries.shape[0], *values.shape[1:])

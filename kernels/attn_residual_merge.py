@@ -105,7 +105,20 @@ def attn_residual_merge_bwd_kernel(
 
 
 def attn_residual_merge(partial: Tensor, query: Tensor, out: Tensor, lse: Tensor, eps: float = 2**-23) -> Tensor:
-    """Differentiable in all four tensors. D is at most 8192. An lse of −∞, as after no blocks, gives partial."""
+    """Adds the current block's partial sum, as one more value, to a result of `attn_residual`.
+
+    It is differentiable in all four tensors.
+
+    Args:
+        partial: The partial sum, [B,T,D], with D up to 8192.
+        query: One of the queries, [D].
+        out: That query's out from `attn_residual`, [B,T,D].
+        lse: That query's float32 lse, [B,T]. Where it is −∞, as after no blocks, the result is `partial`.
+        eps: What the RMS norm of `partial` adds to its mean square.
+
+    Returns:
+        The merged output, [B,T,D].
+    """
     check_tensors(partial=(partial, 3), query=(query, 1), out=(out, 3))
     check_dim("partial", partial.shape[2])
     if query.shape[0] != partial.shape[2]:

@@ -68,10 +68,21 @@ def compressed_probs(
     max_seqlen_k: int,
     scale: float | None = None,
 ) -> Tensor:
-    """Each head's softmax over its visible compressed keys, summed over the heads of a group, and 0 where invisible.
+    """Computes each head's softmax over its visible compressed keys, and sums a group's heads. Forward only.
 
-    Takes the arguments of `compressed_scores`, and returns [Hk, total_q, max_seqlen_k]. The row of a query that sees
-    any key sums to Hq/Hk. Forward only.
+    Args:
+        q: Packed queries, [total_q,Hq,D]. Those outside every sequence see nothing.
+        k: Packed compressed keys, [total_k,Hk,D]. Hk divides Hq.
+        kernel_size: How many tokens a key summarises. A query sees the key from the last of them on.
+        kernel_stride: Key j of a sequence starts at token j·kernel_stride.
+        cu_seqlens_q: The int32 prefix sums of the sequences' numbers of queries, starting with 0.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: The most queries of a sequence. The result doesn't depend on it.
+        max_seqlen_k: The length of a row of the result. Keys from there on are left out.
+        scale: The factor of the logits. By default D^−½.
+
+    Returns:
+        [Hk,total_q,max_seqlen_k]. An invisible key gets 0, and the row of a query that sees any key sums to Hq/Hk.
     """
     packing = (kernel_size, kernel_stride, cu_seqlens_q, cu_seqlens_k)
     scale = check_arguments(q, k, *packing, max_seqlen_q, max_seqlen_k, scale)

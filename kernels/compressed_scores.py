@@ -110,12 +110,21 @@ def compressed_scores(
     max_seqlen_k: int,
     scale: float | None = None,
 ) -> Tensor:
-    """Base-2 logits of q [total_q, Hq, D] against the compressed keys k [total_k, Hk, D], and −∞ where invisible.
+    """Computes the base-2 logits of packed queries against their sequence's compressed keys. Forward only.
 
-    Returns [Hq, total_q, max_seqlen_k], as a view with padded rows. Key j of a sequence summarises the `kernel_size`
-    tokens from j·`kernel_stride` on, and a query sees it from the last of them. `cu_seqlens_*` are int32 prefix sums.
-    Queries outside every sequence see nothing, keys from `max_seqlen_k` on are left out, and the result doesn't depend
-    on `max_seqlen_q`. Forward only.
+    Args:
+        q: Packed queries, [total_q,Hq,D]. Those outside every sequence see nothing.
+        k: Packed compressed keys, [total_k,Hk,D]. Hk divides Hq.
+        kernel_size: How many tokens a key summarises. A query sees the key from the last of them on.
+        kernel_stride: Key j of a sequence starts at token j·kernel_stride.
+        cu_seqlens_q: The int32 prefix sums of the sequences' numbers of queries, starting with 0.
+        cu_seqlens_k: The same for the keys.
+        max_seqlen_q: The most queries of a sequence. The result doesn't depend on it.
+        max_seqlen_k: The length of a row of the result. Keys from there on are left out.
+        scale: The factor of the logits. By default D^−½.
+
+    Returns:
+        [Hq,total_q,max_seqlen_k], as a view with padded rows. An invisible key gets −∞.
     """
     packing = (kernel_size, kernel_stride, cu_seqlens_q, cu_seqlens_k)
     scale = check_arguments(q, k, *packing, max_seqlen_q, max_seqlen_k, scale)

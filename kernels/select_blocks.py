@@ -152,9 +152,21 @@ def select_blocks(
     local_blocks: int = 2,
     pooling: str = "sum",
 ) -> Tensor:
-    """For probabilities [Hk, total_q, max_k], returns int32 [Hk, total_q, top_k]: rising indices, and then −1.
+    """Picks each query's most probable key blocks, for `selected_attention`. Ties go to the lower index.
 
-    `"sum"` pools as Native Sparse Attention does, and `"max"` as InfLLM-v2, whose `local_blocks` is one less than ours.
+    Args:
+        probs: The result of `compressed_probs`, [Hk,total_q,max_k]. No entry may be negative.
+        cu_seqlens_q: The int32 prefix sums of the sequences' lengths, starting with 0.
+        kernel_size: As given to `compressed_probs`.
+        kernel_stride: As given to `compressed_probs`. It must divide `kernel_size` and `block_size`.
+        block_size: The tokens in a block.
+        top_k: How many blocks a query gets, up to 128. The next two kinds count towards it.
+        init_blocks: How many of a sequence's first blocks every query gets.
+        local_blocks: How many blocks every query gets that end with its own. InfLLM-v2 counts one less.
+        pooling: How a block's score is made: "sum" as in Native Sparse Attention, or "max" as in InfLLM-v2.
+
+    Returns:
+        int32 [Hk,total_q,top_k]: rising indices, and then −1.
     """
     check_tensors(probs=(probs, 3))
     check_prefix_sums("cu_seqlens_q", cu_seqlens_q, probs.device)

@@ -55,7 +55,18 @@ def _sides(window: int | tuple[int, int]) -> tuple[int, int]:
 def sliding_window(
     q: Tensor, k: Tensor, v: Tensor, window: int | tuple[int, int] = 17, *, scale: float | None = None
 ) -> Tensor:
-    """`window` is (left, right), or one number for both sides. `scale` defaults to D^−½."""
+    """Computes attention in which each query sees only the keys near it. It is differentiable in q, k and v.
+
+    Args:
+        q: Queries, [B,N,Hq,D].
+        k: Keys, [B,N,Hk,D]. Hk divides Hq.
+        v: Values, in the shape of k.
+        window: How many keys a query sees to its left and to its right: a pair, or one number for both.
+        scale: The factor of the logits. By default D^−½.
+
+    Returns:
+        out, in the shape of q.
+    """
     check_qkv(q, k, v)
     if k.shape[1] != q.shape[1]:
         raise ValueError(f"k has {k.shape[1]} tokens, but q has {q.shape[1]}")

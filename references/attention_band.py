@@ -1,9 +1,8 @@
 """Softmax attention over a band of keys: the formula behind `attention` and `sliding_window`, a block at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,8 +12,7 @@ from kernelgate.references._helpers import true_float32
 _BLOCK_ROWS = 512
 _BLOCK_SCORES = 2**24
 
-Index = tuple[slice, slice] | tuple[Tensor, Tensor]
-Tile = tuple[slice, slice, slice]
+Index = tuple[slice, slice]
 
 
 @dataclass(frozen=True)
@@ -31,15 +29,6 @@ class Band:
     @property
     def most_seen(self) -> int:
         return self.width
-
-    @property
-    def slots(self) -> int:
-        """The length of a row of `keys_of`."""
-        return self.width
-
-    def keys_of(self, slices: Tensor, queries: Tensor) -> Tensor:
-        """[queries, slots]: each key that a query sees, once. A slot that holds no key lies outside the sequence."""
-        return queries[:, None] + torch.arange(self.low, self.high + 1, device=queries.device)
 
     def visible(self, slices: slice, queries: Tensor, keys: Tensor) -> Tensor:
         """[queries, keys] for these positions, or [slices, queries, keys] for a mask that differs between slices."""
@@ -60,11 +49,6 @@ class Block:
     logits: Tensor
     """−∞ where the key isn't visible."""
     p: Tensor
-
-    @classmethod
-    def of(cls, q: Tensor, k: Tensor, rows: Index, keys: Index, visible: Tensor, scale: float) -> Self:
-        logits = (scale * (q[rows] @ k[keys].mT)).where(visible, -math.inf)
-        return cls(rows, keys, visible, logits, logits.softmax(-1).where(visible, 0))
 
     def add_to_keys(self, total: Tensor, part: Tensor) -> None:
         """`total` is [..., slices, keys, n]."""
@@ -105,24 +89,18 @@ def _runs(positions: list[int], group: int, keys: int, band: Band) -> Iterator[t
         start += count
 
 
-def tiles(q: Tensor, k: Tensor, positions: Tensor, band: Band) -> Iterator[Tile]:
-    """The slices, the part of `positions` and the keys of each of `blocks`."""
-    group = q.shape[1] // len(positions)
+def blocks(q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float) -> Iterator[Block]:
+    """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
+    group, queries = q.shape[1] // len(positions), positions.to(q.device, non_blocking=True)
     for start, stop, first, end in _runs(positions.tolist(), group, k.shape[1], band):
         together = max(1, _BLOCK_SCORES // (max((stop - start) * group, q.shape[2]) * (end - first)))
         for index in range(0, len(q), together):
-            yield slice(index, index + together), slice(start, stop), slice(first, end)
-
-
-def blocks(
-    q: Tensor, k: Tensor, positions: Tensor, band: Band, scale: float, tiled: Iterable[Tile] = ()
-) -> Iterator[Block]:
-    """The softmax of folded q and k, whose queries stand at the ascending `positions`, a tensor on the host."""
-    group, queries = q.shape[1] // len(positions), positions.to(q.device, non_blocking=True)
-    for slices, run, keys in tiled or tiles(q, k, positions, band):
-        visible = band.visible(slices, queries[run], torch.arange(keys.start, keys.stop, device=q.device))
-        rows = slice(run.start * group, run.stop * group)
-        yield Block.of(q, k, (slices, rows), (slices, keys), visible.repeat_interleave(group, dim=-2), scale)
+            slices = slice(index, index + together)
+            rows, keys = (slices, slice(start * group, stop * group)), (slices, slice(first, end))
+            visible = band.visible(slices, queries[start:stop], torch.arange(first, end, device=q.device))
+            visible = visible.repeat_interleave(group, dim=-2)
+            logits = (scale * (q[rows] @ k[keys].mT)).where(visible, -math.inf)
+            yield Block(rows, keys, visible, logits, logits.softmax(-1).where(visible, 0))
 
 
 @true_float32()

@@ -31,8 +31,7 @@ from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, Sample
 from kernelgate.references._helpers import true_float32
-from kernelgate.references.attention_band import Band, Block, attend, fold, resolve_scale, unfold
-from kernelgate.references.attention_gathering import fastest_blocks
+from kernelgate.references.attention_band import Band, Block, attend, blocks, fold, resolve_scale, unfold
 from kernelgate.spec import Query
 
 # Beyond either of these, the whole reference takes too long or too much memory.
@@ -108,7 +107,7 @@ class Problem:
         out, lse = torch.empty_like(self._q), self._q.new_empty(self._q.shape[:2])
         out_rounded, lse_rounded = (torch.empty_like(tensor, dtype=torch.float64) for tensor in (out, lse))
         shares = out_rounded.new_zeros(())
-        for block in fastest_blocks(self._q, self._k, self._positions, self._band, self._scale):
+        for block in blocks(self._q, self._k, self._positions, self._band, self._scale):
             p, v = block.p, self._v[block.keys]
             logit, growth, underflow = self._losses(block, _squared(self._q[block.rows]), _squared(self._k[block.keys]))
             out[block.rows] = p @ v
@@ -133,7 +132,7 @@ class Problem:
         dq_rounded, dk_rounded, dv_rounded = (torch.zeros_like(x, dtype=torch.float64) for x in (dq, self._k, self._v))
         group = self._like_q.shape[2] // self._like_k.shape[2]
         dk_parts, dv_parts = self._k.new_zeros(2, group, *self._k.shape)
-        for block in fastest_blocks(self._q, self._k, self._positions, self._band, c):
+        for block in blocks(self._q, self._k, self._positions, self._band, c):
             rows, keys, p = block.rows, block.keys, block.p
             q, g, k, v = self._q[rows], folded_g[rows], self._k[keys], self._v[keys]
             out = p @ v

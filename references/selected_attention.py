@@ -6,7 +6,6 @@ import random
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgate.expected import Expected, Sample
@@ -37,18 +36,6 @@ class _Selection(Band):
     @property
     def most_seen(self) -> int:
         return min(self.width, max(1, self.indices.shape[2] * self.block_size))
-
-    @property
-    def slots(self) -> int:
-        return self.indices.shape[2] * min(self.block_size, self.width)
-
-    def keys_of(self, slices: Tensor, queries: Tensor) -> Tensor:
-        blocks = self.indices[slices, queries].long().sort().values
-        # Neither a negative index nor a repeated one names a block.
-        named = blocks > F.pad(blocks, (1, 0), value=-1)[:, :-1].clamp(min=-1)
-        within = torch.arange(min(self.block_size, self.width), device=queries.device)
-        keys = (self.starts[queries, None] + blocks * self.block_size)[..., None] + within
-        return keys.where(named[..., None] & (keys <= queries[:, None, None]), -1).flatten(1)
 
     def visible(self, slices: slice, queries: Tensor, keys: Tensor) -> Tensor:
         indices, blocks = self.indices[slices, queries].long(), self.width // self.block_size + 1

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import triton.testing
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from kernelgate.draw import Draw
@@ -29,9 +30,9 @@ def do_bench(call):
     return triton.testing.do_bench(call, return_mode="median") / 1e3
 
 
-def by_the_clock(call, wait):
+def by_the_clock(calls, wait):
     samples = []
-    for _ in range(300):
+    for call in calls:
         torch.cuda.synchronize()
         start = time.perf_counter()
         call()
@@ -43,8 +44,8 @@ def by_the_clock(call, wait):
 
 TIMERS = {
     "do_bench": do_bench,
-    "wall": functools.partial(by_the_clock, wait=True),
-    "host": functools.partial(by_the_clock, wait=False),
+    "wall": lambda call: by_the_clock([call] * 300, wait=True),
+    "host": lambda call: by_the_clock([call] * 300, wait=False),
 }
 
 
@@ -127,19 +128,23 @@ class Target:
             try:
                 rival = theirs.made(None if name == theirs.kernel else name)
             except ImportError:
-                return [*self.described(), "", f"{name} is absent", "", "not measured"]
+                return [*self.described(), f"{self.least:.2f}", "", f"{name} is absent", "", "not measured"]
             rival(), ours()
             # In both orders, since whoever comes second finds the card warmer.
             first, second, third, fourth = map(timer, (ours, rival, rival, ours))
             times[name] = (second + third) / 2, (first + fourth) / 2
         name = min(times, key=times.__getitem__)
         rival_seconds, seconds = times[name]
-        ratio = rival_seconds / seconds
-        figures = [f"{seconds * 1e6:,.1f}", f"{name} {rival_seconds * 1e6:,.1f}", f"{ratio:.2f}"]
-        return [*self.described(), *figures, "met" if ratio >= self.least else "**missed**"]
+        return [*self.described(), *figures(self.least, seconds, name, rival_seconds)]
 
     def described(self):
-        return [f"`{self.call.kernel}` {self.call.passes}", self.shape, self.timer, f"{self.least:.2f}"]
+        return [f"`{self.call.kernel}` {self.call.passes}", self.shape, self.timer]
+
+
+def figures(least, seconds, rival, rival_seconds):
+    ratio = rival_seconds / seconds
+    times = [f"{seconds * 1e6:,.1f}", f"{rival} {rival_seconds * 1e6:,.1f}"]
+    return [f"{least:.2f}", *times, f"{ratio:.2f}", "met" if ratio >= least else "**missed**"]
 
 
 def attention(passes="forward", **params):
@@ -170,17 +175,77 @@ def on_host(shape, call, most):
     return Target(shape, call, ("fa2",), 1 / most, "host", window(1836))
 
 
+def generating(rival=None):
+    """600 steps of decoding, each with one more key."""
+    q, k, v = (torch.randn(1, n, h, 128, device="cuda", dtype=torch.bfloat16) for n, h in [(1, 32), *[(2700, 8)] * 2])
+    attend = rival or spec_of("attention").kernel
+    caches = [(k[:, :keys], v[:, :keys]) for keys in range(2100, 2700)]
+    attend(q, k[:, :2099], v[:, :2099])
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for cache in caches:
+        attend(q, *cache)
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / len(caches)
+
+
+def sdpa_flash(*tensors):
+    by_head = (tensor.transpose(1, 2) for tensor in tensors)
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, enable_gqa=True)
+
+
+class Generation:
+    def row(self):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            theirs = generating(sdpa_flash)
+        return ["`attention` forward", "1 query, 2100 to 2700 keys", "loop", *figures(1, generating(), "sdpa", theirs)]
+
+
+@dataclass(frozen=True)
+class NewLengths:
+    """Host time at lengths that the process has never seen, against that at the same lengths again."""
+
+    call_at: Callable[[int], Call]
+
+    def row(self):
+        # The first few meet every specialisation, and so do all the compiling.
+        calls = [self.call_at(length).made() for length in range(1000, 1100)]
+        for call in calls[:40]:
+            call()
+        new, repeated = (by_the_clock(calls[40:], wait=False) for _ in range(2))
+        return [
+            f"`{self.call_at(1).kernel}` forward",
+            "a new length",
+            "host",
+            *figures(1 / 1.2, new, "again", repeated),
+        ]
+
+
 LENGTHS, MODES, BEST, RES = (4096, 8192, 16384), ("diag", "exact"), ("fa3", "cudnn"), ("flash-attn-res",)
 SHORT = model([1024], stride=32)
 TARGETS = [
     Target("N = 1836", window(1836), ("fa2",), 1.5, "wall"),
     Target("N = 1836", window(1836), ("fa2",), 4),
-    on_host("N = 1836", window(1836), 2),
-    on_host("S = 128", attention(Sq=128, H=16, D=64, causal=True), 2),
-    on_host("decoding", attention(Sq=1, Sk=32768, H=32, Hk=8, D=128), 2),
-    on_host("D = 512", residual(512), 2),
-    *(on_host("T = 1024", Call(kernel, SHORT), 2.5) for kernel in ("compressed_scores", "compressed_probs")),
-    *(on_host(f"T = 32760, {mode}", prepare(32760, 12, mode), 3.3) for mode in MODES),
+    Generation(),
+    on_host("N = 1836", window(1836), 2.5),
+    on_host("S = 128", attention(Sq=128, H=16, D=64, causal=True), 2.5),
+    on_host("decoding", attention(Sq=1, Sk=32768, H=32, Hk=8, D=128), 2.5),
+    on_host("D = 512", residual(512), 2.5),
+    on_host("D = 2048", Call("attn_residual_merge", {"B": 4, "T": 2048, "D": 2048}), 2.5),
+    on_host("T = 1024", Call("compressed_scores", SHORT), 2.5),
+    on_host("T = 1024", Call("select_blocks", {"lengths": (1024,), "Hk": 4}), 2.5),
+    # These launch three kernels or more.
+    on_host("T = 1024", Call("compressed_probs", SHORT), 3.5),
+    *(on_host(f"T = 32760, {mode}", prepare(32760, 12, mode), 3.5) for mode in MODES),
+    on_host("T = 1024", Call("sol_attention", {"T": 1024, "H": 12, "D": 128, "return_routes": False}), 3.5),
+    on_host("T = 1024", Call("selected_attention", {"lengths": (1024,), "H": 64, "Hk": 4, "D": 128}), 3.5),
+    NewLengths(lambda n: attention(Sq=1, Sk=n, H=8, Hk=2, D=128)),
+    NewLengths(lambda n: attention(Sq=n, H=2, D=64, causal=True)),
+    NewLengths(lambda n: Call("sliding_window", {"N": n, "H": 2, "D": 64, "window": 17})),
+    NewLengths(lambda n: Call("attn_residual", {"N": 2, "B": 1, "T": n, "D": 512, "S": 8})),
+    NewLengths(lambda n: Call("compressed_probs", model([n], heads=(2, 1), stride=32))),
+    NewLengths(lambda n: Call("sol_attention", {"T": n, "H": 1, "D": 128, "return_routes": False})),
+    NewLengths(lambda n: Call("selected_attention", {"lengths": (n,), "H": 2, "D": 128})),
     Target("S = 128", attention("both", Sq=128, H=16, D=64, causal=True), ("sdpa",), 1 / 1.5, "wall"),
     *(
         Target(f"B, Sq, Sk = {B}, {Sq}, {Sk}", attention(B=B, Sq=Sq, Sk=Sk, H=32, Hk=8, D=128), BEST, 0.95)

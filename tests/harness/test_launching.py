@@ -58,7 +58,7 @@ def kernel(monkeypatch):
             nvidia, "compile_module_from_src", return_value=mock.Mock(launch=mock.Mock(wraps=start))
         ):
             run = nvidia.CudaLauncher(types.SimpleNamespace(signature=signature), metadata)
-        compiled = mock.Mock(run=run, metadata=metadata, function=key, packed_metadata=(4, 1, 0))
+        compiled = types.SimpleNamespace(name="k", run=run, metadata=metadata, function=key, packed_metadata=(4, 1, 0))
         compiled.launch_metadata = lambda *_: function.through_triton.append(key)
         function.device_caches[device][0][key] = compiled
         _ = function.cache_key
