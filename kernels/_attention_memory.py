@@ -31,8 +31,8 @@ class Strided(NamedTuple):
     padded_dim: tl.constexpr
 
 
-Tiles: TypeAlias = Descriptor | Strided
-"""Quoted in device code, where Triton would take the bare name for a global variable."""
+Tiles: TypeAlias = Any
+"""A descriptor or a `Strided`. Quoted in device code, where Triton would take the bare name for a global variable."""
 
 
 @triton.jit

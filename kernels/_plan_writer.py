@@ -73,7 +73,7 @@ def write_plan(
     passed = []
     try:
         for param in kernel.params:
-            source, value = given.pop(param.name, None) or (writer.name_of(param.default), param.default)
+            source, value = given.pop(param.name, (writer.name_of(param.default), param.default))
             if param.is_constexpr:
                 passed.append(writer.constant(source, value))
             else:
