@@ -5,14 +5,12 @@ from typing import Any
 
 from triton.runtime import interpreter as stock
 
-from kernelgate.interpreter import gathering, lowering_cache, type_cache
+from kernelgate.interpreter import lowering_cache
 from kernelgate.interpreter.patching import Original, replace
 
 
 def take() -> None:
-    type_cache.share()
     lowering_cache.share()
-    gathering.use_numpy()
     # Overflow checks are computed and then dropped, unless Triton is debugging.
     options = stock.interpreter_builder.options
     stock.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)

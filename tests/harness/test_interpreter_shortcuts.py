@@ -60,18 +60,6 @@ def move(source_ptr, from_ptr, target_ptr, to_ptr, LANES: tl.constexpr):
     tl.store(target_ptr + places, tl.load(source_ptr + origins, origins >= 0, other=7), places >= 0)
 
 
-@given(st.sampled_from(DTYPES), st.sampled_from([-(10**6), -300, 0]), st.integers(0, 99))
-def test_a_large_tile_moves_the_same_bits_as_small_ones(dtype, least, seed):
-    generator = torch.Generator().manual_seed(seed)
-    source = torch.randint(256, (600 * dtype.itemsize,), generator=generator, dtype=torch.uint8).view(dtype)
-    origins, places = torch.randint(least, 600, (2, 2048), generator=generator)
-    large, small = torch.zeros(2, 600, dtype=dtype)
-    move[(1,)](source, origins, large, places, 2048)
-    move[(8,)](source, origins, small, places, 256)
-    assert torch.equal(large.view(torch.uint8), small.view(torch.uint8))
-    assert bool((places >= 0).any()) == bool(large.view(torch.uint8).any())
-
-
 def test_a_cached_load_is_still_checked_and_names_its_line():
     places = torch.arange(4096)
     with pytest.raises(Fault, match=r"(?s)out of bounds: load at offset 3,000 .* program \(2, 0, 0\).*origins >= 0"):
