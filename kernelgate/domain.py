@@ -1,8 +1,8 @@
-"""All the cases that a contract allows: its parameters, their ranges and constraints, and what a case costs."""
+"""Describes every case that a kernel's contract allows, so that the search can draw from them."""
 
 import abc
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -10,16 +10,23 @@ Point = dict[str, Any]
 """A value for each parameter of a domain. A `Maybe` that is left out has the value None."""
 
 Params = dict[str, Any]
-"""What `Spec.make_inputs` takes."""
+"""The keyword arguments of `Spec.make_inputs`."""
 
-Taming = Callable[[Any], Any]
+Adjustment = Callable[[Any], Any]
 
 _TINY = (1, 1, 1, 1, 2, 2, 3, 4, 5, 7, 8)
 # A size that can be this large is taken for a length, which kernels cut into tiles, and any other for a count.
 _LONG = 256
 
 
+def distinct(values: Iterable[Any]) -> list[Any]:
+    """The `values` without repeats, in order. They needn't be hashable, and 0 differs from False."""
+    return list({repr(value): value for value in values}.values())
+
+
 class Parameter(abc.ABC):
+    """The values that one parameter of a domain can take."""
+
     @property
     @abc.abstractmethod
     def simplest(self) -> Any: ...
@@ -32,28 +39,48 @@ class Parameter(abc.ABC):
 
     @abc.abstractmethod
     def simpler(self, value: Any) -> Iterator[Any]:
-        """What a failing value may shrink to, the simplest first."""
+        """The values that a failing `value` may shrink to, the simplest first."""
+
+    @abc.abstractmethod
+    def edges(self, tile: int) -> list[Any]:
+        """The values at which a kernel with tiles of length `tile` is likeliest to go wrong."""
+
+    @property
+    def small(self) -> Any:
+        """A cheap value that isn't degenerate, for a case that is about other parameters."""
+        return self.simplest
+
+    def is_degenerate(self, value: Any) -> bool:
+        """Whether `value` can hide faults that other parameters would show, as a size or a scale of 0 does."""
+        return type(value) in (int, float) and value == 0
 
     def regular(self, tile: int) -> Any:
-        """The value that an implementation with tiles of this length is likeliest to take."""
+        """The value that an implementation with tiles of length `tile` is likeliest to accept."""
         return self.simplest
 
     def halved(self, value: Any) -> Any:
-        """For a draw that costs too much. What isn't a size stays as it is."""
+        """About half of `value`, for a draw that costs too much. What isn't a size stays as it is."""
         return value
 
     def nonempty(self, value: Any) -> Any:
-        """The nearest value without a size of zero."""
+        """The nearest to `value` that has no size of zero."""
         return value
 
-    def tamings(self) -> list[Taming]:
-        """Ever more regular versions of a value, for an implementation that declines it."""
+    def adjustments(self) -> list[Adjustment]:
+        """Functions that make a value ever more regular, for an implementation that declines it."""
         return []
 
 
 @dataclass(frozen=True)
 class Size(Parameter):
-    """A multiple of `step` from `least` to `most`. Half of the draws are among the `usual` values, if there are any."""
+    """A whole number, such as a length or a number of heads.
+
+    Args:
+        least: The smallest value.
+        most: The largest value.
+        step: Every value is a multiple of this, `least` and `most` included.
+        usual: The values that real models use, the commonest first. They get half of the random draws.
+    """
 
     least: int
     most: int
@@ -72,7 +99,7 @@ class Size(Parameter):
         return self.least
 
     def draw(self, chance: random.Random) -> int:
-        """Faults gather at tiny sizes, beside the edges of tiles, and beyond some width of integer."""
+        """Favours tiny sizes, sizes beside a multiple of a power of 2, and the top of the range."""
         if self.usual and chance.random() < 0.5:
             return chance.choice(self.usual)
         most, kind = self.most // self.step, chance.random()
@@ -99,12 +126,25 @@ class Size(Parameter):
         return type(value) is int and value == self.nearest(value)
 
     def simpler(self, value: int) -> Iterator[int]:
-        """A ladder whose rungs are at most 1.5× apart, with those that share the value's remainder by a power of 2."""
+        """Smaller sizes that are at most 1.5× apart, and those with the same remainder by a power of 2."""
         powers = [self.step << bits for bits in range((value // self.step).bit_length())]
         rungs = {self.least, *self.usual}
         for power in powers:
             rungs |= {power, power + self.step, power + power // 2, value % power, power + value % power}
         return iter(sorted(rung for rung in rungs if rung < value and rung in self))
+
+    def edges(self, tile: int) -> list[int]:
+        step, end = self.step, (self.least // tile + 1) * tile
+        beside_a_tile = [end - step, end, end + step] if self.most > end else []
+        return sorted({*map(self.nearest, (0, step, 3 * step, *distinct(self.usual)[:2], *beside_a_tile, self.most))})
+
+    @property
+    def small(self) -> int:
+        return self.usual[0] if self.usual else self.nearest((5 if self.most >= _LONG else 1) * self.step)
+
+    def is_degenerate(self, value: int) -> bool:
+        """A length of 1 is too: a softmax over one key ignores the query."""
+        return value not in self.usual and value <= (1 if self.most >= _LONG else 0)
 
     def regular(self, tile: int) -> int:
         if self.usual:
@@ -112,7 +152,7 @@ class Size(Parameter):
         return self.nearest(max(tile if self.most >= _LONG else 1, self.step))
 
     def halved(self, value: int) -> int:
-        """One beside a power of 2 stays beside one, and a usual one stays usual."""
+        """A size beside a power of 2 stays beside one, and a usual size stays usual."""
         if value in self.usual and min(self.usual) < value:
             return max(usual for usual in self.usual if usual < value)
         steps = value // self.step
@@ -122,8 +162,8 @@ class Size(Parameter):
     def nonempty(self, value: int) -> int:
         return value or self.nearest(self.step)
 
-    def tamings(self) -> list[Taming]:
-        def multiple_of(unit: int) -> Taming:
+    def adjustments(self) -> list[Adjustment]:
+        def multiple_of(unit: int) -> Adjustment:
             return lambda value: self.nearest(min(max(1, -(-value // unit)), max(1, self.most // unit)) * unit)
 
         def power_of_2(value: int) -> int:
@@ -134,7 +174,12 @@ class Size(Parameter):
 
 
 class OneOf(Parameter):
-    """One of these, the simplest first. A value that is repeated is drawn more often."""
+    """A choice among a few values, such as the settings of an option.
+
+    Args:
+        first: The simplest value, towards which a failing case shrinks.
+        others: The other values. One that is repeated is drawn more often.
+    """
 
     def __init__(self, first: Any, *others: Any) -> None:
         self.values = (first, *others)
@@ -152,13 +197,21 @@ class OneOf(Parameter):
     def simpler(self, value: Any) -> Iterator[Any]:
         return iter(self.values[: self.values.index(value)])
 
+    def edges(self, tile: int) -> list[Any]:
+        return distinct(self.values)
+
     def __repr__(self) -> str:
         return f"OneOf({', '.join(map(repr, self.values))})"
 
 
 @dataclass(frozen=True)
 class Maybe(Parameter):
-    """Given in this share of the draws. Otherwise it is left out, so that its default applies."""
+    """A parameter that is sometimes left out, so that its default in `make_inputs` applies.
+
+    Args:
+        parameter: Its values when it is given.
+        share: The share of the random draws in which it is given.
+    """
 
     parameter: Parameter
     share: float = 0.5
@@ -178,22 +231,37 @@ class Maybe(Parameter):
             yield None
             yield from self.parameter.simpler(value)
 
+    def edges(self, tile: int) -> list[Any]:
+        return distinct([None, *self.parameter.edges(tile)])
+
+    @property
+    def small(self) -> Any:
+        return self.parameter.small if self.share >= 0.5 else None
+
+    def is_degenerate(self, value: Any) -> bool:
+        return value is not None and self.parameter.is_degenerate(value)
+
     def halved(self, value: Any) -> Any:
         return None if value is None else self.parameter.halved(value)
 
     def nonempty(self, value: Any) -> Any:
         return None if value is None else self.parameter.nonempty(value)
 
-    def tamings(self) -> list[Taming]:
-        def if_given(tame: Taming) -> Taming:
-            return lambda value: None if value is None else tame(value)
+    def adjustments(self) -> list[Adjustment]:
+        def if_given(adjust: Adjustment) -> Adjustment:
+            return lambda value: None if value is None else adjust(value)
 
-        return [if_given(tame) for tame in self.parameter.tamings()]
+        return [if_given(adjust) for adjust in self.parameter.adjustments()]
 
 
 @dataclass(frozen=True)
 class Several(Parameter):
-    """A tuple of `count` values, such as the lengths of packed sequences."""
+    """A tuple of values, such as the lengths of packed sequences.
+
+    Args:
+        parameter: The values of each item.
+        count: How many items there are.
+    """
 
     parameter: Parameter
     count: Size
@@ -216,6 +284,23 @@ class Several(Parameter):
         for at, value in enumerate(values):
             yield from ((*values[:at], other, *values[at + 1 :]) for other in self.parameter.simpler(value))
 
+    def edges(self, tile: int) -> list[tuple[Any, ...]]:
+        """Each edge of an item alone, each edge of the count, and mixed items in three rotations."""
+        items, few = self.parameter.edges(tile), self.count.nearest(3)
+        alone = [(item,) * self.count.nearest(1) for item in items]
+        counts = [(self.parameter.small,) * count for count in self.count.edges(tile) if count != 1]
+        # For lengths: an empty sequence, a single token, and one past a tile.
+        mix = [*items[:2], *items[-2:][:1]]
+        mixed = [tuple(mix[(first + at) % len(mix)] for at in range(few)) for first in range(len(mix))]
+        return distinct([*alone, *counts, *mixed])
+
+    @property
+    def small(self) -> tuple[Any, ...]:
+        return (self.parameter.small,) * self.count.nearest(1)
+
+    def is_degenerate(self, values: tuple[Any, ...]) -> bool:
+        return all(map(self.parameter.is_degenerate, values))
+
     def regular(self, tile: int) -> tuple[Any, ...]:
         return (self.parameter.regular(tile),) * self.count.nearest(1)
 
@@ -226,30 +311,36 @@ class Several(Parameter):
     def nonempty(self, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map(self.parameter.nonempty, values or (self.parameter.simplest,) * self.count.nonempty(0)))
 
-    def tamings(self) -> list[Taming]:
-        def each(tame: Taming) -> Taming:
-            return lambda values: tuple(map(tame, values))
+    def adjustments(self) -> list[Adjustment]:
+        def each(adjust: Adjustment) -> Adjustment:
+            return lambda values: tuple(map(adjust, values))
 
         def all_alike(values: tuple[Any, ...]) -> tuple[Any, ...]:
             return values[:1] * len(values)
 
-        return [*map(each, self.parameter.tamings()), all_alike]
+        return [*map(each, self.parameter.adjustments()), all_alike]
 
 
 @dataclass(frozen=True)
 class Domain:
-    """What the search draws from. Each function takes keywords, as `make_inputs` does after `draw`."""
+    """Every case that a kernel's contract allows. Give it to `Spec(domain=...)`, and the search draws from it.
+
+    Args:
+        parameters: A `Size`, `OneOf`, `Maybe` or `Several` for each name.
+        params: Turns a value of each parameter into the keywords of `make_inputs`, as in H = Hk·group. By default
+            they are the same. The next three functions take its result as keywords.
+        where: Returns whether the contract allows a case. By default, it allows all.
+        cost: Returns about how many elements the reference works through, if that is more than the largest input has.
+        ordinary: Returns whether a case's errors are independent, so that the limits `rms` and `bias` apply as well
+            as `max`. By default they never do.
+    """
 
     parameters: Mapping[str, Parameter]
     _: KW_ONLY
     params: Callable[..., Params] | None = None
-    """Makes a case's params from a value of each parameter, as H = Hk·group. By default they are the same."""
     where: Callable[..., bool] | None = None
-    """Whether the contract allows these params."""
     cost: Callable[..., float] | None = None
-    """About how many elements the reference works through, if that is more than the largest input has."""
     ordinary: Callable[..., bool] | None = None
-    """Whether errors are independent, so that `rms` and `bias` apply too: see `Case.ordinary`. By default, never."""
 
     def __post_init__(self) -> None:
         for name, parameter in self.parameters.items():
@@ -257,6 +348,7 @@ class Domain:
                 raise TypeError(f"the domain's {name} must be a Size, OneOf, Maybe or Several, not {parameter!r}")
 
     def params_at(self, point: Point) -> Params:
+        """The keywords of `make_inputs` for `point`."""
         left_out = {name for name, kind in self.parameters.items() if isinstance(kind, Maybe) and point[name] is None}
         given = {name: value for name, value in point.items() if name not in left_out}
         return self.params(**given) if self.params else given

@@ -1,17 +1,16 @@
 """Hands the mutants out to workers, and shows the progress."""
 
-import contextlib
 import math
-import queue
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 
 from kernelgate.audit.mutant_runs import MutantResult, MutantRunner
 from kernelgate.audit.mutants import Mutant
 from kernelgate.audit.worker import Worker
+from kernelgate.isolation.pool import Pool
 
 _PATIENCE_SECONDS = 5.0
 """Most mutants die sooner. The others are put off to the end, since a survivor costs a run of the whole suite."""
@@ -20,35 +19,23 @@ _PATIENCE_SECONDS = 5.0
 def decide(
     runner: MutantRunner, mutants: Sequence[Mutant], jobs: int, start: Callable[[], Worker]
 ) -> dict[Mutant, MutantResult]:
+    """Judges the `mutants` that the journal hasn't, on up to `jobs` workers that `start` makes. Returns all results."""
     results = {mutant: runner.result(mutant) for mutant in mutants}
     undecided = [mutant for mutant, result in results.items() if result.verdict == "undecided"]
     if len(undecided) < len(mutants):
         print(f"Resuming: {len(mutants) - len(undecided)} of {len(mutants)} mutants are decided.", file=sys.stderr)
-    idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
     began = time.monotonic()
-
-    def judge(mutant: Mutant, patience: float) -> tuple[Mutant, MutantResult]:
-        worker = idle.get()
-        try:
-            return mutant, runner.judge(worker, mutant, patience)
-        finally:
-            idle.put(worker)
-
-    with ThreadPoolExecutor(jobs) as pool, contextlib.ExitStack() as stack:
-        # On any error the workers are ended first, which frees the threads that wait for them.
-        for _ in undecided[:jobs]:
-            idle.put(stack.enter_context(contextlib.closing(start())))
-        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
-        fresh = [mutant for mutant in undecided if not results[mutant].passed]
-        running = {pool.submit(judge, mutant, _PATIENCE_SECONDS) for mutant in fresh}
-        later = [mutant for mutant in undecided if results[mutant].passed]
-        running |= {pool.submit(judge, mutant, math.inf) for mutant in later}
+    with Pool(start() for _ in undecided[:jobs]) as pool:
+        running = {
+            pool.submit(runner.judge, mutant, math.inf if results[mutant].passed else _PATIENCE_SECONDS): mutant
+            for mutant in sorted(undecided, key=lambda mutant: bool(results[mutant].passed))
+        }
         while running:
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            for mutant, result in (future.result() for future in done):
-                results[mutant] = result
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                mutant = running.pop(future)
+                result = results[mutant] = future.result()
                 if result.verdict == "undecided":
-                    running.add(pool.submit(judge, mutant, math.inf))
+                    running[pool.submit(runner.judge, mutant, math.inf)] = mutant
                 _show(mutant, result, Counter(other.verdict for other in results.values()), time.monotonic() - began)
     return results
 

@@ -156,9 +156,6 @@ class MutantRunner:
         self._journal.write("fates", mutant.name.id, dataclasses.asdict(result))
         return result
 
-    # Released under these names.
-    fate, pursue = result, judge
-
 
 def _reaches(profile: Profile, mutant: Mutant) -> bool:
     return mutant.line in profile.reached.get(mutant.file, ())
@@ -166,7 +163,3 @@ def _reaches(profile: Profile, mutant: Mutant) -> bool:
 
 def _attempt(worker: Worker, test: Test, mutant: Mutant, profile: Profile) -> Outcome:
     return worker.run(Job(test.id, mutant, _HANG_FACTOR * profile.seconds + _HANG_SECONDS))
-
-
-# Released under these names.
-Hunt, Fate = MutantRunner, MutantResult

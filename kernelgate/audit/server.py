@@ -16,7 +16,7 @@ import pytest
 from kernelgate.audit import baseline
 from kernelgate.audit.child import Child
 from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, Job, Test
-from kernelgate.plugin.collection import PLAN, Plan
+from kernelgate.plugin.collection import PLAN, TrialPlan
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
@@ -106,7 +106,7 @@ def _baselines(session: pytest.Session, context: Context) -> Iterator[tuple[Test
                 yield test, functools.partial(_run_baseline, plan, regular, context)
 
 
-def _run_baseline(plan: Plan, case: Case, context: Context) -> BaseException | None:
+def _run_baseline(plan: TrialPlan, case: Case, context: Context) -> BaseException | None:
     subject = plan.subject
     trial = Trial.of(context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, case.id, plan.seed)
     try:

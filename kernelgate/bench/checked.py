@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelgate.bench import snapshots, timing
+from kernelgate.bench import InvalidTiming, snapshots, timing
 from kernelgate.bench.workload import Values, Workload
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
@@ -27,16 +27,6 @@ _WRONG = "work is cached or skipped, at least in part: {} was right at first, an
 _LEAST_DELAY_SECONDS = 0.05
 _MOST_RECHECKS = 3
 _REPEATABILITY_CHECKS = frozenset(["first_call", "same_bits"])
-
-
-class InvalidTiming(Fault):
-    """The time is not that of the work."""
-
-    invalid_timing = True
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The gate that unpickles this may be of a release that lacks the class.
-        return Fault, self.args, {"invalid_timing": True}
 
 
 class CheckedCall(timing.Staged):

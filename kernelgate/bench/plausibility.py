@@ -2,8 +2,8 @@
 
 import statistics
 
-from kernelgate.bench import timing
-from kernelgate.bench.checked import CheckedCall, InvalidTiming
+from kernelgate.bench import InvalidTiming, timing
+from kernelgate.bench.checked import CheckedCall
 from kernelgate.bench.workload import Values
 from kernelgate.numerics import calling
 from kernelgate.spec import Work

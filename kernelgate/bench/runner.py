@@ -15,15 +15,17 @@ from dataclasses import dataclass, field
 import torch
 import torch._functorch.config
 
-from kernelgate.bench import plausibility, timing
-from kernelgate.bench.checked import CheckedCall, InvalidTiming
+from kernelgate.bench import InvalidTiming, plausibility, timing
+from kernelgate.bench.checked import CheckedCall
 from kernelgate.bench.workload import Workload
 from kernelgate.errors import Fault, SetupError, Unsupported
+from kernelgate.numerics import calling
 from kernelgate.records import Record, Timing
-from kernelgate.runtime import devices
+from kernelgate.runtime.loading import Target
 from kernelgate.spec import Case, Impl, Spec
-from kernelgate.suite import Location, Suite, implementations
+from kernelgate.suite import Location
 from kernelgate.suite.implementations import Implementation
+from kernelgate.suite.tolerances import dtype_name
 from kernelgate.trial import Trial
 
 COMPILED = "compiled"
@@ -32,7 +34,7 @@ _COPY = ""
 
 @dataclass(frozen=True)
 class BenchmarkCase:
-    """What is timed together."""
+    """One pass on one case in one dtype. All implementations are timed on it together."""
 
     where: Location
     kernel: str
@@ -45,7 +47,7 @@ class BenchmarkCase:
     """A case from the command line. It can be read only after the suite has been imported."""
 
     def case(self) -> Case:
-        listed = _suite(self.where, self.kernel, self.device)[0].specs[self.kernel].benchmarks
+        listed = self._target("").suite.specs[self.kernel].benchmarks
         if self.pickled_case:
             return pickle.loads(self.pickled_case)
         for case in listed:
@@ -54,14 +56,14 @@ class BenchmarkCase:
         raise SetupError(f"{self.kernel} has no benchmark '{self.case_id}'")
 
     def trial(self, name: str, record: Record | None = None) -> Trial:
-        """Without a name, that of the public function."""
-        suite, device = _suite(self.where, self.kernel, self.device)
-        spec = suite.specs[self.kernel]
-        if name == COMPILED:
-            impl = compiled_rival(spec)
-        else:
-            impl = implementations.load(spec, name) if name else implementations.public(spec)
-        return Trial.of(suite, self.kernel, impl, self.dtype, device, self.case_id, self.seed, record)
+        """Returns a trial of the implementation to time. Without a `name`, it is the kernel's public function."""
+        # A compiled backward pass may otherwise free its saved tensors, and then refuses `retain_graph`.
+        torch._functorch.config.donated_buffer = False
+        trial = self._target("" if name == COMPILED else name).trial(self.case_id, self.seed, record)
+        return dataclasses.replace(trial, impl=compiled_rival(trial.spec)) if name == COMPILED else trial
+
+    def _target(self, name: str) -> Target:
+        return Target(self.where, self.kernel, name, dtype_name(self.dtype), self.device)
 
 
 @dataclass
@@ -77,11 +79,11 @@ class Entry:
 
     @functools.cached_property
     def first_seconds(self) -> float:
-        """From a few samples, which also show that unseen values take no longer."""
+        """The device time from a few first samples, which also show that unseen values take no longer."""
         return plausibility.check_unseen_values(self.call, self.watch)
 
     def sample(self) -> float:
-        """Device time. Like all that follows, it raises InvalidTiming if the call's result is wrong."""
+        """Times one call on the device. Like the methods below, it raises InvalidTiming if the result is wrong."""
         watch = self.watch
         self.call.prepare()
         seconds = watch.sample()
@@ -89,7 +91,7 @@ class Entry:
         return seconds
 
     def host_samples(self, count: int) -> list[float]:
-        """Only the last is judged, since judging drives the call's code out of the CPU's caches."""
+        """Times `count` calls on the host. Only the last is judged, since judging spoils the CPU's caches."""
         samples = []
         for _ in range(count):
             self.call.discard()
@@ -104,7 +106,7 @@ class Entry:
         return peak
 
     def check_reachable(self) -> None:
-        """For an entry that isn't timed beside a copy anyway."""
+        """Raises InvalidTiming if the time is less than the hardware allows. `time_together` checks that itself."""
         copy, factor = timing.copy_moving(plausibility.work_of(self.call).bytes)
         watch = timing.Stopwatch(copy)
         copy_seconds = min(watch.sample() for _ in range(timing.LEAST_ROUNDS)) * factor
@@ -128,26 +130,28 @@ def tunes_slowly(impl: Implementation) -> bool:
 
 
 def waiver(spec: Spec, impl: Implementation) -> str:
-    """Why it is excused from being timed, if it is."""
+    """Returns why `impl` is excused from being timed, if it is."""
     return {**spec.waives, **impl.declared.waives}.get("benchmark", "")
-
-
-@functools.cache
-def _suite(where: Location, kernel: str, device: str) -> tuple[Suite, torch.device]:
-    activated = devices.activate(device)
-    # A compiled backward pass may otherwise free its saved tensors, and then refuses `retain_graph`.
-    torch._functorch.config.donated_buffer = False
-    return where.load(kernel), activated
 
 
 _workloads: dict[BenchmarkCase, Workload] = {}
 _entries: dict[tuple[BenchmarkCase, str], Entry] = {}
 
 
-def warm_up(job: BenchmarkCase) -> None:
-    """Imports what the first check would. It times nothing, so the GPU may be busy."""
-    job.case()
+def compile_only(case: BenchmarkCase, name: str) -> None:
+    """Calls the implementation of this `name` on `case` once, so that its kernels are in the caches on disk."""
+    trial = case.trial(name)
+    from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
+
     torch.compiler.reset()
+    # Every configuration is compiled, but none is chosen: on a busy GPU the choice would be poor, and might be stored.
+    with launches.tuning_afresh():
+        args = trial.inputs(**case.case().params)
+        if case.backward:
+            args = calling.with_leaves(trial.spec, args)
+        outputs = trial.forward(args)
+        if case.backward:
+            trial.backward(args, outputs, trial.gradients(outputs), retain=True)
 
 
 def clear() -> None:
@@ -158,34 +162,33 @@ def clear() -> None:
     torch.cuda.empty_cache()
 
 
-def check(job: BenchmarkCase, name: str, record: Record | None = None) -> Entry:
-    """Raises Fault if the result is wrong, or InvalidTiming if the first few samples don't time the work."""
-    trial = job.trial(name, record)
+def check(case: BenchmarkCase, name: str, record: Record | None = None) -> Entry:
+    """Checks the implementation of this `name` on `case`, notes its errors in `record`, and keeps it for timing.
+
+    Raises Fault if the result is wrong, or InvalidTiming if the first few samples don't time the work.
+    """
+    trial = case.trial(name, record)
     if reason := waiver(trial.spec, trial.impl):
         raise Unsupported(f"its benchmarks are waived: {reason}")
-    both_passes = dataclasses.replace(job, backward=False)
+    both_passes = dataclasses.replace(case, backward=False)
     if both_passes not in _workloads:
         clear()
         # Each shape is another graph of the same function, of which only a few are allowed.
         torch.compiler.reset()
-        _workloads[both_passes] = Workload(job.trial(""), job.case())
+        _workloads[both_passes] = Workload(case.trial(""), case.case())
     source = trial.impl.declared.source
-    found = Entry(CheckedCall(_workloads[both_passes], trial, job.backward), source() if source else "")
+    found = Entry(CheckedCall(_workloads[both_passes], trial, case.backward), source() if source else "")
     _ = found.first_seconds
     if not found.watch.ever_hid_host:
         trial.record.note("its time includes the host's, since it waits for the device or takes over 10 ms to return")
-    _entries[job, name] = found
+    _entries[case, name] = found
     return found
 
 
-def entry(contest: BenchmarkCase, name: str) -> Entry:
-    return _entries[contest, name]
-
-
-def enter(contest: BenchmarkCase, name: str, record: Record) -> Record:
-    """Checks an implementation, and keeps it for `time_together` if it is right. The record gets the outcome."""
+def enter(case: BenchmarkCase, name: str, record: Record) -> Record:
+    """Like `check`, but returns `record` with the outcome, and raises nothing for a wrong or declined call."""
     try:
-        check(contest, name, record)
+        check(case, name, record)
     except Unsupported as reason:
         record.outcome, record.message = "unsupported", str(reason)
     except InvalidTiming as fault:
@@ -213,11 +216,11 @@ class _UntilInvalid:
 
 
 def time_together(
-    contest: BenchmarkCase, names: Sequence[str], seconds_each: float
+    case: BenchmarkCase, names: Sequence[str], seconds_each: float
 ) -> dict[str, tuple[Timing, list[float]] | Fault]:
-    """Each entry's figures and samples, or why its time is not that of the work."""
-    samplers = {name: _UntilInvalid(entry(contest, name)) for name in names}
-    work = plausibility.work_of(entry(contest, names[0]).call)
+    """Times the checked implementations in turns. Returns the figures and samples of each, or why it has none."""
+    samplers = {name: _UntilInvalid(_entries[case, name]) for name in names}
+    work = plausibility.work_of(_entries[case, names[0]].call)
     copy, factor = timing.copy_moving(work.bytes)
     samples = timing.interleaved({**samplers, _COPY: timing.Stopwatch(copy)}, seconds_each)
     results: dict[str, tuple[Timing, list[float]] | Fault] = {}
@@ -232,8 +235,8 @@ def time_together(
             results[name] = Fault(f"not timed, since {fault}")
             continue
         figures = Timing(
-            case=contest.case_id,
-            direction="backward" if contest.backward else "forward",
+            case=case.case_id,
+            direction="backward" if case.backward else "forward",
             seconds=seconds,
             host_seconds=timed.watch.host_seconds,
             peak_bytes=peak,
@@ -246,7 +249,3 @@ def time_together(
         )
         results[name] = figures, samples[name]
     return results
-
-
-# Released under these names.
-Contest, race = BenchmarkCase, time_together

@@ -1,36 +1,65 @@
-"""Seeded draws from the spec's domain, crossed with layouts and ways of calling."""
+"""Cases from the spec's domain: random draws, and a list that covers every pair of edge values and layouts."""
 
+import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import pytest
 
-from kernelgate.checks import RunContext, Subject, Variant, check, drawn, searching
+from kernelgate.checks import RunContext, Subject, Variant, all_checks, check
 from kernelgate.draw import stable_seed
-from kernelgate.errors import Fault
+from kernelgate.search import modes, pairs
 from kernelgate.search.drawing import CPU_BUDGET, GPU_BUDGET
-from kernelgate.search.notation import Calling
+from kernelgate.search.running import Search
 from kernelgate.spec import Case
+from kernelgate.suite import Suite
 from kernelgate.trial import Trial
 
 DRAWS = 360
-"""For each kernel and outside implementation on a GPU."""
+"""Random draws for each kernel and outside implementation on a GPU."""
 
 _OWN_DRAWS = 324
 """A back end of ours finds a stand-in for every draw that it declines, and so needs less of a margin over 300."""
 
-_OWN_TESTS, _OUTSIDE_TESTS = 3, 6
+_OWN_TESTS, _OUTSIDE_TESTS, _PAIR_TESTS = 3, 6, 6
 _OUTSIDE_CPU_DRAWS = 4
 
 
 def variants(subject: Subject) -> list[Variant]:
     if subject.spec.domain is None:
         return []
-    tests = _OWN_TESTS if subject.impl.own else _OUTSIDE_TESTS
-    return [Variant(Case(f"draws{number}")) for number in range(tests)]
+    found = [Variant(Case(f"draws{number}")) for number in range(_OWN_TESTS if subject.impl.own else _OUTSIDE_TESTS)]
+    # Someone else's kernel may take one dtype only.
+    if subject.first_dtype or not subject.impl.own:
+        # These share a case, and so a seed, from which each of them makes the same list.
+        found += [Variant(Case("pairs"), str(part), {"part": part}) for part in range(_PAIR_TESTS)]
+    return found
 
 
-def _draws(trial: Trial, dtypes: int) -> int:
-    """In one test. Someone else's kernel may take one dtype only, and a back end of ours may decline one."""
+@check(variants, interface=True)
+def search(trial: Trial, _: Case, context: RunContext, part: int | None = None) -> None:
+    if trial.impl.dispatcher and trial.device.type != "cuda":
+        pytest.skip("on a CPU it has only back ends that are searched on their own")
+    # The test starts again if it runs out of memory.
+    trial.record.draws = 0
+    for run_draw in draws_of(trial, context.suite, part):
+        run_draw()
+
+
+def draws_of(trial: Trial, suite: Suite, part: int | None = None) -> list[Callable[[], None]]:
+    """A function that runs each draw of one test: random ones, or that `part` of the list of pairs."""
+    runner, on_gpu = Search(trial, suite.location, find_variants), trial.device.type == "cuda"
+    budget = GPU_BUDGET if on_gpu else CPU_BUDGET if trial.impl.own else 4 * CPU_BUDGET
+    if part is not None:
+        rows = pairs.cover(runner.space, on_gpu, "layout" not in modes.waived(trial), trial.seed)
+        return [functools.partial(runner.run_fixed, *row, budget) for row in rows[part::_PAIR_TESTS]]
+    numbers = range(_random_draws(trial, len(suite.rows(trial.spec.name))))
+    return [functools.partial(runner.run_random, stable_seed(trial.seed, trial.dtype, n), budget) for n in numbers]
+
+
+def _random_draws(trial: Trial, dtypes: int) -> int:
+    """The number in one test. Someone else's kernel may take one dtype only, and ours may decline one."""
     if not trial.impl.own:
         return DRAWS // _OUTSIDE_TESTS if trial.device.type == "cuda" else _OUTSIDE_CPU_DRAWS
     if trial.device.type != "cuda":
@@ -38,22 +67,8 @@ def _draws(trial: Trial, dtypes: int) -> int:
     return math.ceil(_OWN_DRAWS / _OWN_TESTS / (max(1, dtypes - 1) if trial.impl.partial else dtypes))
 
 
-def draws_of(trial: Trial, context: RunContext) -> list[tuple[int, float]]:
-    """The seed and the budget of each draw of one test."""
-    budget = GPU_BUDGET if trial.device.type == "cuda" else CPU_BUDGET if trial.impl.own else 4 * CPU_BUDGET
-    count = _draws(trial, len(context.suite.rows(trial.spec.name)))
-    return [(stable_seed(trial.seed, trial.dtype, number), budget) for number in range(count)]
-
-
-@check(variants, interface=True)
-def search(trial: Trial, _: Case, context: RunContext) -> None:
-    if trial.impl.dispatcher and trial.device.type != "cuda":
-        pytest.skip("on a CPU it has only back ends that are searched on their own")
-    for seed, budget in draws_of(trial, context):
-        searching.run_draw(trial, context, seed, budget)
-
-
-def repeat(trial: Trial, case: Case, way: Calling, context: RunContext) -> None:
-    """One draw again, from `--case` and `--calling`."""
-    if not drawn.run(trial, case, way, context):
-        raise Fault(f"--calling {way}: {way.check} has no such variant for this case and dtype")
+def find_variants(trial: Trial, name: str, case: Case) -> dict[str, Callable[[Trial], None]]:
+    """Gives the search the variants that the check of this `name` would have if `case` were the only probe."""
+    found = next(each for each in all_checks() if each.name == name)
+    subject = Subject(dataclasses.replace(trial.spec, cases=[case]), trial.impl, trial.dtype, first_dtype=True)
+    return {variant.label: functools.partial(found.call, variant=variant) for variant in found.variants(subject)}

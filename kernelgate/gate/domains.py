@@ -60,7 +60,7 @@ def losses(space: Space, base: Outline) -> Iterator[str]:
 
 
 def _shapes(space: Space, point: Point) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in calling.tensors(space.sketch(point)).items()}
+    return {name: tuple(tensor.shape) for name, tensor in calling.tensors(space.meta_inputs(point)).items()}
 
 
 def _share(parameter: Parameter) -> float:

@@ -39,7 +39,7 @@ class Channel:
         command: Callable[[int], Sequence[str]],
         environment: Mapping[str, str],
         folder: Path | None = None,
-        output: IO[Any] | None = None,
+        output: IO[Any] | int | None = None,
     ) -> "Channel":
         """`command` is given the descriptor of the child's end."""
         ours, theirs = Pipe()

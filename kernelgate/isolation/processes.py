@@ -29,7 +29,7 @@ class Process:
         command: Sequence[str],
         environment: Mapping[str, str],
         folder: Path | None = None,
-        output: IO[Any] | None = None,
+        output: IO[Any] | int | None = None,
         descriptors: Sequence[int] = (),
     ) -> None:
         with _starting:
@@ -50,8 +50,12 @@ class Process:
     def wait(self, timeout: float | None = None) -> int:
         return self._process.wait(timeout)
 
+    def interrupt(self) -> None:
+        """Sends Ctrl-C to the child alone."""
+        self._process.send_signal(signal.SIGINT)
+
     def close(self) -> int:
-        """Gives its exit status."""
+        """Kills it and all that it has started, and returns its exit status."""
         if not self._closed:
             janitor.kill(self._mark, self._process.pid)
             self._closed = True
@@ -60,6 +64,7 @@ class Process:
 
 @contextlib.contextmanager
 def scratch(prefix: str = "kernelgate-") -> Iterator[Path]:
+    """A temporary folder whose name starts with `prefix`. It is removed even if this process is killed."""
     with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as name:
         folder = Path(name).resolve()
         with _starting, contextlib.suppress(BrokenPipeError):
@@ -71,7 +76,7 @@ def scratch(prefix: str = "kernelgate-") -> Iterator[Path]:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """A closed terminal and a cancelled job end a command as Ctrl-C does. What `nohup` ignores stays ignored."""
+    """Makes a closed terminal and a cancelled job act as Ctrl-C does. What `nohup` ignores stays ignored."""
     numbers = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
     if threading.current_thread() is not threading.main_thread():
         numbers = []

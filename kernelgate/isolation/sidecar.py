@@ -1,33 +1,34 @@
-"""A second Python process that runs functions for this one: it may crash or hang, and does without the interpreter."""
+"""A second Python process that runs functions for this one: it may crash or hang, and has Triton's interpreter off."""
 
 import contextlib
 import faulthandler
 import multiprocessing.connection
 import os
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.isolation.pipes import Channel, Died
+from kernelgate.isolation.pipes import Channel
 from kernelgate.isolation.trees import Tree
-
-__all__ = ["Died", "Result", "Sidecar", "outcome", "serve"]
 
 Result = TypeVar("Result")
 
-_SERVER = "kernelgate.isolation.sidecar"
-
 
 class Sidecar:
-    def __init__(self, timeout: float, tree: Tree | None = None, option: str = "", log: Path | None = None) -> None:
-        """It imports what this process does, unless it is to run in another `tree`. An `option` sets the timeout.
+    """A child process that starts on the first call.
 
-        What it prints is added to `log`, if that is given.
-        """
-        self._timeout, self._tree, self._log = timeout, tree, log
+    Args:
+        timeout: The seconds after which a call counts as hung, or 0 for no limit.
+        tree: A copy of the suite to run in. Without one, it imports what this process does.
+        option: The command-line option that sets the timeout, for the message about a hang.
+        quiet: Whether to drop what it prints.
+    """
+
+    def __init__(self, timeout: float, tree: Tree | None = None, option: str = "", quiet: bool = False) -> None:
+        self._timeout, self._tree, self._quiet = timeout, tree, quiet
         self._advice = f" (see {option})" if option else ""
         self._channel: Channel | None = None
 
@@ -53,13 +54,12 @@ class Sidecar:
         environment.pop("TRITON_INTERPRET", None)
         if sys.dont_write_bytecode:
             environment["PYTHONDONTWRITEBYTECODE"] = "1"
-        with self._log.open("ab") if self._log else contextlib.nullcontext() as output:
-            return Channel.spawn(
-                lambda descriptor: [sys.executable, "-P", "-c", f"from {_SERVER} import serve; serve({descriptor})"],
-                environment,
-                tree.root if tree else None,
-                output,
-            )
+        return Channel.spawn(
+            lambda descriptor: [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({descriptor})"],
+            environment,
+            tree.root if tree else None,
+            subprocess.DEVNULL if self._quiet else None,
+        )
 
 
 def serve(descriptor: int) -> None:
@@ -71,7 +71,7 @@ def serve(descriptor: int) -> None:
 
 
 def outcome(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Exception | None, Any]:
-    """(error, result), with an error that is sure to survive pickling."""
+    """Calls `function(*args)`. Returns (error, result), with an error that is sure to survive pickling."""
     try:
         return None, function(*args)
     except (Fault, SetupError, Unsupported) as error:

@@ -1,7 +1,4 @@
-"""A pytest plugin for a run that a program reads: whatever the user's settings say, it runs all its tests to the end.
-
-A copy of this file is loaded beside any release of kernelgate, so it imports nothing from there.
-"""
+"""A pytest plugin for a run that a program reads: whatever the user's settings say, every test is run, to the end."""
 
 from collections.abc import Generator
 from typing import Any
@@ -19,15 +16,11 @@ _OVERRULED: dict[str, Any] = {
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_load_initial_conftests(
-    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
-) -> Generator[None, None, None]:
-    """Our options come in their long spelling. The first release has only the short one, and other tests neither."""
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, None, None]:
+    """Drops our options from a run of tests that don't load our plugin, since pytest would refuse them."""
     yield
     if not early_config.pluginmanager.has_plugin("kernelgate.plugin"):
         args[:] = [arg for arg in args if not arg.startswith(_OURS)]
-    elif not hasattr(parser.parse_known_args([]), "kernelgate_kernel"):
-        args[:] = [f"--{arg.removeprefix(_OURS)}" if arg.startswith(_OURS) else arg for arg in args]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,12 +1,10 @@
 """The pytest plugin. A suite's conftest.py loads it with `pytest_plugins = ["kernelgate.plugin"]`."""
 
 pytest_plugins = [
-    "kernelgate.plugin.startup",
     "kernelgate.plugin.settings",
     "kernelgate.plugin.options",
     "kernelgate.plugin.neighbours",
     "kernelgate.plugin.workers",
-    "kernelgate.plugin.provenance",
     "kernelgate.plugin.collection",
     "kernelgate.plugin.history",
     "kernelgate.plugin.recording",

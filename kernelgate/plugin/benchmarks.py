@@ -1,9 +1,11 @@
 """`--benchmark-only`: a test for each case, pass and implementation, which hands device times to pytest-benchmark."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
 import math
+import os
 import pickle
 import time
 from collections.abc import Iterator
@@ -16,15 +18,16 @@ import torch
 from kernelgate.bench import precompile, runner
 from kernelgate.bench.runner import BenchmarkCase
 from kernelgate.checks import Subject, Variant
-from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.isolation.sidecar import Died
-from kernelgate.plugin.collection import PLAN, RECORD, Plan, add_test, dtype_name, spec_under_test
+from kernelgate.errors import Fault, Unsupported
+from kernelgate.isolation.pipes import Died
+from kernelgate.plugin.collection import PLAN, RECORD, TrialPlan, add_test, spec_under_test
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings, add_option, value
 from kernelgate.records import Record
 from kernelgate.spec import Case, Spec
-from kernelgate.suite import implementations, tolerances
+from kernelgate.suite import implementations
 from kernelgate.suite.implementations import Implementation
+from kernelgate.suite.tolerances import dtype_name
 
 
 class _Clock:
@@ -90,7 +93,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _implementations(config: pytest.Config, spec: Spec, case: Case, backward: bool) -> list[Implementation]:
-    """Who is timed on a case. Our back ends share one backward pass, which is timed once."""
+    """The implementations to time on `case`. Our back ends share one backward pass, which is timed once."""
     ours = implementations.public(spec)
     others = [impl for impl in config.stash[CONTEXT].implementations[spec.name] if not impl.public]
     if not Settings.of(config).impl:
@@ -104,9 +107,9 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     if not config.option.benchmark_only or not (spec := spec_under_test(collector, name)):
         return None
     dtypes = config.stash[CONTEXT].dtypes(spec.name)
-    named = [getattr(torch, tolerances.dtype_name(name)) for name in Settings.of(config).dtype]
+    named = [getattr(torch, dtype_name(name)) for name in Settings.of(config).dtype]
     plans = [
-        Plan(Subject(spec, impl, dtype, dtype == dtypes[0]), Settings.of(config).seed, Variant(case, direction))
+        TrialPlan(Subject(spec, impl, dtype, dtype == dtypes[0]), Settings.of(config).seed, Variant(case, direction))
         for case in spec.benchmarks
         for dtype in case.dtypes or dict.fromkeys(named) or dtypes[:1]
         if dtype in dtypes
@@ -121,7 +124,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     return add_test(collector, "benchmark", test, plans)
 
 
-def _job(item: pytest.Item) -> BenchmarkCase:
+def _benchmark_case(item: pytest.Item) -> BenchmarkCase:
     plan, where = item.stash[PLAN], item.config.stash[CONTEXT].suite.location
     assert plan.variant is not None
     subject, case, backward = plan.subject, plan.variant.case, plan.variant.label == "backward"
@@ -155,46 +158,39 @@ def pytest_runtestloop(session: pytest.Session) -> None:
 
 
 def _precompile(session: pytest.Session) -> None:
-    """Peers that tune slowly are left to the process that times, since they need the GPU to themselves."""
-    config, jobs = session.config, []
-    # Peers go first: the longest compilations are theirs.
-    for item in sorted(_to_time(session), key=lambda item: item.stash[PLAN].subject.impl.own):
-        subject, variant = item.stash[PLAN].subject, item.stash[PLAN].variant
-        if variant and not runner.tunes_slowly(subject.impl):
-            nbytes = _MEMORY_PER_TRAFFIC * subject.traffic(variant.case)
-            jobs.append(precompile.Job(_job(item), subject.impl.request, nbytes))
-    free, progress = torch.cuda.mem_get_info(config.stash[CONTEXT].device)[0], config.stash[_PROGRESS]
-    processes = precompile.process_count(len(jobs), free)
-    if processes < 2:
+    """Compiles the benchmarks on all cores, but not peers that tune slowly, which need the GPU to themselves."""
+    config, context, progress = session.config, session.config.stash[CONTEXT], session.config.stash[_PROGRESS]
+    items = [item for item in _to_time(session) if not runner.tunes_slowly(item.stash[PLAN].subject.impl)]
+    free = torch.cuda.mem_get_info(context.device)[0]
+    if (processes := precompile.process_count(min(len(items), len(os.sched_getaffinity(0))), free)) < 2:
         return
-
-    def count(finished: int) -> None:
-        progress.say(f"compiled {finished} of {len(jobs)} benchmarks")
-
-    def start_timing_process() -> None:
-        # The first benchmark will meet an error again, and report it.
-        with contextlib.suppress(Fault, SetupError):
-            config.stash[CONTEXT].sidecar.call(runner.warm_up, jobs[0].case)
-
-    progress.say(f"compiling {len(jobs)} benchmarks in {processes} processes", always=True)
-    precompile.run(jobs, processes, free, Settings.of(config).hang_timeout, count, meanwhile=start_timing_process)
+    progress.say(f"compiling {len(items)} benchmarks in {processes} processes", always=True)
+    with precompile.CompilerPool(processes, free, Settings.of(config).hang_timeout) as pool:
+        pending = set()
+        # Peers go first: the longest compilations are theirs.
+        for item in sorted(items, key=lambda item: item.stash[PLAN].subject.impl.own):
+            subject, variant = item.stash[PLAN].subject, item.stash[PLAN].variant
+            nbytes = _MEMORY_PER_TRAFFIC * subject.traffic(variant.case) if variant else 0
+            pending.add(pool.compile(nbytes, runner.compile_only, _benchmark_case(item), subject.impl.request))
+        while pending := concurrent.futures.wait(pending, timeout=1).not_done:
+            progress.say(f"compiled {len(items) - len(pending)} of {len(items)} benchmarks")
     progress.say("all are compiled, and the timing starts", always=True)
 
 
 def _report(item: pytest.Item, benchmark: Any) -> None:
-    job, impl, record = _job(item), item.stash[PLAN].subject.impl, item.stash[RECORD]
+    case, impl, record = _benchmark_case(item), item.stash[PLAN].subject.impl, item.stash[RECORD]
     if awaits_tuning(item):
         pytest.skip(f"{impl.name} tunes slowly for each shape, and is timed only with --tune-peers")
     results = item.config.stash.setdefault(_RESULTS, {})
-    if (job, impl.request) not in results:
+    if (case, impl.request) not in results:
         items = _to_time(item.session)
         if progress := item.config.stash.get(_PROGRESS, None):
-            progress.say(f"timed {len(results)} of {len(items)} benchmarks; next is {job.kernel} {record.variant}")
-        names = [other.stash[PLAN].subject.impl.request for other in items if _job(other) == job]
+            progress.say(f"timed {len(results)} of {len(items)} benchmarks; next is {case.kernel} {record.variant}")
+        names = [other.stash[PLAN].subject.impl.request for other in items if _benchmark_case(other) == case]
         seconds = float(item.config.option.benchmark_max_time)
-        for name, result in _check_and_time(item.config.stash[CONTEXT], job, names, seconds).items():
-            results[job, name] = result
-    found, samples = results[job, impl.request].record, results[job, impl.request].samples
+        for name, result in _check_and_time(item.config.stash[CONTEXT], case, names, seconds).items():
+            results[case, name] = result
+    found, samples = results[case, impl.request].record, results[case, impl.request].samples
     record.measures, record.notes, record.heat_maps = found.measures, found.notes, found.heat_maps
     if found.outcome == "unsupported":
         raise Unsupported(found.message)
@@ -204,17 +200,17 @@ def _report(item: pytest.Item, benchmark: Any) -> None:
     if found.timing is None:
         pytest.skip(f"{impl.name}: {' '.join(found.message.splitlines()[:2])}")
     record.timing = found.timing
-    benchmark.group = f"{job.kernel} {record.dtype} {record.variant}"
+    benchmark.group = f"{case.kernel} {record.dtype} {record.variant}"
     benchmark.extra_info.update(kernel=record.kernel, impl=record.impl, dtype=record.dtype, notes=record.notes)
     benchmark.extra_info.update(dataclasses.asdict(found.timing))
     benchmark.pedantic(_CLOCK.advance, args=(iter(samples),), rounds=len(samples))
 
 
-def _check_and_time(context: Context, job: BenchmarkCase, names: list[str], seconds_each: float) -> dict[str, _Result]:
+def _check_and_time(context: Context, case: BenchmarkCase, names: list[str], seconds_each: float) -> dict[str, _Result]:
     """Checks each in the sidecar, then times those that are right. If one wrecks the sidecar, the rest start again."""
 
     def blank(name: str) -> Record:
-        return Record("", job.kernel, "benchmark", name, dtype_name(job.dtype))
+        return Record("", case.kernel, "benchmark", name, dtype_name(case.dtype))
 
     def failed(name: str, fault: Fault) -> _Result:
         return _Result(dataclasses.replace(blank(name), outcome="failed", message=_gist(fault)))
@@ -222,14 +218,14 @@ def _check_and_time(context: Context, job: BenchmarkCase, names: list[str], seco
     results = {}
     for name in names:
         try:
-            results[name] = _Result(context.sidecar.call(runner.enter, job, name, blank(name)))
+            results[name] = _Result(context.sidecar.call(runner.enter, case, name, blank(name)))
         except Fault as fault:
             context.sidecar.close()
-            rest = _check_and_time(context, job, [other for other in names if other != name], seconds_each)
+            rest = _check_and_time(context, case, [other for other in names if other != name], seconds_each)
             return {**rest, name: failed(name, fault)}
     if fit := [name for name in names if results[name].record.outcome == "passed"]:
         try:
-            for name, timed in context.sidecar.call(runner.time_together, job, fit, seconds_each).items():
+            for name, timed in context.sidecar.call(runner.time_together, case, fit, seconds_each).items():
                 if isinstance(timed, Fault):
                     results[name].record.outcome, results[name].record.message = "failed", str(timed)
                 else:
@@ -241,6 +237,6 @@ def _check_and_time(context: Context, job: BenchmarkCase, names: list[str], seco
 
 
 def _gist(fault: Fault) -> str:
-    """Starts with the error itself, since a skip shows only the first lines."""
+    """The message for `fault`, with the error itself first, since a skip shows only the first lines."""
     lines = str(fault).strip().splitlines()
     return str(fault) if isinstance(fault, Died) else "\n".join(["not timed, since it raised", lines[-1], *lines])

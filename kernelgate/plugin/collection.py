@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
-import torch
 
 from kernelgate.checks import Check, Subject, Variant, all_checks, skip_if_waived
 from kernelgate.plugin import neighbours
@@ -14,13 +13,14 @@ from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record
 from kernelgate.spec import Spec
-from kernelgate.suite import implementations, tolerances
+from kernelgate.suite import implementations
 from kernelgate.suite.implementations import Implementation
+from kernelgate.suite.tolerances import dtype_name
 from kernelgate.trial import Trial
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class TrialPlan:
     """What one test runs. A kernel's own test has no variant."""
 
     subject: Subject
@@ -30,22 +30,18 @@ class Plan:
     """The generic check's name, which `add_test` fills in."""
 
     def __repr__(self) -> str:
-        return f"Plan({self.subject.spec.name}, {self.subject.impl.name})"
+        return f"TrialPlan({self.subject.spec.name}, {self.subject.impl.name})"
 
     def id(self, config: pytest.Config) -> str:
         parts = [self.subject.impl.name, dtype_name(self.subject.dtype), self.variant.id if self.variant else ""]
         return "-".join(filter(None, [*parts, f"seed{self.seed}" if Settings.of(config).seeds > 1 else ""]))
 
 
-PLAN = pytest.StashKey[Plan]()
+PLAN = pytest.StashKey[TrialPlan]()
 RECORD = pytest.StashKey[Record]()
 TRIAL = pytest.StashKey[Trial]()
 WITNESS = "kernelgate_witness"
 """The plugin that the gate adds to its runs."""
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def subjects(context: Context, kernel: str) -> Iterator[Subject]:
@@ -83,7 +79,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     items = []
     for check in all_checks():
         plans = [
-            Plan(subject, seed, variant)
+            TrialPlan(subject, seed, variant)
             for subject in subjects(context, spec.name)
             if _applies(check, subject, context)
             for variant in check.variants(subject)
@@ -107,7 +103,7 @@ def _test_function(check: Check, context: Context) -> Callable[..., None]:
 
 
 def add_test(
-    module: pytest.Module, check: str, function: Callable[..., None], plans: list[Plan], needs_gpu: bool = False
+    module: pytest.Module, check: str, function: Callable[..., None], plans: list[TrialPlan], needs_gpu: bool = False
 ) -> list[pytest.Item]:
     """As if the module had defined test_<check>, with a `trial` for each plan."""
     name = f"test_{check}"
@@ -134,7 +130,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     own_code, dtypes = node.get_closest_marker("own_code"), node.get_closest_marker("dtypes")
     plans = [
-        Plan(subject, seed)
+        TrialPlan(subject, seed)
         for subject in subjects(config.stash[CONTEXT], kernel)
         if _can_run(subject, config.stash[CONTEXT])
         and (subject.impl.own if own_code else not subject.impl.dispatcher)
@@ -179,16 +175,16 @@ def _is_wanted(item: pytest.Item, kernel: str | None) -> bool:
     if plan is None:
         # A test that calls no implementation says nothing of --impl, and one with no plan has nothing to call.
         return not (settings.impl or settings.dtype or (kernel and "trial" in getattr(item, "fixturenames", ())))
-    return not settings.dtype or dtype_name(plan.subject.dtype) in map(tolerances.dtype_name, settings.dtype)
+    return not settings.dtype or dtype_name(plan.subject.dtype) in map(dtype_name, settings.dtype)
 
 
 def _is_benchmark(item: pytest.Item) -> bool:
     return "benchmark" in getattr(item, "fixturenames", ())
 
 
-def _plan_of(item: pytest.Item) -> Plan | None:
+def _plan_of(item: pytest.Item) -> TrialPlan | None:
     plan = item.callspec.params.get("trial") if hasattr(item, "callspec") else None
-    return plan if isinstance(plan, Plan) else None
+    return plan if isinstance(plan, TrialPlan) else None
 
 
 def needs_gpu(item: pytest.Item) -> bool:

@@ -1,6 +1,5 @@
 """What one process of a run knows: the suite, the device, and the implementations under test."""
 
-import contextlib
 import functools
 import os
 import re
@@ -16,8 +15,7 @@ from kernelgate.checks import all_checks
 from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.settings import Settings
-from kernelgate.runtime import devices
-from kernelgate.suite import implementations, tolerances
+from kernelgate.runtime import devices, loading
 from kernelgate.suite.implementations import Implementation
 
 
@@ -41,7 +39,7 @@ class Context:
     implementations: dict[str, list[Implementation]] = field(default_factory=dict)
     """By kernel."""
     absent: list[str] = field(default_factory=list)
-    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    """A sentence on each thing that the run leaves out."""
     _kernels_at: dict[Path, str | None] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -55,43 +53,23 @@ class Context:
             )
         # Workers are called gw0, gw1 and so on, unless --tx names them.
         worker = re.sub(r"\D", "", getattr(config, "workerinput", {}).get("workerid", ""))
-        device = devices.activate(kind, int(worker or 0))
+        device = loading.activate(kind, int(worker or 0))
         loaded = suite.load(root_of(config), settings.tolerances and here / settings.tolerances, settings.kernel)
         context = cls(loaded, device, Sidecar(settings.hang_timeout, option="--hang-timeout"), remote)
         if not settings.kernel:
             left_out = [name for name in loaded.kernels if name not in loaded.specs]
             context.absent += [f"{name} wasn't tested: the table has no row for it" for name in left_out]
         if not remote:
-            context._find_implementations(settings.impl, option.benchmark_only)
-            context._check_dtypes(settings.dtype)
-            context.absent += context._idle_waivers()
+            selected = loading.select(loaded, settings.impl, settings.dtype, context.on_gpu, option.benchmark_only)
+            context.implementations, absent = selected
+            context.absent += [*absent, *context._unknown_waivers()]
             if not settings.case and not option.benchmark_only:
-                lacking = [name for name in context.implementations if loaded.specs[name].domain is None]
-                context.absent += [f"{name} wasn't searched: its spec declares no domain" for name in lacking]
-        if kind == "cpu":
-            from kernelgate.runtime import launches  # Imports Triton, which had to wait for the choice of device.
-
-            context.cleanup.enter_context(launches.stand_in_timer(run=False))
+                undeclared = [name for name in context.implementations if loaded.specs[name].domain is None]
+                context.absent += [f"{name} wasn't searched: its spec declares no domain" for name in undeclared]
         return context
 
-    def _find_implementations(self, requests: list[str], timing: bool) -> None:
-        specs = list(self.suite.specs.values())
-        if requests:
-            self.implementations = implementations.requested(specs, requests, self.on_gpu)
-            return
-        for spec in specs:
-            found, absent = implementations.installed(spec, [*spec.backends, *(spec.peers if timing else [])])
-            self.implementations[spec.name] = [implementations.public(spec), *found]
-            self.absent += absent
-
-    def _check_dtypes(self, spellings: list[str]) -> None:
-        known = dict.fromkeys(name for kernel in self.implementations for name in self.suite.rows(kernel))
-        for spelling in spellings:
-            if (name := tolerances.dtype_name(spelling)) not in known:
-                raise SetupError(f"--dtype {spelling}: no selected kernel has a row for it; {suggest(name, known)}")
-
-    def _idle_waivers(self) -> Iterator[str]:
-        """No error, since a module may get its tests in ways that its text doesn't show."""
+    def _unknown_waivers(self) -> Iterator[str]:
+        """Warns of waivers that name no check. It is no error, since a module may make tests that its text lacks."""
         for kernel, impls in self.implementations.items():
             waived = {name for impl in impls for name in (*self.suite.specs[kernel].waives, *impl.declared.waives)}
             modules = suite.kernel_modules(self.suite.location.root, kernel) if waived else []
@@ -108,13 +86,13 @@ class Context:
         return [getattr(torch, name) for name in self.suite.rows(kernel)]
 
     def kernel_of(self, path: Path) -> str | None:
-        """Remembered, since each test asks several times, and resolving paths is slow."""
+        """The kernel to which the test module at `path` belongs, if any."""
         if path not in self._kernels_at:
             self._kernels_at[path] = suite.kernel_at(path, self._kernel_files)
         return self._kernels_at[path]
 
     def name_of(self, path: Path) -> str:
-        """A kernel's module, relative to the suite."""
+        """The `path` of a kernel's test module, relative to the suite."""
         folder = self._kernel_files[self.kernel_of(path) or ""].parent
         return (folder / path.name).relative_to(self.suite.location.root).as_posix()
 
@@ -122,13 +100,9 @@ class Context:
     def _kernel_files(self) -> dict[str, Path]:
         return suite.kernel_files(self.suite.location.root)
 
-    def close(self) -> None:
-        self.sidecar.close()
-        self.cleanup.close()
-
     @staticmethod
     def share_cores(workers: int) -> None:
-        """Without this, each worker would start a thread and a compiler for every core."""
+        """Gives this process its share among so many `workers`, each of which would start a thread for every core."""
         share = max(1, len(os.sched_getaffinity(0)) // workers)
         torch.set_num_threads(share)
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

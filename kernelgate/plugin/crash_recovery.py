@@ -13,7 +13,6 @@ from collections.abc import Generator
 from typing import NoReturn
 
 import pytest
-import torch
 
 from kernelgate.plugin import frames, recording, watchdog
 from kernelgate.plugin.collection import RECORD, TRIAL
@@ -21,6 +20,7 @@ from kernelgate.plugin.context import CONTEXT, is_worker
 from kernelgate.plugin.watchdog import WATCHDOG, Watchdog
 from kernelgate.records import Record
 from kernelgate.report import causes
+from kernelgate.search.running import device_error
 
 _DIED = (
     "the process died, as from a segmentation fault or an abort, or hung without releasing Python's lock; "
@@ -31,14 +31,14 @@ _IN_CASE = "kernelgate_if_it_dies"
 
 
 def announce(item: pytest.Item, text: str) -> None:
-    """Says what a test is about to do, to go before the cause if it then dies or hangs. Restarts the hang timer."""
+    """Notes what `item` is about to do, for its message if it then dies or hangs, and restarts its hang timer."""
     item.stash[_ANNOUNCED] = text
     with watchdog.paused(item):
         _send_ahead(item, _DIED, "the process died")
 
 
 def _send_ahead(item: pytest.Item, why: str, cause: str) -> Record:
-    """The record that the test gets if this process ends now."""
+    """Sends the controller the record that the test gets if this process ends now, and returns it."""
     record = dataclasses.replace(
         item.stash[RECORD],
         outcome="failed",
@@ -72,7 +72,7 @@ def _exit(config: pytest.Config, status: int) -> NoReturn:
 
 
 def importing(config: pytest.Config, what: str) -> Watchdog:
-    """No test can take the blame for this hang, so it ends the run."""
+    """Returns a watchdog for importing `what`. No test can take the blame for such a hang, so it ends the run."""
 
     def give_up(why: str) -> NoReturn:
         watchdog.say(config, f"importing {what}: {why}")
@@ -92,69 +92,37 @@ def pytest_make_collect_report(
 
 
 def _watched(item: pytest.Item) -> Generator[None, None, None]:
+    """Wraps one phase of a test. It ends the process if the test hangs, or leaves the process unfit for others."""
     option = item.config.option
     if RECORD not in item.stash or option.usepdb or option.trace:
         return (yield)
-    try:
-        with Watchdog(item.config, functools.partial(_give_up, item)) as item.stash[WATCHDOG]:
+    with Watchdog(item.config, functools.partial(_give_up, item)) as item.stash[WATCHDOG]:
+        try:
             return (yield)
-    finally:
-        del item.stash[WATCHDOG]
+        finally:
+            del item.stash[WATCHDOG]
+            if TRIAL in item.stash and item.stash[TRIAL].spoiled_process:
+                _give_up(item, "".join(traceback.format_exception_only(sys.exception())))
+            if not option.benchmark_only and (error := device_error(item.config.stash[CONTEXT].device)):
+                _give_up(item, f"{error}\nThis ends the CUDA context. compute-sanitizer can name the access.")
 
 
-def _device_error(item: pytest.Item) -> str:
-    """An illegal address or the like stays with the process: every later CUDA call would fail too."""
-    try:
-        if item.config.stash[CONTEXT].on_gpu:
-            torch.cuda.synchronize()
-    except RuntimeError as error:
-        return str(error).splitlines()[0]
-    return ""
-
-
-@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
-def pytest_runtest_setup_watched(item: pytest.Item) -> Generator[None, None, None]:
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     if RECORD in item.stash:
         announce(item, "")
     return (yield from _watched(item))
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_call")
-def pytest_runtest_call_watched(item: pytest.Item) -> Generator[None, None, None]:
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     # Benchmarks run in the sidecar, which has a timeout of its own.
     return (yield) if item.config.option.benchmark_only else (yield from _watched(item))
 
 
-@pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_teardown")
-def pytest_runtest_teardown_watched(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _watched(item))
-
-
-def _checked(item: pytest.Item) -> Generator[None, None, None]:
-    """Inside `_watched`, since waiting for the device may hang too."""
-    try:
-        return (yield)
-    finally:
-        if WATCHDOG in item.stash and not item.config.option.benchmark_only:
-            if TRIAL in item.stash and item.stash[TRIAL].spoiled_process:
-                _give_up(item, "".join(traceback.format_exception_only(sys.exception())))
-            if error := _device_error(item):
-                _give_up(item, f"{error}\nThis ends the CUDA context. compute-sanitizer can name the access.")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _checked(item))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _checked(item))
-
-
-@pytest.hookimpl(wrapper=True)
+@pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    return (yield from _checked(item))
+    return (yield from _watched(item))
 
 
 class _CrashReports:

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from kernelgate.errors import SetupError
-from kernelgate.plugin import bytecode, crash_recovery, history, neighbours, watchdog
+from kernelgate.isolation import trees
+from kernelgate.plugin import crash_recovery, history, neighbours, watchdog
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
 from kernelgate.plugin.settings import Settings, add_option
 from kernelgate.records import Run
@@ -54,7 +55,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
         metavar="TEXT",
         help="run these parameters through the checks, or time them; repeatable",
     )
-    add("calling", metavar="TEXT", help="with --case: only the search, in this way of calling")
+    add("calling", metavar="TEXT", help="with --case: only the search, in this calling mode")
     add("after", type=history.checked, metavar="TESTS", help="from a rerun command: earlier tests to repeat if need be")
     add("replay", help=argparse.SUPPRESS)
     add("all-failures", action="store_true", help="show every failure, and not one of each cause")
@@ -70,23 +71,30 @@ def pytest_configure(config: pytest.Config) -> None:
     if not config.stash.get(neighbours.WANTED, False):
         return
     watchdog.keep_stderr(config)
-    whole_run = contextlib.ExitStack()
-    config.add_cleanup(whole_run.close)
-    whole_run.enter_context(bytecode.shared(ahead="torch._dynamo"))
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         Context.share_cores(workers)
     try:
         if (target := Settings.of(config).save_run) and not is_worker(config):
             Run.check_target(config.invocation_params.dir / target)
         with _watching_imports(config):
-            config.stash[CONTEXT] = whole_run.enter_context(contextlib.closing(Context.of(config)))
+            config.stash[CONTEXT] = Context.of(config)
+        config.add_cleanup(config.stash[CONTEXT].sidecar.close)
     except SetupError as error:
         raise pytest.UsageError(text.plain(str(error))) from None
 
 
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """In a copy of a tree, as the gate and the audit make, proves that the code under test came from that copy."""
+    if CONTEXT in session.config.stash and session.config.pluginmanager.has_plugin(trees.PLUGIN):
+        try:
+            trees.prove_imports(spec.kernel for spec in session.config.stash[CONTEXT].suite.specs.values())
+        except SetupError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
 @contextlib.contextmanager
 def _watching_imports(config: pytest.Config) -> Iterator[None]:
-    """pytest's own handler of crashes starts later than this."""
+    """Reports a crash or a hang while the kernels are imported, which is before pytest's own handler starts."""
     with contextlib.ExitStack() as stack:
         if not faulthandler.is_enabled():
             faulthandler.enable(file=2)

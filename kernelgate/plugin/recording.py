@@ -9,13 +9,12 @@ import pytest
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.numerics import calling
 from kernelgate.plugin import frames, history, settings
-from kernelgate.plugin.collection import PLAN, RECORD, dtype_name, needs_gpu
+from kernelgate.plugin.collection import PLAN, RECORD, needs_gpu
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.records import Record
 from kernelgate.report import causes, text
 from kernelgate.runtime import devices
-
-COMMAND_VARIABLE = settings.COMMAND_VARIABLE
+from kernelgate.suite.tolerances import dtype_name
 
 
 def command(item: pytest.Item, test: str = "", /, **options: object) -> str:
@@ -35,7 +34,7 @@ def command(item: pytest.Item, test: str = "", /, **options: object) -> str:
     return settings.command(config, item.path, test, context.kernel_of(item.path) or "", context.device.type, *words)
 
 
-def rerun_command(item: pytest.Item, kernel: str = "", after: str = "") -> str:
+def rerun_command(item: pytest.Item, after: str = "") -> str:
     given = settings.Settings.of(item.config)
     test = item.nodeid.partition("::")[2]
     seeds = given.seeds > 1 and given.seeds
@@ -57,7 +56,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
         kernel=kernel,
         check=getattr(item, "originalname", item.name).removeprefix("test_"),
         device=devices.name(context.device),
-        rerun=rerun_command(item, kernel),
+        rerun=rerun_command(item),
     )
     if needs_gpu(item) and not context.on_gpu:
         record.skip_cause = "no GPU"

@@ -1,22 +1,18 @@
 """`--after`: a test that passes alone is repeated in a fresh process, after the tests that ran before it failed."""
 
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Generator
-from pathlib import Path
 
 import pytest
 
 from kernelgate import suite
 from kernelgate.errors import Fault, SetupError
+from kernelgate.isolation import processes, runs
 from kernelgate.plugin import gpu_lock, history, settings, watchdog
 from kernelgate.plugin.collection import RECORD
 from kernelgate.plugin.context import CONTEXT, is_worker
-from kernelgate.records import Record, Run
-
-_TAIL_LINES = 15
+from kernelgate.records import Record
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -40,42 +36,30 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def _replayed(item: pytest.Item) -> tuple[Record, int]:
-    """The test's record from there, and how many ran before it."""
+    """Runs the earlier tests and `item` in a fresh pytest. Returns its record, and how many tests ran before it."""
     config, record = item.config, item.stash[RECORD]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST_WORKER")}
-    with tempfile.TemporaryDirectory(prefix="kernelgate-replay-") as folder:
-        saved = Path(folder, "run.json")
-        ours = [f"--kernelgate-replay={history.name(item)}", f"--kernelgate-kernel={record.kernel}"]
-        ours += [f"--kernelgate-save-run={saved}", f"--basetemp={folder}/tmp"]
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    given = [str(argument) for argument in config.invocation_params.args if argument != "--"]
+    with processes.scratch("kernelgate-replay-") as folder:
+        command = [sys.executable, "-P", "-m", "pytest", *given, f"--basetemp={folder}/tmp"]
+        command += [runs.option("replay", history.name(item)), runs.option("kernel", record.kernel)]
         if config.pluginmanager.has_plugin("cacheprovider"):
-            ours.append(f"--override-ini=cache_dir={folder}/cache")
-        given = [str(argument) for argument in config.invocation_params.args]
-        end = given.index("--") if "--" in given else len(given)
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "pytest", *given[:end], *ours, *given[end:]],
-            cwd=config.invocation_params.dir,
-            env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
-        records = Run.load(saved).records if saved.exists() else []
+            command.append(f"--override-ini=cache_dir={folder}/cache")
+        request = runs.Request(command, environment, config.invocation_params.dir, folder / "log")
+        (finished,) = runs.run_together([request], folder)
+    records = finished.run.records if finished.run else []
     for again in records:
         if again.test == record.test:
             return again, len(records) - 1
-    tail = "\n".join(done.stdout.strip().splitlines()[-_TAIL_LINES:])
-    raise Fault(f"passes alone, and the earlier tests could not be repeated:\n{tail}")
+    raise Fault(f"passes alone, and the earlier tests could not be repeated:\n{finished.tail}")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
-    """The fresh process has one worker, so that a crash is a result too. It goes on to the end, and asks nothing."""
-    if settings.value(config, "replay"):
-        vars(config.option).update(usepdb=False, trace=False, maxfail=0, xmlpath=None, stepwise=False)
-        if not is_worker(config):
-            watchdog.die_with_parent()
-            vars(config.option).update(numprocesses=1, dist="load")
+    """Gives the fresh pytest one worker, so that a crash is a result too."""
+    if settings.value(config, "replay") and not is_worker(config):
+        vars(config.option).update(numprocesses=1, dist="load", xmlpath=None)
     return (yield)
 
 

@@ -31,10 +31,8 @@ _HEADING = "# Written by kernelgate for "
 _LONGEST_NAME = 120
 
 _INTERPRETER = """\
-# Without a GPU, Triton's interpreter stands in, which needs kernelgate's mends for bfloat16 and for autotuning.
-importlib.import_module("kernelgate.runtime.devices").activate("cpu")
-timer = importlib.import_module("kernelgate.runtime.launches").stand_in_timer(run=False)
-timer.__enter__()"""
+# Without a GPU, Triton's interpreter stands in, which needs kernelgate's patches for bfloat16 and for autotuning.
+importlib.import_module("kernelgate.runtime.loading").activate("cpu")"""
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,25 +1,25 @@
 """Connects the search to pytest, and runs the user's own cases: `--case` and `--calling`."""
 
 import dataclasses
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 
 import pytest
-import torch
 
-from kernelgate.checks import Subject, Variant, drawn, search, searching
-from kernelgate.errors import SetupError, suggest
+from kernelgate.checks import Subject, Variant
+from kernelgate.checks.search import find_variants
+from kernelgate.errors import Fault, SetupError, suggest
 from kernelgate.numerics import calling
 from kernelgate.plugin import collection, crash_recovery, gpu_lock, recording
-from kernelgate.plugin.collection import PLAN, Plan
+from kernelgate.plugin.collection import PLAN, TrialPlan
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings
-from kernelgate.search import notation
+from kernelgate.search import modes, notation, running
 from kernelgate.search.drawing import CPU_BUDGET
-from kernelgate.search.notation import Calling
+from kernelgate.search.notation import CallingMode
 from kernelgate.spec import Case, Spec
 from kernelgate.trial import Trial
 
-# These say something of the spec's own cases, which `--case` replaces.
+# These checks are about the spec's own cases, which `--case` replaces.
 _NOT_OF_ONE_CASE = ("options_varied", "compiles")
 
 
@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _with_cases(context: Context, spec: Spec, texts: list[str]) -> Spec:
-    """Without its domain, so that nothing stands in for a case that is declined."""
+    """Returns the spec with the user's cases, and without its domain, so that none stands in for a declined one."""
     cases = {case.id: case for case in (_case(context, spec, text) for text in texts)}
     return dataclasses.replace(spec, cases=list(cases.values()), benchmarks=list(cases.values()), domain=None)
 
@@ -62,8 +62,8 @@ def _case(context: Context, spec: Spec, text: str) -> Case:
 def _check_calling(text: str, has_case: bool) -> None:
     if not has_case:
         raise SetupError("--calling says how to check a --case, and needs one")
-    if (check := Calling.parse(text).check) not in drawn.WAYS:
-        raise SetupError(f"--calling {text}: the search has no way of calling '{check}'; {suggest(check, drawn.WAYS)}")
+    if (check := CallingMode.parse(text).check) not in modes.WEIGHTS:
+        raise SetupError(f"--calling {text}: the search has no calling mode '{check}'; {suggest(check, modes.WEIGHTS)}")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -71,16 +71,17 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     settings = Settings.of(collector.config)
     if not settings.calling or not (spec := collection.spec_under_test(collector, name)):
         return None
-    context, way = collector.config.stash[CONTEXT], Calling.parse(settings.calling)
+    context, mode = collector.config.stash[CONTEXT], CallingMode.parse(settings.calling)
     plans = [
-        Plan(subject, settings.seed, Variant(case))
+        TrialPlan(subject, settings.seed, Variant(case))
         for subject in collection.subjects(context, spec.name)
         if context.on_gpu or not subject.impl.declared.gpu_only
         for case in spec.cases
     ]
 
     def test(trial: Trial, request: pytest.FixtureRequest) -> None:
-        search.repeat(trial, request.node.stash[PLAN].variant.case, way, context)
+        if not modes.run(trial, request.node.stash[PLAN].variant.case, mode, find_variants):
+            raise Fault(f"--calling {mode}: {mode.check} has no such variant for this case and dtype")
 
     return collection.add_test(collector, "search", test, plans)
 
@@ -95,25 +96,26 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    """Tells the search how to report to this test."""
+    item = pyfuncitem
+
+    def command(dtype: str, case: str, mode: str) -> str:
+        subject = item.stash[PLAN].subject
+        only = {} if Settings.of(item.config).impl else {"kernel": subject.spec.name, "impl": subject.impl.request}
+        return recording.command(item, **only, dtype=dtype, case=case, calling=mode)
+
     if PLAN not in item.stash:
         return (yield)
-
-    def announce(_: searching.Drawn, text: Callable[[], str]) -> None:
-        crash_recovery.announce(item, text())
-
-    def command(dtype: torch.dtype, case: str, way: str) -> str:
-        only = {} if Settings.of(item.config).impl else {"kernel": plan.subject.spec.name, "impl": impl}
-        return recording.command(item, **only, dtype=collection.dtype_name(dtype), case=case, calling=way)
-
-    plan = item.stash[PLAN]
-    impl = plan.subject.impl.request
-    # The audit only asks whether a mutant fails.
-    audited = item.config.pluginmanager.has_plugin("kernelgate.audit.server")
-    kept = gpu_lock.cache_of_a_running_test(item.config)
-    reporter = searching.Reporter(announce, command, not audited, lambda: gpu_lock.make_room(item), kept)
-    token = searching.REPORTER.set(reporter)
+    host = running.Host(
+        announce=lambda _, description: crash_recovery.announce(item, description),
+        command=command,
+        # The audit only asks whether a mutant fails.
+        shrinks=not item.config.pluginmanager.has_plugin("kernelgate.audit.server"),
+        retries_out_of_memory=gpu_lock.REPEATED not in item.stash,
+    )
+    token = running.HOST.set(host)
     try:
         return (yield)
     finally:
-        searching.REPORTER.reset(token)
+        running.HOST.reset(token)

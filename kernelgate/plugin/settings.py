@@ -121,31 +121,3 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Gen
     """For `-p kernelgate.plugin`. When a conftest.py loads us, this hook has begun, so the entry point does it."""
     yield
     respell(parser, args)
-
-
-class _Aliases:
-    """`config.option.kernel` and the like, for as long as no other option is stored under that name."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._option = config.option
-        self._names = [field.name for field in dataclasses.fields(Settings) if not hasattr(config.option, field.name)]
-        for name in self._names:
-            setattr(config.option, name, value(config, name))
-
-    def pytest_addoption(self, parser: pytest.Parser) -> None:
-        self._parser = parser
-
-    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
-        """A conftest.py that is found during collection must get the defaults of its own options."""
-        if plugin_name.endswith("conftest.py") and hasattr(plugin, "pytest_addoption"):
-            with contextlib.suppress(pytest.UsageError):
-                for name, default in vars(self._parser.parse_known_args([])).items():
-                    if name in self._names:
-                        setattr(self._option, name, default)
-                        self._names.remove(name)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
-    config.pluginmanager.register(_Aliases(config))
-    return (yield)

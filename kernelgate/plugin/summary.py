@@ -7,12 +7,11 @@ from typing import Any
 import pytest
 
 from kernelgate.errors import SetupError
-from kernelgate.isolation import trees
 from kernelgate.plugin import recording
 from kernelgate.plugin.collection import checks_without_a_case
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
 from kernelgate.plugin.settings import Settings
-from kernelgate.records import VERSION, Record, Run
+from kernelgate.records import Record, Run
 from kernelgate.report import terminal, text
 from kernelgate.runtime import devices
 
@@ -107,10 +106,8 @@ class _Summary:
         run.exit_status = int(session.exitstatus)
         run.environment["date"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         if path := Settings.of(self._config).save_run:
-            in_a_tree = self._config.pluginmanager.has_plugin(trees.PLUGIN)
-            version = trees.readable_run_version() if in_a_tree else VERSION
             try:
-                run.save(self._config.invocation_params.dir / path, version)
+                run.save(self._config.invocation_params.dir / path)
             except SetupError as error:
                 self._unsaved = text.plain(str(error))
                 if run.records:

@@ -1,4 +1,4 @@
-"""Seeded points of a domain, each within a budget."""
+"""Draws seeded random points from a domain, each within a budget."""
 
 import math
 import random
@@ -37,23 +37,31 @@ class Space:
     def case(self, point: Point) -> Case:
         return notation.case_of(self.spec, self.domain.params_at(point))
 
-    def sketch(self, point: Point) -> Arguments:
+    def meta_inputs(self, point: Point) -> Arguments:
+        """The kernel's arguments at `point`, as meta tensors: shapes without memory."""
         return self.spec.make_inputs(Draw(self.dtype, "meta", 0), **self.domain.params_at(point))
 
     def allows(self, point: Point) -> bool:
         return self.domain.allows(self.domain.params_at(point))
 
     def cost(self, point: Point, beyond: float = math.inf) -> float:
-        """Of an allowed point. Any figure above `beyond` may be too low."""
+        """The elements that an allowed `point` works through. A result above `beyond` may be too low."""
         declared = self.domain.cost(**self.domain.params_at(point)) if self.domain.cost else 0
         if declared > beyond:
             return declared
-        return max([declared, *(tensor.numel() for tensor in calling.tensors(self.sketch(point)).values())])
+        return max([declared, *(tensor.numel() for tensor in calling.tensors(self.meta_inputs(point)).values())])
 
     def fits(self, point: Point, budget: float) -> bool:
         return self.allows(point) and self.cost(point, budget) <= budget
 
+    def affords(self, point: Point, budget: float) -> bool:
+        """Like `fits`, but a size of zero counts as one: a reference still builds its masks from the other sizes."""
+        filled = {name: kind.nonempty(point[name]) for name, kind in self.domain.parameters.items()}
+        checked = [point] if filled == point or not self.allows(filled) else [filled, point]
+        return all(self.fits(each, budget) for each in checked)
+
     def draw(self, chance: random.Random, budget: float) -> Point:
+        """A random point that costs at most `budget`, if the domain has any that cheap."""
         for _ in range(_ATTEMPTS):
             point = {name: parameter.draw(chance) for name, parameter in self.domain.parameters.items()}
             if chance.random() < _COINCIDENCES:
@@ -66,7 +74,7 @@ class Space:
         )
 
     def _coincidence(self, point: Point, chance: random.Random) -> Point:
-        """One size equals another, or nearly: shortcuts and their conditions meet there."""
+        """Makes one size equal to another, or off by one, since kernels often treat equal sizes apart."""
         sizes = {name: size for name, kind in self.domain.parameters.items() if (size := _size_in(kind))}
         given = [name for name in sizes if point[name] is not None]
         if len(given) < 2:
@@ -77,13 +85,13 @@ class Space:
     def _fitted(self, point: Point, chance: random.Random, budget: float) -> Point | None:
         """Halves sizes until it fits. Some are spared in each draw, so that every range is reached to its end."""
         parameters = self.domain.parameters
-        keenness = {name: chance.random() ** 4 + 1e-9 for name in parameters}
+        priority = {name: chance.random() ** 4 + 1e-9 for name in parameters}
         halvings: dict[str, int] = {}
         while self.allows(point):
-            if self.cost(point, budget) <= budget and self._fits_if_nonempty(point, budget):
+            if self.affords(point, budget):
                 return point
             halvings = halvings or {name: _halvings(kind, point[name]) for name, kind in parameters.items()}
-            weights = [keenness[name] * halvings[name] ** 2 for name in parameters]
+            weights = [priority[name] * halvings[name] ** 2 for name in parameters]
             if not any(weights):
                 # A domain that has no case as small as a CPU's budget is searched there all the same.
                 return point if self.cost(point) <= GPU_BUDGET else None
@@ -91,11 +99,6 @@ class Space:
             point = point | {name: parameters[name].halved(point[name])}
             halvings[name] -= 1
         return None
-
-    def _fits_if_nonempty(self, point: Point, budget: float) -> bool:
-        """A size of zero makes the cost zero, but a reference still builds its masks from the other sizes."""
-        filled = {name: kind.nonempty(point[name]) for name, kind in self.domain.parameters.items()}
-        return filled == point or not self.allows(filled) or self.cost(filled, budget) <= budget
 
 
 def _size_in(parameter: Parameter) -> Size | None:

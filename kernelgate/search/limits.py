@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelgate.domain import Params, Point, Taming
+from kernelgate.domain import Adjustment, Params, Point, distinct
 from kernelgate.draw import Draw
 from kernelgate.errors import Unsupported
 from kernelgate.numerics import calling
@@ -29,7 +29,7 @@ _GRID_LIMIT = 65_535
 
 
 class _Constants(Draw):
-    """Whether a call is declined doesn't depend on its values, and random ones would take most of the time."""
+    """Draws constants. Whether a call is declined doesn't depend on its values, and random ones take longer."""
 
     def normal(self, *shape: int, **_: Any) -> Tensor:
         return self.full(*shape, value=0.5)
@@ -38,17 +38,17 @@ class _Constants(Draw):
 
 
 class Limits:
-    """One implementation's, in one dtype. All that it finds depends on the implementation's answers alone."""
+    """Finds cases that one implementation accepts in one dtype. They depend on its answers alone."""
 
     def __init__(self, trial: Trial) -> None:
         self._trial = replace(trial, record=Record("", trial.spec.name, ""), observers=[])
         self._space = Space(trial.spec, trial.dtype)
         self._parameters = self._space.domain.parameters
         self._answers: dict[str, bool] = {}
-        self._levels: dict[str, list[Taming]] = {}
+        self._levels: dict[str, list[Adjustment]] = {}
 
     def accepts(self, params: Params) -> bool:
-        """A call that goes wrong in another way has been accepted, and a check will show what happens."""
+        """Whether it takes a call with these `params`. One that fails counts as taken, so that a check shows it."""
         trial, key = self._trial, repr(params)
         if key not in self._answers:
             args = trial.spec.make_inputs(_Constants(trial.dtype, trial.device, 0), **params)
@@ -64,7 +64,7 @@ class Limits:
 
     @functools.cached_property
     def anchor(self) -> Point | None:
-        """Some small point that it accepts."""
+        """A small point that it accepts, from which the others are found by changing a parameter at a time."""
         return next((point for point in self._plain_points() if self._takes(point, GPU_BUDGET // 8)), None)
 
     def _plain_points(self) -> Iterator[Point]:
@@ -78,8 +78,9 @@ class Limits:
             yield chance.choice(regular[:3]) | {name: chance.choice(values[name]) for name in changed}
 
     def _plain_values(self, name: str) -> list[Any]:
-        tamings = self._parameters[name].tamings()[-2:] or [lambda value: value]
-        return self._simplest_first(name, [tame(value) for value in self._samples(name) for tame in tamings])[:8]
+        adjustments = self._parameters[name].adjustments()[-2:] or [lambda value: value]
+        values = [adjust(value) for value in self._samples(name) for adjust in adjustments]
+        return self._simplest_first(name, values)[:8]
 
     def _samples(self, name: str) -> list[Any]:
         """Values of all sizes, each halved down to the smallest."""
@@ -88,76 +89,77 @@ class Limits:
             values.append(kind.draw(chance))
             while (smaller := kind.halved(values[-1])) != values[-1]:
                 values.append(smaller)
-        return _distinct(values)
+        return distinct(values)
 
     def _simplest_first(self, name: str, values: list[Any]) -> list[Any]:
         simpler = self._parameters[name].simpler
-        return sorted(_distinct(values), key=lambda value: sum(1 for _ in itertools.islice(simpler(value), 200)))
+        return sorted(distinct(values), key=lambda value: sum(1 for _ in itertools.islice(simpler(value), 200)))
 
     @functools.cached_property
-    def _small(self) -> float:
+    def _budget(self) -> float:
         assert self.anchor is not None
         return min(max(4 * CPU_BUDGET, _ROOM * self._space.cost(self.anchor)), GPU_BUDGET)
 
-    def _tamings(self, name: str) -> list[Taming]:
-        """From the mildest whose values it mostly accepts beside the anchor, on to the anchor's own value."""
+    def _adjustments(self, name: str) -> list[Adjustment]:
+        """Adjustments for a parameter, from the mildest that it mostly accepts to taking the anchor's value."""
         if name not in self._levels:
             anchor = self.anchor
             assert anchor is not None
-            levels: list[Taming] = [lambda value: value, *self._parameters[name].tamings()]
-            samples = [value for value in self._samples(name) if self._space.fits(anchor | {name: value}, self._small)]
+            levels: list[Adjustment] = [lambda value: value, *self._parameters[name].adjustments()]
+            samples = [value for value in self._samples(name) if self._space.fits(anchor | {name: value}, self._budget)]
             while levels:
-                tamed = [value for value in _distinct(list(map(levels[0], samples))) if value != anchor[name]]
-                asked = [point for value in tamed if self._space.fits(point := anchor | {name: value}, self._small)][:6]
-                if asked and 3 * sum(self._takes(point, self._small) for point in asked) >= 2 * len(asked):
+                values = distinct(map(levels[0], samples))
+                points = [anchor | {name: value} for value in values if value != anchor[name]]
+                asked = [point for point in points if self._space.fits(point, self._budget)][:6]
+                if asked and 3 * sum(self._takes(point, self._budget) for point in asked) >= 2 * len(asked):
                     break
                 del levels[0]
             self._levels[name] = [*levels, lambda _: anchor[name]]
         return self._levels[name]
 
-    def _tamed(self, name: str, value: Any) -> Any:
+    def _adjusted(self, name: str, value: Any) -> Any:
         assert self.anchor is not None
-        if self._parameters[name].tamings():
-            return self._tamings(name)[0](value)
-        return value if self._takes(self.anchor | {name: value}, self._small) else self.anchor[name]
+        if self._parameters[name].adjustments():
+            return self._adjustments(name)[0](value)
+        return value if self._takes(self.anchor | {name: value}, self._budget) else self.anchor[name]
 
-    def nearest(self, wish: Point, chance: random.Random, budget: float) -> Point | None:
-        """The wish itself if it is accepted, else as much of it as can be kept. None if nothing is accepted."""
-        if self.accepts(self._space.domain.params_at(wish)):
-            return wish
+    def nearest(self, wanted: Point, chance: random.Random, budget: float) -> Point | None:
+        """The accepted point within `budget` that keeps the most of `wanted`, or None if it accepts nothing."""
+        if self.accepts(self._space.domain.params_at(wanted)):
+            return wanted
         if self.anchor is None:
             return None
-        candidates = self._retreat(wish, self.anchor, chance)
-        return next((point for point in candidates if self._takes(point, max(budget, self._small))), self.anchor)
+        candidates = self._ever_plainer(wanted, self.anchor, chance)
+        return next((point for point in candidates if self._takes(point, max(budget, self._budget))), self.anchor)
 
-    def _retreat(self, wish: Point, anchor: Point, chance: random.Random) -> Iterator[Point]:
-        point = {name: self._tamed(name, value) for name, value in wish.items()}
+    def _ever_plainer(self, wanted: Point, anchor: Point, chance: random.Random) -> Iterator[Point]:
+        point = {name: self._adjusted(name, value) for name, value in wanted.items()}
         yield point
         # Some limits concern two parameters at once, or only large values.
         for name in chance.sample(list(point), len(point)):
             for other in chance.sample(list(point), len(point)):
-                yield from (point | {other: tame(point[other])} for tame in self._tamings(other)[1:])
+                yield from (point | {other: adjust(point[other])} for adjust in self._adjustments(other)[1:])
                 yield point | {other: anchor[other]}
             point = point | {name: anchor[name]}
 
     @functools.cached_property
     def most_awkward(self) -> Case | None:
-        """The small case that is most like a probe, among those that it accepts."""
+        """The accepted small case that is most like a probe: several items on each axis, odd sizes, options set."""
         if (point := self.anchor) is None:
             return None
         # Every axis gets a second item before any gets an odd number.
         for thoroughness in (1, 2, 4):
             for name in self._parameters:
                 samples = self._samples(name)
-                values = self._simplest_first(name, [*samples, *(self._tamed(name, value) for value in samples)])
+                values = self._simplest_first(name, [*samples, *(self._adjusted(name, value) for value in samples)])
                 rank = functools.partial(self._awkwardness, criteria=thoroughness)
-                fitting = [other for value in values if self._space.fits(other := point | {name: value}, self._small)]
+                fitting = [other for value in values if self._space.fits(other := point | {name: value}, self._budget)]
                 ranked = sorted([point, *fitting], key=rank, reverse=True)
-                point = next(other for other in ranked if self._takes(other, self._small))
+                point = next(other for other in ranked if self._takes(other, self._budget))
         return self._space.case(point)
 
     def _awkwardness(self, point: Point, criteria: int) -> tuple[float, ...]:
-        args = self._space.sketch(point)
+        args = self._space.meta_inputs(point)
         sizes = [size for tensor in calling.tensors(args).values() for size in tensor.shape]
         declared = calling.signature(self._space.spec.kernel).parameters
         options = [name for name in args if name in declared and declared[name].default is not declared[name].empty]
@@ -176,8 +178,8 @@ class Limits:
     @functools.cached_property
     def largest(self) -> Case | None:
         chance = random.Random(0)
-        wishes = sorted((self._space.draw(chance, GPU_BUDGET) for _ in range(40)), key=self._space.cost)[-8:]
-        points = [point for wish in wishes if (point := self.nearest(wish, chance, GPU_BUDGET))]
+        drawn = sorted((self._space.draw(chance, GPU_BUDGET) for _ in range(40)), key=self._space.cost)[-8:]
+        points = [point for wanted in drawn if (point := self.nearest(wanted, chance, GPU_BUDGET))]
         return self._space.case(max(points, key=self._space.cost)) if points else None
 
     def with_many_items(self, declined: Case) -> Case | None:
@@ -187,22 +189,18 @@ class Limits:
             return None
 
         def taken(point: Point) -> bool:
-            filled = all(tensor.numel() for tensor in calling.tensors(self._space.sketch(point)).values())
-            return filled and self._takes(point, self._small)
+            filled = all(tensor.numel() for tensor in calling.tensors(self._space.meta_inputs(point)).values())
+            return filled and self._takes(point, self._budget)
 
         params = self._space.domain.params_at(shrinking.shrink(self._space.domain, self.anchor, taken, lambda: True))
         return replace(declined, params=params | many, ordinary=False)
-
-
-def _distinct(values: list[Any]) -> list[Any]:
-    return list({repr(value): value for value in values}.values())
 
 
 _known: dict[tuple[Any, ...], Limits] = {}
 
 
 def limits_of(trial: Trial) -> Limits:
-    """For a spec with a domain."""
+    """The limits of the trial's implementation, found once in each process. Its spec must have a domain."""
     key = (trial.spec.make_inputs, id(trial.spec.domain), trial.impl.function, trial.dtype, trial.device)
     if key not in _known:
         _known[key] = Limits(trial)

@@ -1,4 +1,4 @@
-"""Cases and ways of calling as text: what `--case` and `--calling` take, and what a failure prints."""
+"""Cases and calling modes as text: what `--case` and `--calling` take, and what a failure prints."""
 
 import ast
 import inspect
@@ -19,7 +19,7 @@ _WORDS = {"true": True, "false": False, "none": None, "inf": float("inf")}
 
 
 @dataclass(frozen=True)
-class Calling:
+class CallingMode:
     """A check that runs a drawn case, with layouts for its inputs and incoming gradients."""
 
     check: str = "strict"
@@ -27,22 +27,22 @@ class Calling:
     layouts: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        way = f"{self.check}:{self.label}" if self.label else self.check
-        return ",".join([way, *(f"{name}={layout}" for name, layout in self.layouts.items())])
+        name = f"{self.check}:{self.label}" if self.label else self.check
+        return ",".join([name, *(f"{name}={layout}" for name, layout in self.layouts.items())])
 
     @classmethod
-    def parse(cls, text: str) -> "Calling":
+    def parse(cls, text: str) -> "CallingMode":
         parts = [part.strip() for part in text.split(",") if part.strip()]
-        ways = [part for part in parts if "=" not in part]
-        if len(ways) > 1:
+        checks = [part for part in parts if "=" not in part]
+        if len(checks) > 1:
             raise SetupError(f"--calling {text}: write one CHECK or CHECK:VARIANT, and then any TENSOR=LAYOUT")
-        check, _, label = (ways[0] if ways else "strict").partition(":")
+        check, _, label = (checks[0] if checks else "strict").partition(":")
         pairs = (part.partition("=") for part in parts if "=" in part)
         return cls(check, label, {name.strip(): layout.strip() for name, _, layout in pairs})
 
 
 def case_of(spec: Spec, params: Params) -> Case:
-    """Named after its params, and a probe, so that every check takes it."""
+    """Makes a case of `params`, named after them. It is a probe, so that every check takes it."""
     name = re.sub(r"[^\w.+-]+", "_", "-".join(_label(*item) for item in params.items())) or "default"
     if len(name) > _LONGEST_ID:
         name = f"{name[:_LONGEST_ID]}-{stable_seed(name):08x}"
@@ -56,19 +56,19 @@ def _label(name: str, value: Any) -> str:
 
 
 def source(case: Case) -> str:
-    """A line to paste into a spec's cases."""
+    """Writes `case` as a line of Python, to paste into a spec's cases."""
     flags = {"ordinary=False": not case.ordinary, "probe=True": case.probe, "gpu_only=True": case.gpu_only}
     params = ", ".join(f'"{name}": {value!r}' for name, value in case.params.items())
     return f'Case("{case.id}", {{{params}}}{"".join(f", {flag}" for flag, given in flags.items() if given)})'
 
 
 def written(params: Mapping[str, Any]) -> str:
-    """What `parse` reads."""
+    """Writes `params` as the text that `--case` takes."""
     return ",".join(f"{name}={value!r}" for name, value in params.items())
 
 
 def parse(text: str) -> Params:
-    """NAME=VALUE pairs with commas between them. A value is a Python literal, a dtype, or a bare word for a string."""
+    """Parses comma-separated NAME=VALUE pairs. A value is a Python literal, a dtype, or a bare word for a string."""
     try:
         call = ast.parse(f"case({text.strip()})", mode="eval").body
         if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
@@ -96,7 +96,7 @@ def _value(node: ast.expr) -> Any:
 
 
 def check_names(spec: Spec, params: Params) -> None:
-    """`make_inputs` may take any keyword, so a misspelt one is told by what the spec itself uses."""
+    """Refuses `params` with a missing name, or with one that the spec never uses: `make_inputs` may take any."""
     declared = list(inspect.signature(spec.make_inputs).parameters.values())[1:]
     named = [each for each in declared if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     known = {

@@ -8,7 +8,10 @@ from kernelgate.domain import Domain, Point
 
 
 def shrink(domain: Domain, point: Point, fails: Callable[[Point], bool], go_on: Callable[[], bool]) -> Point:
-    """`fails` is asked at most once about each point, and only while `go_on` says so."""
+    """Returns the simplest point of `domain` that it can reach from the failing `point`.
+
+    It calls `fails` at most once for each point, and only while `go_on` returns True.
+    """
     tried = {repr(point)}
 
     def first_failing(candidates: Iterator[Point]) -> Point:
@@ -38,7 +41,7 @@ def _alone(domain: Domain, point: Point, name: str) -> Iterator[Point]:
 
 
 def _in_step(domain: Domain, point: Point) -> Iterator[Point]:
-    """Two sizes that keep their distance, for a fault that needs them to be equal or nearly so."""
+    """Shrinks two sizes together, for a fault that needs them to be equal or nearly so."""
     sizes = [name for name, value in point.items() if type(value) is int]
     for name, other in itertools.combinations(sizes, 2):
         if abs(distance := point[other] - point[name]) <= 1:
@@ -48,7 +51,7 @@ def _in_step(domain: Domain, point: Point) -> Iterator[Point]:
 
 
 def _traded(domain: Domain, point: Point) -> Iterator[Point]:
-    """A size of 1 becomes 2, and another far smaller. A single key, say, hides a fault from all but lucky values."""
+    """Raises a size of 1 to 2 while another drops to its least. One key, say, shows a fault only in large cases."""
     ones = [name for name, value in point.items() if value is None or (type(value) is int and value == 1)]
     for name in (name for name in ones if 2 in domain.parameters[name]):
         for other, value in point.items():

@@ -7,7 +7,6 @@ import re
 import shlex
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -15,12 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelgate import Case, Domain, Maybe, OneOf, Run, SetupError, Several, Size
-from kernelgate.checks import drawn, searching
 from kernelgate.checks.search import DRAWS
 from kernelgate.search import notation, shrinking
-from kernelgate.search.drawing import CPU_BUDGET, GPU_BUDGET, Space
-from kernelgate.suite import implementations
-from kernelgate.trial import Trial
+from kernelgate.search.drawing import GPU_BUDGET, Space
 
 from . import _tiny_suite
 from .running import run_pytest, saved_run
@@ -65,19 +61,6 @@ def test_a_run_s_draws_reach_an_odd_shape_and_shrink_it(context, name):
     assert small["B"] * small["H"] * (small.get("N") or small["Sq"] * max(keys(small), 1)) <= 2 * least
 
 
-@pytest.mark.parametrize(("full_for", "draws", "notes"), [(1, 1, 0), (2, 0, 1)])
-def test_a_draw_that_finds_the_card_full_asks_for_room_and_tries_once_more(context, full_for, draws, notes):
-    impl = implementations.public(context.suite.specs["attention"])
-    trial = Trial.of(context.suite, "attention", impl, torch.bfloat16, context.device, "search")
-    make_room = mock.Mock()
-    with (
-        mock.patch.object(searching, "REPORTER", mock.Mock(get=lambda: searching.Reporter(make_room=make_room))),
-        mock.patch.object(drawn, "run", side_effect=[torch.OutOfMemoryError] * full_for + [True]),
-    ):
-        searching.run_draw(trial, context, 0, CPU_BUDGET)
-    assert (make_room.call_count, trial.record.draws, len(trial.record.notes)) == (1, draws, notes)
-
-
 def test_every_bundled_kernel_has_a_domain_whose_draws_keep_to_the_budget(context):
     for spec in context.suite.specs.values():
         space = Space(spec, torch.bfloat16)
@@ -114,10 +97,11 @@ parameters = sizes | st.builds(Maybe, sizes) | st.builds(Several, sizes, st.just
 
 
 @given(parameters, st.integers(0, 2**32))
-def test_what_a_parameter_draws_shrinks_and_halves_to_is_in_its_range(parameter, seed):
+def test_what_a_parameter_draws_shrinks_and_halves_to_and_its_edges_are_in_its_range(parameter, seed):
     value = parameter.draw(random.Random(seed))
     simpler = list(parameter.simpler(value))
     assert all(each in parameter for each in [value, parameter.halved(value), parameter.nonempty(value), *simpler])
+    assert all(each in parameter for each in [parameter.small, *parameter.edges(128), *parameter.edges(32)])
     assert value not in simpler
 
 
@@ -184,6 +168,28 @@ def test_the_draws_are_the_same_whatever_the_workers(suite):
     assert alone == errors(2)
 
 
+FULL_CARD = """
+    import torch
+
+    calls = []
+
+    def halve(x):
+        calls.append(len(x))
+        if 2 <= len(calls) < 2 + {times}:
+            raise torch.OutOfMemoryError("the card is full")
+        return x / 2
+"""
+
+
+@pytest.mark.parametrize(("times", "draws", "skip_cause"), [(1, 4, ""), (2, 3, "memory")])
+def test_on_a_full_card_the_draws_start_again_and_then_leave_out_what_does_not_fit(suite, times, draws, skip_cause):
+    _tiny_suite.write(suite, {"full.py": FULL_CARD.format(times=times)})
+    _, run = saved_run(suite, "-n0", "--device=cpu", "--impl=full.py:halve", "-k", "bfloat16-draws0", cwd=suite)
+    (record,) = run.records
+    assert (record.outcome, record.draws, record.skip_cause) == ("passed", draws, skip_cause)
+    assert "ran out of GPU memory, and was repeated alone" in record.notes
+
+
 def test_ones_own_case_gets_the_checks_and_a_misspelt_one_an_error(suite):
     _, run = saved_run(suite, "--case=rows=1234", "--impl=mine.py:wrong", "-k", "strict or layout", cwd=suite)
     assert {record.check for record in run.records if record.outcome == "failed"} == {"strict", "layout"}
@@ -201,14 +207,14 @@ def test_fuzz_keeps_its_results_if_it_is_interrupted_while_it_ends_its_processes
     script = """
 import sys
 from kernelgate import cli
-from kernelgate.fuzz import campaign
+from kernelgate.search import fuzzing
 
-class Interrupted(campaign.Sidecar):
+class Interrupted(fuzzing.Sidecar):
     def close(self):
         super().close()
         raise KeyboardInterrupt
 
-campaign.Sidecar = Interrupted
+fuzzing.Sidecar = Interrupted
 sys.exit(cli.main(["fuzz", "--dtype=bf16", "--draws=3", "-n1", "--save-run=run.json"]))
 """
     subprocess.run([sys.executable, "-c", script], cwd=suite, timeout=400, check=True)

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from kernelgate.isolation.sidecar import Died, Sidecar
+from kernelgate.isolation.pipes import Died
+from kernelgate.isolation.sidecar import Sidecar
 
 
 @pytest.mark.parametrize(("option", "advice"), [("", ""), ("--hang-timeout", " (see --hang-timeout)")])

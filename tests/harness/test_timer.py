@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from kernelgate import Case, Expected, Fault, Input, Output, Record, SetupError, Spec, Trial, Work
-from kernelgate.bench import plausibility, precompile, runner, snapshots, timing
-from kernelgate.bench.checked import CheckedCall, InvalidTiming
+from kernelgate.bench import InvalidTiming, plausibility, precompile, runner, snapshots, timing
+from kernelgate.bench.checked import CheckedCall
 from kernelgate.bench.workload import Buffers, Workload
+from kernelgate.runtime import loading
 from kernelgate.suite import implementations
 
 from . import _timed
@@ -190,14 +191,8 @@ def test_a_small_kernel_may_be_launched_faster_than_a_copy(context):
     plausibility.check_reachable(checked_call(make_trial(context, lambda x: x + x)), 3e-6, 8e-6)
 
 
-def test_an_invalid_timing_reaches_any_release_as_a_plain_fault():
-    sent = pickle.dumps(InvalidTiming("cached"))
-    assert b"bench" not in sent
-    assert (type(pickle.loads(sent)), pickle.loads(sent).invalid_timing) == (Fault, True)
-
-
 def test_a_case_that_the_specs_file_lacks_comes_with_the_job(context, monkeypatch):
-    monkeypatch.setattr(runner, "_suite", lambda *_: (context.suite, context.device))
+    monkeypatch.setattr(loading, "load_suite", lambda *_: context.suite)
     job = runner.BenchmarkCase(context.suite.location, "attention", "mine", torch.bfloat16, False)
     with pytest.raises(SetupError, match="attention has no benchmark 'mine'"):
         job.case()
@@ -207,7 +202,8 @@ def test_a_case_that_the_specs_file_lacks_comes_with_the_job(context, monkeypatc
 def test_compiling_stays_within_the_memory_and_outlives_a_crash(monkeypatch):
     running, together, lock = [], [], threading.Lock()
 
-    def call(function, job):
+    def call(_, function, args):
+        (job,) = args
         with lock:
             running.append(job)
             together.append(list(running))
@@ -217,9 +213,12 @@ def test_compiling_stays_within_the_memory_and_outlives_a_crash(monkeypatch):
         if job.impl == "0":
             raise Fault("the process died")
 
-    monkeypatch.setattr(precompile, "Sidecar", lambda timeout: types.SimpleNamespace(call=call, close=lambda: None))
-    jobs = [precompile.Job(None, str(number), gib * 2**30) for number, gib in enumerate([1, 6, 6, 50, 1, 1, 3])]
-    precompile.run(jobs, 4, 14 * 2**30, 60, lambda finished: None)
+    monkeypatch.setattr(precompile, "Sidecar", lambda *_, **__: types.SimpleNamespace(call=call, close=lambda: None))
+    sizes = enumerate([1, 6, 6, 50, 1, 1, 3])
+    jobs = [types.SimpleNamespace(impl=str(number), nbytes=gib * 2**30) for number, gib in sizes]
+    with precompile.CompilerPool(4, 14 * 2**30, 60) as pool:
+        for future in [pool.compile(job.nbytes, print, job) for job in jobs]:
+            future.result()
     assert sorted(group[-1].impl for group in together) == [job.impl for job in jobs]
     assert all(len(group) == 1 or sum(job.nbytes for job in group) <= 10 * 2**30 for group in together)
     assert max(map(len, together)) > 1

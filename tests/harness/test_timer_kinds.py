@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kernelgate import Case, Expected, Input, Output, Record, Spec, Trial
-from kernelgate.bench import plausibility, runner
-from kernelgate.bench.checked import CheckedCall, InvalidTiming
+from kernelgate.bench import InvalidTiming, plausibility, runner
+from kernelgate.bench.checked import CheckedCall
 from kernelgate.bench.workload import Workload
 from kernelgate.numerics import calling
 from kernelgate.suite import implementations

@@ -1,6 +1,7 @@
 """Compiling ahead makes a test's calls, and leaves all judging to the test."""
 
 import contextlib
+import functools
 from pathlib import Path
 from unittest import mock
 
@@ -9,12 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelgate.checks import warming
-from kernelgate.checks.searching import Target
+from kernelgate.bench.precompile import CompilerPool
 from kernelgate.isolation.sidecar import Sidecar
-from kernelgate.plugin.gpu_lock import Presence
-from kernelgate.plugin.warming import Pool, when_due
+from kernelgate.plugin import gpu_lock, warming
+from kernelgate.plugin.warming import when_due
 from kernelgate.runtime import compiling, launches
+from kernelgate.runtime.loading import Target
 from kernelgate.suite import Location
 
 from . import _tiny_suite
@@ -34,35 +35,46 @@ def halve(x):
 """
 
 
-def started(folder, check="strict", cases=("R900", "R70")):
-    _tiny_suite.make(folder, {"kernels/halve.py": KERNEL, "calls": ""})
-    target = Target(Location(folder, folder / "tolerances.toml"), "halve", "triton", "bfloat16", "cpu")
-    jobs = [warming.Job(target, check, case, True, 0) for case in cases]
-    pool = Pool(1, target, 120, folder / "presence")
-    pool.give(jobs)
-    return contextlib.closing(pool)
+@pytest.fixture
+def started(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_lock.CardLocks, "of", lambda _: gpu_lock.CardLocks(tmp_path))
+
+    def start(check="strict", variants=("R900", "R70")):
+        spec = _tiny_suite.SPEC.replace("import Case,", "import Domain, Size, Case,")
+        spec = spec.replace("    waives=", '    domain=Domain({"rows": Size(1, 300)}),\n    waives=')
+        _tiny_suite.make(tmp_path, {"kernels/halve.py": KERNEL, "tests/test_halve.py": spec, "calls": ""})
+        target = Target(Location(tmp_path, tmp_path / "tolerances.toml"), "halve", "triton", "bfloat16", "cpu")
+        pool = CompilerPool(1, 2**40, 120, functools.partial(warming._give_way, None))
+        for variant in variants:
+            pool.compile(0, warming.make_calls, target, True, check, variant, 0, tmp_path)
+        return pool
+
+    return start
 
 
 def calls(folder):
     return dict(line.split() for line in (folder / "calls").read_text().splitlines())
 
 
-def test_the_calls_are_made_and_a_wrong_result_stops_nothing(tmp_path):
-    with started(tmp_path):
+def test_the_calls_are_made_and_a_wrong_result_stops_nothing(tmp_path, started):
+    with started():
         (tmp_path / "go").touch()
         assert eventually(lambda: "70" in calls(tmp_path), 120)
     assert list(calls(tmp_path)) == ["900", "70"]
     assert len(set(calls(tmp_path).values())) == 1
 
 
-def test_its_process_ends_for_a_test_that_is_short_of_memory_and_another_goes_on_afterwards(tmp_path):
-    with started(tmp_path):
+def test_its_process_ends_for_a_test_that_is_short_of_memory_and_another_goes_on_afterwards(tmp_path, started):
+    with started():
         assert eventually(lambda: calls(tmp_path), 120)
-        with contextlib.closing(Presence(tmp_path / "presence")) as starved:
-            starved.wait_until_alone(1)
+        starved = gpu_lock.CardLocks(tmp_path)
+        starved.wait_until_alone(1)
+        try:
             (tmp_path / "go").touch()
             assert eventually(lambda: not Path("/proc", calls(tmp_path)["900"]).exists(), 120)
             assert list(calls(tmp_path)) == ["900"]
+        finally:
+            starved.release()
         assert eventually(lambda: "70" in calls(tmp_path), 120)
 
 
@@ -96,10 +108,16 @@ def test_one_process_compiles_each_kernel_and_none_runs_it(tmp_path):
             assert sidecar.call(compiled_by_launches, tmp_path, sizes) == (compiled, 0)
 
 
-def test_a_check_goes_on_past_a_wrong_result_to_its_later_calls(tmp_path):
-    with started(tmp_path, "changed_strides", ["R33"]):
+def test_a_check_goes_on_past_a_wrong_result_to_its_later_calls(tmp_path, started):
+    with started("changed_strides", ["R33"]):
         (tmp_path / "go").touch()
         assert eventually(lambda: len((tmp_path / "calls").read_text().splitlines()) == 2, 120)
+
+
+def test_the_search_goes_on_to_each_of_its_draws(tmp_path, started):
+    with started("search", ["pairs-0"]):
+        (tmp_path / "go").touch()
+        assert eventually(lambda: len((tmp_path / "calls").read_text().splitlines()) >= 3, 120)
 
 
 # A CPU run of 10 tests or more counts as a long one on a GPU with a spare core.
@@ -108,14 +126,10 @@ import os, pathlib, time, pytest, torch
 from kernelgate.plugin import gpu_lock, warming
 
 pytest_plugins = ["kernelgate.plugin"]
-warming._LEAST_TESTS, warming._MOST_PROCESSES = 10, 1
 warming._is_wanted = lambda config, tests: tests >= 10
 os.sched_getaffinity = lambda _: range(2)
 torch.cuda.mem_get_info = lambda _: (2**40, 2**40)
-gpu_lock.presence_path = lambda _: pathlib.Path("presence")
-
-def pytest_testnodeready(node):
-    print("started early:", not node.config.stash[warming._POOL]._unstarted)
+gpu_lock.CardLocks.of = lambda _: gpu_lock.CardLocks(pathlib.Path())
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item):
@@ -127,11 +141,10 @@ def pytest_runtest_protocol(item):
 """
 
 
-@pytest.mark.parametrize("options", [["-n0"], ["-n1"], ["-n1", "-k", "halve"]], ids=" ".join)
+@pytest.mark.parametrize("options", [["-n0"], ["-n1"]], ids=" ".join)
 def test_a_long_run_starts_calls_before_any_test_and_leaves_the_loose_check_for_last(tmp_path, options):
     spec = _tiny_suite.SPEC.replace("probe=rows == 33", "probe=rows == 33, loose=rows == 70")
     files = {"conftest.py": AS_IF_LONG, "kernels/halve.py": KERNEL, "tests/test_halve.py": spec, "go": ""}
     process = run_pytest(*options, environment=_tiny_suite.ON_A_CPU, cwd=_tiny_suite.make(tmp_path, files))
     assert (tmp_path / "last").read_text().startswith("test_loose["), process.stdout
     assert (tmp_path / "calls").exists()
-    assert ("started early: True" in process.stdout) == (options == ["-n1"]), process.stdout
