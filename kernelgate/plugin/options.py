@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import faulthandler
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -71,6 +72,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if not config.stash.get(neighbours.WANTED, False):
         return
     watchdog.keep_stderr(config)
+    # pytest would attach its handler to this logger, and print hundreds of its lines with each failure.
+    logging.getLogger("torch.__trace").disabled = "TORCH_TRACE" not in os.environ
     if workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
         Context.share_cores(workers)
     try:

@@ -126,7 +126,7 @@ def test_every_call_gets_fresh_values_wherever_they_lie(context, kind, backward)
     seen = []
 
     def watched(*args):
-        seen.append([tensor.tolist() for tensor in calling.tensors(calling.items("args", args)).values()])
+        seen.append([tensor.tolist() for tensor in calling.tensors({"args": args}).values()])
         return SPECS[kind].kernel(*args)
 
     call = checked_call(context, SPECS[kind], watched, backward)
