@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kernelgate.errors import Fault
 from kernelgate.expected import Expected, Sample
-from kernelgate.references.attention_magnitudes import sampled_rows
+from kernelgate.references.attention_expected import sampled_rows
 from kernelgate.references.packing import longest_sequence, sequence_starts
 from kernelgate.spec import Query
 

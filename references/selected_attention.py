@@ -10,7 +10,8 @@ from torch import Tensor
 
 from kernelgate.expected import Expected, Sample
 from kernelgate.references.attention_band import Band, attend
-from kernelgate.references.attention_magnitudes import Problem, last_and_another, sampled_rows
+from kernelgate.references.attention_expected import heads_of, last_and_another, sampled_rows
+from kernelgate.references.attention_magnitudes import Problem
 from kernelgate.references.packing import longest_sequence, sequence_starts
 from kernelgate.spec import Query
 
@@ -63,7 +64,7 @@ def reference(
     block_size: int = 64,
     scale: float | None = None,
 ) -> Tensor:
-    return attend(q[None], k[None], v[None], _selection(q, block_indices, cu_seqlens, block_size), scale)[0][0]
+    return attend(q[None], k[None], v[None], _selection(q, block_indices, cu_seqlens, block_size), scale=scale)[0][0]
 
 
 def _problem(query: Query, band: _Selection, of_q: Sample, of_k: Sample, rows: Tensor) -> Problem:
@@ -84,7 +85,7 @@ def _gradients(query: Query, band: _Selection, large: bool, chance: random.Rando
     first, of_q, of_k = 0, {}, {}
     if large:
         of_k = {1: last_and_another(key_heads, chance)}
-        of_q = {1: torch.arange(heads).view(key_heads, -1)[of_k[1]].flatten()}
+        of_q = {1: heads_of(of_k[1], q, k)}
         band = dataclasses.replace(band, indices=band.indices[of_k[1]])
         if total * band.width * heads // key_heads > _MOST_SCORES_OF_A_GROUP:
             first = total - _LAST_TOKENS

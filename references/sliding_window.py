@@ -2,13 +2,12 @@
 
 import functools
 
-import torch
 from torch import Tensor
 
 from kernelgate.expected import Expected
 from kernelgate.references.attention_band import Band, attend
 from kernelgate.references.attention_eager import Core, compiled_core, eager_core, masked_attention
-from kernelgate.references.attention_magnitudes import expect
+from kernelgate.references.attention_expected import expect
 from kernelgate.spec import Query
 
 Window = int | tuple[int, int]
@@ -17,14 +16,13 @@ _DEFAULT_WINDOW = 17
 
 
 def _band(q: Tensor, window: Window) -> Band:
-    left, right = (window, window) if isinstance(window, int) else window
-    return Band(-min(left, q.shape[1]), min(right, q.shape[1]))
+    return Band.of(q.shape[1], q.shape[1], window=(window, window) if isinstance(window, int) else window)
 
 
 def sliding_window(
     q: Tensor, k: Tensor, v: Tensor, window: Window = _DEFAULT_WINDOW, *, scale: float | None = None
 ) -> Tensor:
-    return attend(q, k, v, _band(q, window), scale)[0]
+    return attend(q, k, v, _band(q, window), scale=scale)[0]
 
 
 def expected(query: Query) -> dict[str, Expected]:
@@ -42,9 +40,8 @@ def low_precision(
     scale: float | None = None,
     core: Core = eager_core,
 ) -> Tensor:
-    before, after = (window, window) if isinstance(window, int) else window
-    mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril(after).triu(-before)
-    return masked_attention(q, k, v, mask, scale, core)[0]
+    sides = (window, window) if isinstance(window, int) else window
+    return masked_attention(q, k, v, core, window=sides, scale=scale)[0]
 
 
 compiled = functools.partial(low_precision, core=compiled_core)

@@ -25,7 +25,8 @@ from torch import Tensor
 from kernelgate.expected import Expected, Rounding, Sample
 from kernelgate.references import sol_prepare
 from kernelgate.references.attention_band import resolve_scale
-from kernelgate.references.attention_magnitudes import drift_a_term, dropped_squared, sampled_rows
+from kernelgate.references.attention_expected import sampled_rows
+from kernelgate.references.attention_magnitudes import drift_a_term, dropped_squared
 from kernelgate.references.sol_prepare import BLOCK, block_sums
 from kernelgate.spec import Query
 

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 from kernelgate import Draw, Query
 from kernelgate.numerics import compare
 from kernelgate.references import attention as references
-from kernelgate.references import attention_band, attention_magnitudes
+from kernelgate.references import attention_band, attention_expected
 
+from ._attention_loops import assert_is_a_sample
 from ._banded_oracle import ask, assert_matches_pytorch, draw_problem
 
 
@@ -66,7 +67,9 @@ def test_the_size_of_a_block_changes_no_value_or_magnitude(monkeypatch):
 
 def test_blocks_are_long_while_a_causal_mask_leaves_few_keys():
     q = torch.empty(1, 65_536, 8, device="meta")
-    found = attention_band.blocks(q, q, torch.arange(65_536), attention_band.Band(-65_535, 0), 1.0)
+    found = attention_band.blocks(
+        q, q, torch.arange(65_536), attention_band.Band(-65_535, 0), attention_band.Scoring(1.0)
+    )
     shapes = [block.p.shape[1:] for block in found]
     assert sum(rows for rows, _ in shapes) == 65_536
     assert all(2**23 < shape.numel() <= 2**24 for shape in shapes[:-1])
@@ -75,13 +78,9 @@ def test_blocks_are_long_while_a_causal_mask_leaves_few_keys():
 def test_a_large_case_is_sampled_in_every_tile_and_in_the_last_slice(monkeypatch):
     tensors, grad = draw_problem(300, 310)
     whole = ask(references, tensors | {"causal": True}, grad)
-    monkeypatch.setattr(attention_magnitudes, "_MOST_SCORES", 0)
+    monkeypatch.setattr(attention_expected, "_MOST_SCORES", 0)
     sampled = ask(references, tensors | {"causal": True}, grad)
-    assert sampled.keys() == whole.keys()
-    for name, part in sampled.items():
-        assert part.sample.shape == whole[name].value.shape
-        assert_close(part.value, part.sample.take(whole[name].value))
-        assert_close(part.magnitude, part.sample.take(whole[name].magnitude))
+    assert_is_a_sample(sampled, whole)
     rows = set(sampled["out"].sample.indices[1].tolist())
     assert rows >= {0, 1, 63, 64, 127, 128, 150, 298, 299}
     assert {row // 64 for row in rows} == set(range(5))
