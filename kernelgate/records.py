@@ -28,15 +28,7 @@ Outcome = Literal["passed", "failed", "skipped", "unsupported"]
 SkipCause = Literal["", "no GPU", "memory", "memory held", "waived"]
 """Why a test or some of its draws were skipped. "memory held": the card is large enough, but others had filled it."""
 
-_VERSION_1_FIELDS = {
-    "Run": ("environment", "records", "exit_status", "not_covered"),
-    "Record": ("test", "kernel", "check", "impl", "dtype", "variant", "device", "outcome", "message", "rerun",
-               "seconds", "measures", "notes", "heat_maps", "timing"),
-    "Measure": ("output", "metric", "value", "limit", "slack"),
-    "HeatMap": ("output", "axes", "starts", "sizes", "cells"),
-    "Timing": ("case", "direction", "seconds", "host_seconds", "peak_bytes", "flops", "bytes", "copy_seconds",
-               "matmul_rate", "source"),
-}  # fmt: skip
+
 # A run of version 1 stores no cause, but its messages start with these words.
 _VERSION_1_SKIPS: dict[str, SkipCause] = {"needs a GPU": "no GPU", "needs about ": "memory"}
 
@@ -113,6 +105,10 @@ class Timing:
     @property
     def ceiling_seconds(self) -> float:
         return max(self.flops / self.matmul_rate, self.copy_seconds)
+
+    @property
+    def of_ceiling(self) -> str:
+        return f"{self.ceiling_seconds / self.seconds:.0%} of {'matmul' if self.compute_bound else 'copy'}"
 
     @property
     def rate(self) -> str:
@@ -212,26 +208,22 @@ class Run:
 
     @classmethod
     def _is_replaceable(cls, path: Path) -> bool:
-        with path.open("rb") as file:
-            start = file.read(256)
-        if not start or re.match(rb'\s*\{\s*"format":\s*"%b"' % FORMAT.encode(), start):
+        if starts_with(path, rf'\Z|\s*{{\s*"format":\s*"{FORMAT}"'):
             return True
         # Another tool may have sorted the keys.
         with contextlib.suppress(SetupError):
             return bool(cls.load(path))
         return False
 
-    def save(self, path: Path, version: int = VERSION) -> None:
-        """Replaces only a saved run, and never with an empty one.
-
-        Version 1 is for the first release's gate, which refuses any other, and any field that it doesn't know.
-        """
+    def save(self, path: Path) -> None:
+        """Writes the run to `path`. It replaces only a saved run, and never with an empty one."""
         self.check_target(path)
         if not self.records and path.exists() and path.stat().st_size:
             raise SetupError(f"no kernel test ran, so {path} stays as it was")
-        data = _as_version_1(self) if version == 1 else dataclasses.asdict(self)
         try:
-            write_atomically(path, json.dumps({"format": FORMAT, "version": version, **data}) + "\n")
+            write_atomically(
+                path, json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}) + "\n"
+            )
         except OSError as error:
             raise _unwritable(path, error) from None
 
@@ -267,10 +259,12 @@ def _unwritable(path: Path, error: Exception) -> SetupError:
     return SetupError(f"can't save the run as {path}: {getattr(error, 'strerror', None) or error}")
 
 
-def _as_version_1(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {name: _as_version_1(getattr(value, name)) for name in _VERSION_1_FIELDS[type(value).__name__]}
-    return [_as_version_1(item) for item in value] if isinstance(value, list) else value
+def starts_with(path: Path, pattern: str) -> bool:
+    """Whether `path` is a file whose start matches `pattern`. That is how we tell the files that we may replace."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return bool(re.match(pattern.encode(), file.read(4096), re.DOTALL))
 
 
 def read_at_most(path: Path, limit: int, kind: str) -> bytes:

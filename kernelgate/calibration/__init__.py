@@ -93,9 +93,9 @@ def worst_errors(evidence: Evidence, table: Table) -> list[WorstError]:
 
 
 def _worst(metric: str, measurements: list[Measurement]) -> tuple[float, Record]:
-    """The error that the table's limit must cover: a small tensor's slack already covers part of its own.
+    """The worst error that the table's limit must cover, after the slack that the checks add for small tensors.
 
-    Larger tensors than those measured would get next to no slack, so the largest ones' `rms` counts in full.
+    The largest tensors' `rms` counts in full, since still larger ones would get next to no slack.
     """
     least = min(measure.slack for measure, _ in measurements)
 
@@ -125,7 +125,7 @@ def _for_row(key: LimitKey, outputs: list[WorstError], row: Row) -> Iterator[tup
     values = {error.key: _round_up(margin * error.worst) for error in outputs}
     inheriting = [error for error in outputs if key.metric not in row.overrides.get(error.key.output, {})]
     shared = max((values[error.key] for error in inheriting), default=max(values.values()))
-    # Choices can all be right by luck, and a limit of 0 would then fail the first tie within rounding.
+    # An index output can be exact by luck, and a limit of 0 would then fail the first near tie.
     shared = shared or row.limits[key.metric]
     yield key, shared
     yield from ((error.key, max(values[error.key], shared)) for error in outputs if error not in inheriting)

@@ -12,10 +12,12 @@ from kernelgate import calibration, suite
 from kernelgate.calibration import editing, printing
 from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation import processes, runs
-from kernelgate.records import Record, Run
+from kernelgate.records import Run
 from kernelgate.suite import tolerances
 
 _SEEDS = 20
+_CUT_SHORT = 2
+"""From this status on, pytest was interrupted, broke down or had no test."""
 # These cost much, and measure no strict error that other checks don't.
 _LEFT_OUT = "not (test_compiles[ or test_opcheck[ or test_torch_compile[ or test_refusal[)"
 
@@ -45,8 +47,8 @@ def main(options: argparse.Namespace) -> int:
             raise SetupError(f"--kernel {name}: {path} has no such row; {suggest(name, rows)}")
     rows = {name.lower(): rows[name.lower()] for name in options.kernel} or rows
     rows = _of_dtypes(rows, options.dtype) if options.dtype else rows
-    records = _saved(options) if options.runs else _measured(options, path)
-    records = [record for record in records if record.dtype in rows.get(record.kernel.lower(), {})]
+    done = _saved(options) if options.runs else _measured(options, path)
+    records = [each for run in done for each in run.records if each.dtype in rows.get(each.kernel.lower(), {})]
     if not any(record.measures for record in records):
         raise SetupError(f"no error was measured for any of these rows of {path}: {', '.join(rows)}")
     for name in set(options.trust) - (impls := {record.impl for record in records}):
@@ -62,6 +64,11 @@ def main(options: argparse.Namespace) -> int:
     if evidence.distrusted:
         print("Nothing was written, and nothing can be while an implementation is left out.")
         return 1
+    whole = {(each.kernel, each.dtype) for run in done if run.exit_status < _CUT_SHORT for each in run.records}
+    if partial := sorted(
+        {f"[{each.kernel}.{each.dtype}]" for each in records if (each.kernel, each.dtype) not in whole}
+    ):
+        raise SetupError(f"nothing was written: a run that was cut short is all that measured {', '.join(partial)}")
     if not options.write:
         print("Nothing was written: --write does that.")
     elif editing.rewrite(path, proposal):
@@ -80,16 +87,16 @@ def _of_dtypes(table: tolerances.Table, names: list[str]) -> tolerances.Table:
     return {kernel: {dtype: rows[dtype] for dtype in rows if dtype in wanted} for kernel, rows in table.items()}
 
 
-def _saved(options: argparse.Namespace) -> list[Record]:
+def _saved(options: argparse.Namespace) -> list[Run]:
     for name in ("impl", "seeds", "device", "n", "k", "save_run"):
         if getattr(options, name) is not None:
             flag = f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
             raise SetupError(f"{flag} is for measuring, but with saved runs nothing is run")
-    return [record for path in options.runs for record in _whole(Run.load(path), str(path)).records]
+    return list(map(Run.load, options.runs))
 
 
-def _measured(options: argparse.Namespace, table_path: Path) -> list[Record]:
-    """Others go first, so that a misspelt --impl is refused at once."""
+def _measured(options: argparse.Namespace, table_path: Path) -> list[Run]:
+    """Runs pytest on each --impl first, so that a misspelt one is refused at once, and then on our own."""
     if options.save_run:
         Run.check_target(options.save_run)
     tests = suite.find_root([Path.cwd()]) / "tests"
@@ -101,28 +108,28 @@ def _measured(options: argparse.Namespace, table_path: Path) -> list[Record]:
     chosen += [*(("kernel", name) for name in options.kernel), *(("dtype", name) for name in options.dtype)]
     command += [runs.option(name, value) for name, value in chosen if value]
     others = [runs.option("impl", name) for name in options.impl or []]
-    done = [_run([*command, *impls]) for impls in ([others, []] if others else [[]])]
-    records = [record for run in done for record in run.records]
-    if options.save_run:
-        status = max(run.exit_status for run in done)
+    done: list[Run] = []
+    try:
+        with processes.interruptible(), processes.scratch("kernelgate-calibrate-") as scratch:
+            for impls in [others, []] if others else [[]]:
+                (finished,) = runs.run_together([runs.Request([*command, *impls])], scratch, save_on_interrupt=True)
+                done += [finished.run] if finished.run else []
+                if finished.status == runs.INTERRUPTED:
+                    raise KeyboardInterrupt
+                if not finished.run or finished.run.exit_status >= _CUT_SHORT:
+                    raise SetupError(f"pytest did not run its tests to the end (exit status {finished.status})")
+    except BaseException:
+        _save(done, _CUT_SHORT, options.save_run)
+        raise
+    _save(done, max(run.exit_status for run in done), options.save_run)
+    return done
+
+
+def _save(done: list[Run], status: int, path: Path | None) -> None:
+    if path and (records := [record for run in done for record in run.records]):
         try:
-            Run(done[-1].environment, records, status, done[-1].not_covered).save(options.save_run)
+            Run(done[-1].environment, records, status, done[-1].not_covered).save(path)
+            print(f"Saved {len(records):,} tests in {path}.", file=sys.stderr)
         except SetupError as error:
             # The measurements took long, and the report on them is still worth having.
             print(error, file=sys.stderr)
-    return records
-
-
-def _run(command: list[str]) -> Run:
-    with processes.interruptible(), processes.scratch("kernelgate-calibrate-") as scratch:
-        (finished,) = runs.run_together([runs.Request(command)], scratch)
-    if finished.run is None:
-        raise SetupError(f"pytest ended with status {finished.status} and measured nothing; its message is above")
-    return _whole(finished.run, "pytest")
-
-
-def _whole(run: Run, name: str) -> Run:
-    """Statuses above 1 are pytest's for a run that was interrupted, broke down or had no test."""
-    if run.exit_status > 1:
-        raise SetupError(f"{name} did not run its tests to the end (exit status {run.exit_status})")
-    return run

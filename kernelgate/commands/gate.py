@@ -4,15 +4,16 @@ Exit status 0 is a pass, 1 a regression, and 2 means that it could not judge.
 """
 
 import argparse
+import contextlib
+import functools
 import math
 import traceback
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 from kernelgate import suite
 from kernelgate.errors import SetupError
-from kernelgate.gate import output, reports, selection, selftest
+from kernelgate.gate import output, reports, selftest
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import NO_VERDICT, PASS, Finding, Verdict
 from kernelgate.gate.procedure import Procedure
@@ -22,11 +23,9 @@ from kernelgate.records import write_atomically
 
 
 def _positive(text: str) -> float:
-    try:
+    with contextlib.suppress(ValueError):
         if 0 < (number := float(text)) < math.inf:
             return number
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
@@ -36,6 +35,12 @@ def _percent(text: str) -> float:
 
 def _count(text: str) -> int:
     return math.ceil(_positive(text))
+
+
+def _existing(text: str) -> Path:
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text}")
+    return Path(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,26 +54,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host-threshold", type=_percent, metavar="PERCENT", help="the same for time on the host (default: 5)")
     add("--memory-threshold", type=_percent, metavar="PERCENT", help="the same for peak memory (default: 10)")
     add("--patience", type=_positive, metavar="SECONDS", help="how long to time a benchmark if unsure (default: 20)")
-    add("--skip-benchmark", action="append", metavar="TEXT", help="don't time those with this in their id; repeatable")
+    skip = functools.partial(add, action="append")
+    skip("--skip-benchmark", dest="skipped_benchmarks", metavar="TEXT", help="don't time those with this in their id")
+    skip(
+        "--skip-tests", dest="skipped_tests", type=_existing, metavar="PATH", help="leave out these tests of no kernel"
+    )
     add("--workers", type=_count, metavar="N", help="pytest workers in all (default: by cores and GPU memory)")
+    parser.set_defaults(**asdict(Settings()))
 
 
 def main(options: argparse.Namespace) -> int:
-    names = ("threshold", "host_threshold", "memory_threshold", "patience", "workers")
-    chosen = {name: getattr(options, name) for name in names}
-    settings = Settings(
-        device=options.device,
-        skipped_benchmarks=options.skip_benchmark or (),
-        output=options.output and options.output.resolve(),
-        **{name: value for name, value in chosen.items() if value is not None},
-    )
-    if settings.output:
-        output.prepare(
-            settings.output, [output.SELF_TEST] if options.self_test else [*reports.FILES, *output.RUN_FILES]
-        )
+    options.output = options.output and options.output.resolve()
+    settings = Settings(**{each.name: getattr(options, each.name) for each in fields(Settings)})
+    names = [selftest.FILE_NAME] if options.self_test else [*output.RUN_FILES, *reports.FILES]
+    written = output.prepare(settings.output, names) if settings.output else []
     try:
         with processes.interruptible():
-            return _self_test(options.self_test, settings) if options.self_test else _gate(options, settings)
+            return _self_test(options.self_test, settings) if options.self_test else _gate(options, settings, written)
     except OSError as error:
         raise SetupError(str(error)) from None
 
@@ -81,45 +83,32 @@ def _self_test(kernels: list[str], settings: Settings) -> int:
     return PASS if trusted else NO_VERDICT
 
 
-def _gate(options: argparse.Namespace, settings: Settings) -> int:
+def _gate(options: argparse.Namespace, settings: Settings, written: list[Path]) -> int:
     verdict = Verdict(options.base, options.accept_judge_changes)
     # An earlier run's report must never be taken for this one's.
-    _remove(settings, reports.FILES)
+    for path in (report_files := [path for path in written if path.name in reports.FILES]):
+        path.unlink(missing_ok=True)
     with processes.scratch() as scratch:
         try:
-            _judge(verdict, settings, scratch)
+            root = suite.find_root([Path.cwd()])
+            verdict.commit = git.resolve(root, verdict.base)
+            if (change := Change.between(root, verdict.commit, scratch, written)).files:
+                for path in written:
+                    path.unlink(missing_ok=True)
+                Procedure(change, verdict, settings, scratch).run()
         except SetupError as error:
             verdict.add(Finding("not judged", "", "setup", str(error)))
         except Exception as error:
             # Python's own exit status would be 1, and so claim a regression.
             summary = f"the gate broke off with {type(error).__name__}"
             verdict.add(Finding("not judged", "", "setup", summary, detail=traceback.format_exc()))
-    verdict.findings = [_without(scratch, finding) for finding in verdict.findings]
-    for name, render in reports.FILES.items():
-        if settings.output:
-            write_atomically(settings.output / name, render(verdict))
+    # The copies are gone by the time that anyone reads a path. head/kernels/x.py still says which file is meant.
+    verdict.findings = [
+        replace(each, summary=each.summary.replace(f"{scratch}/", ""), detail=each.detail.replace(f"{scratch}/", ""))
+        for each in verdict.findings
+    ]
+    # First, so that a full disk doesn't lose the verdict.
     print(reports.text(verdict), end="")
+    for path in report_files:
+        write_atomically(path, reports.FILES[path.name](verdict))
     return verdict.exit_status
-
-
-def _remove(settings: Settings, names: Iterable[str]) -> None:
-    for name in names:
-        if settings.output:
-            (settings.output / name).unlink(missing_ok=True)
-
-
-def _judge(verdict: Verdict, settings: Settings, scratch: Path) -> None:
-    written = frozenset(settings.output / name for name in (*reports.FILES, *output.RUN_FILES) if settings.output)
-    root = suite.find_root([Path.cwd()])
-    verdict.commit = git.resolve(root, verdict.base)
-    change = Change.between(root, verdict.commit, scratch, written)
-    verdict.kernels = selection.affected(change.base, change.head, change.files)
-    if change.files:
-        _remove(settings, output.RUN_FILES)
-        Procedure(change, verdict, settings, scratch).run()
-
-
-def _without(scratch: Path, finding: Finding) -> Finding:
-    """The copies are gone by the time that anyone reads a path. head/kernels/x.py still says which file is meant."""
-    summary, detail = (text.replace(f"{scratch}/", "") for text in (finding.summary, finding.detail))
-    return replace(finding, summary=summary, detail=detail)

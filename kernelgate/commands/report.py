@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from kernelgate.errors import SetupError
-from kernelgate.records import Run, write_atomically
+from kernelgate.records import Run, starts_with, write_atomically
 from kernelgate.report import GENERATOR, benchmarks, chart, page
 from kernelgate.report.text import encodable, plain
 
@@ -52,11 +52,6 @@ def _benchmark_page(runs: dict[str, Run], path: Path) -> dict[Path, str]:
 
 
 def _replaceable(path: Path) -> Path:
-    if path.exists() and (not path.is_file() or (path.stat().st_size and GENERATOR.encode() not in _start_of(path))):
+    if path.exists() and not starts_with(path, rf"\Z|.{{,512}}{GENERATOR}"):
         raise SetupError(f"{path} exists, and this command did not write it; remove it, or choose another name")
     return path
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(512)

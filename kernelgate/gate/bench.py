@@ -1,21 +1,15 @@
-"""One side of a timing comparison. It runs in that tree's process, and holds one checked problem at a time.
+"""One side of a timing comparison. It runs in that tree's process, and holds one checked benchmark at a time."""
 
-The gate that calls these functions may be of another release, so their names and arguments stay as they are.
-"""
-
-import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from kernelgate.bench import runner
 from kernelgate.errors import SetupError
-from kernelgate.gate.messages import Estimate, Pace, Problem
-from kernelgate.suite import Location, tolerances
+from kernelgate.gate.messages import BenchmarkId, Estimate, Pace
+from kernelgate.gate.worker import location
 
 _passes: dict[bool, runner.Entry] = {}
 """By whether it is backward."""
@@ -28,14 +22,14 @@ def clear() -> None:
     runner.clear()
 
 
-def enter(device: str, problem: Problem, differentiate: bool) -> None:
-    """Raises Fault if the result is wrong, or if the time is not that of the work."""
-    where, dtype = Location(Path.cwd(), Path.cwd() / tolerances.FILE_NAME), getattr(torch, problem.dtype)
+def enter(device: str, target: BenchmarkId, differentiate: bool) -> None:
+    """Prepares `target` for timing, backward too if `differentiate`. Raises Fault for a wrong result or time."""
+    where, dtype = location(), getattr(torch, target.dtype)
     try:
         # Backward goes first, since its reference serves for forward too.
         for backward in (True, False) if differentiate else (False,):
-            job = runner.BenchmarkCase(where, problem.kernel, problem.case, dtype, backward, device=device)
-            _passes[backward] = runner.check(job, problem.impl)
+            job = runner.BenchmarkCase(where, target.kernel, target.case, dtype, backward, device=device)
+            _passes[backward] = runner.check(job, target.impl)
             if device == "cuda":
                 _passes[backward].check_reachable()
     except torch.OutOfMemoryError:
@@ -44,16 +38,18 @@ def enter(device: str, problem: Problem, differentiate: bool) -> None:
 
 
 def arm(backward: bool) -> Estimate:
+    """Chooses the pass that the next blocks time."""
     entry = _passes[backward]
     _armed[:] = [entry]
     entry.call.epilogue = None
-    estimate = Estimate(entry.first_seconds, entry.watch.host_seconds, entry.peak_bytes(), times_host=True)
+    estimate = Estimate(entry.first_seconds, entry.watch.host_seconds, entry.peak_bytes())
     # One draw may be more work than the other, so both sides must take them in step.
     entry.call.rewind()
     return estimate
 
 
 def block(pace: Pace) -> list[float]:
+    """Device times, in seconds, of a few calls at this `pace`."""
     (entry,) = _armed
     entry.watch.host_seconds = pace.host_seconds
     entry.call.epilogue = None if pace.spin is None else functools.partial(torch.cuda._sleep, pace.spin)
@@ -70,17 +66,12 @@ def host_block(samples: int, core: int, delay: float = 0.0) -> list[float]:
     """Seconds that calls take to return on that core. `delay` is the self-test's planted slowdown."""
     (entry,) = _armed
     entry.call.epilogue = functools.partial(_busy_wait, delay) if delay else None
-    # Backward would otherwise run in another thread, on any core, and its time would be mostly that of waking it.
-    with _pinned(core), torch.autograd.set_multithreading_enabled(False):
-        return entry.host_samples(samples)
-
-
-@contextlib.contextmanager
-def _pinned(core: int) -> Iterator[None]:
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {core} & allowed or allowed)
     try:
-        yield
+        # Backward would otherwise run in another thread, on any core, and its time would be mostly that of waking it.
+        with torch.autograd.set_multithreading_enabled(False):
+            return entry.host_samples(samples)
     finally:
         os.sched_setaffinity(0, allowed)
 

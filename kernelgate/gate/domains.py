@@ -5,35 +5,36 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kernelgate.domain import Maybe, OneOf, Parameter, Point, Several, Size
+from kernelgate.domain import Maybe, Parameter, Point
 from kernelgate.numerics import calling
 from kernelgate.search import notation
 from kernelgate.search.drawing import GPU_BUDGET, Space
 
-_DRAWS = 300
+_DRAWS, _TILE = 300, 128
 
 
 @dataclass(frozen=True)
 class Outline:
     values: dict[str, list[Any]]
-    """Each parameter's extremes."""
+    """Each parameter's edge values."""
     shares: dict[str, float]
     draws: list[tuple[Point, dict[str, tuple[int, ...]], bool]]
     """Each with its shapes, and whether it is ordinary."""
 
 
 def outline(space: Space) -> Outline:
+    """What `space` can draw, as data for another tree's process."""
     parameters, chance = space.domain.parameters, random.Random(0)
     points = [space.draw(chance, GPU_BUDGET) for _ in range(_DRAWS)]
     return Outline(
-        {name: _extremes(kind) for name, kind in parameters.items()},
+        {name: kind.edges(_TILE) for name, kind in parameters.items()},
         {name: _share(kind) for name, kind in parameters.items()},
         [(point, _shapes(space, point), space.case(point).ordinary) for point in points],
     )
 
 
 def losses(space: Space, base: Outline) -> Iterator[str]:
-    """The first loss of each kind."""
+    """Says what `space` can no longer draw of `base`, with one example of each kind."""
     parameters, whole = space.domain.parameters, True
     for name, values in base.values.items():
         if name not in parameters:
@@ -65,18 +66,3 @@ def _shapes(space: Space, point: Point) -> dict[str, tuple[int, ...]]:
 
 def _share(parameter: Parameter) -> float:
     return parameter.share if isinstance(parameter, Maybe) else 1.0
-
-
-def _extremes(parameter: Parameter) -> list[Any]:
-    match parameter:
-        case Size():
-            return [parameter.least, parameter.nearest(parameter.least + parameter.step), parameter.most]
-        case OneOf():
-            return list(parameter.values)
-        case Maybe():
-            return [None, *_extremes(parameter.parameter)]
-        case Several():
-            return [
-                (value,) * count for count in _extremes(parameter.count) for value in _extremes(parameter.parameter)
-            ]
-    return [parameter.simplest]

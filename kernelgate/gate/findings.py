@@ -32,7 +32,7 @@ class Verdict:
     commit: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     kernels: dict[str, str] = field(default_factory=dict)
-    """Those that the change can affect, each with the reason."""
+    """Those that are compared with base, each with the reason."""
     findings: list[Finding] = field(default_factory=list)
 
     def add(self, *findings: Finding) -> None:

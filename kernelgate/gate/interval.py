@@ -52,9 +52,6 @@ class Comparison:
             return "slower"
         return "within" if high <= self.threshold else "unsure"
 
-    def __str__(self) -> str:
-        return self.described("ms")
-
     def described(self, unit: Literal["ms", "µs"]) -> str:
         before, after = (statistics.median(side) * (1e3 if unit == "ms" else 1e6) for side in (self.base, self.head))
         low, high = self.interval
@@ -63,7 +60,7 @@ class Comparison:
 
 
 def _rank(count: int) -> int:
-    """The largest k for which fewer than k of `count` values fall below their true median with chance `RISK`."""
+    """The largest k such that the k-th smallest of `count` values exceeds their true median with chance `RISK`."""
     rank, ways = 0, 1
     while ways / 2**count <= RISK:
         rank += 1
@@ -72,7 +69,7 @@ def _rank(count: int) -> int:
 
 
 def measure(base: Block, head: Block, rounds: int, shuffler: random.Random) -> tuple[list[float], list[float]]:
-    """In every two rounds each side goes first once, and by chance, so that no drift or rhythm favours either."""
+    """Each side's median in each round. Each goes first once in two rounds, at random, so no drift favours it."""
     medians: tuple[list[float], list[float]] = ([], [])
     first = 0
     for number in range(rounds):
@@ -91,9 +88,9 @@ def compare(
     clock: Callable[[], float] = time.monotonic,
     least_seconds: float = 0.0,
 ) -> Comparison:
-    """Measures more while unsure, but begins no further look once `seconds` have passed.
+    """Measures `base` and `head` until the outcome is sure, or `seconds` have passed.
 
-    The threshold is raised, if need be, to allow a growth of `least_seconds`.
+    The `threshold` is raised, if need be, to allow a growth of `least_seconds`.
     """
     deadline, so_far = clock() + seconds, Comparison([], [], threshold)
     for rounds in LOOKS:

@@ -2,40 +2,55 @@
 
 from dataclasses import dataclass, field
 
-SMALL, STRICT = "run on a CPU (gpu_only)", "given the strict check (many_programs)"
-RUNS_ON_A_CPU = frozenset([SMALL, STRICT])
+PROTOCOL = 1
+"""Raise it when a tree with the previous kernelgate could no longer answer: see `worker`, `bench` and `witness`."""
+
+PROBE, SMALL, STRICT = "a probe", "run on a CPU (gpu_only)", "given the strict check (many_programs)"
 
 
 @dataclass(frozen=True)
-class Item:
-    """A case, a benchmark or a back end."""
+class Coverage:
+    """What a case, a benchmark, a back end or a spec's declarations test."""
 
     demands: frozenset[str] = frozenset()
     """Whatever makes it test more, each as the words that follow "it is no longer"."""
     params: dict[str, str] = field(default_factory=dict)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     dtypes: tuple[str, ...] = ()
+    defaults: dict[str, str] = field(default_factory=dict)
+    """The value of each parameter that a case may leave out."""
 
-    def is_same_problem(self, other: "Item") -> bool:
-        """`make_inputs` may gain an argument, but not resize one."""
-        resized = any(other.shapes.get(name, shape) != shape for name, shape in self.shapes.items())
-        return self.params == other.params and not resized
+    def differences(self, head: "Coverage") -> list[str]:
+        """How `head` poses another problem. It may gain a tensor, and spell out a parameter's default."""
+        old = {name: (head.defaults | self.defaults).get(name, "unset") for name in head.params} | self.params
+        new = dict.fromkeys(old, "unset") | head.params
+        before, after = (old, new) if old != new else (self.shapes, self.shapes | head.shapes)
+        return [f"{name} from {before[name]} to {after[name]}" for name in before if before[name] != after[name]]
 
 
 @dataclass(frozen=True)
 class Inventory:
     """What a kernel's spec demands."""
 
-    cases: dict[str, Item]
-    benchmarks: dict[str, Item]
-    backends: dict[str, Item]
+    cases: dict[str, Coverage]
+    benchmarks: dict[str, Coverage] = field(default_factory=dict)
+    backends: dict[str, Coverage] = field(default_factory=dict)
     """The public function first, then those that load here."""
-    differentiable: bool
-    contract: Item | None = None
-    """What its declarations demand. This field and the next two are missing from what the first release sends."""
-    waivers: tuple[tuple[str, str], ...] = ()
-    """What is waived, and why."""
-    has_domain: bool = False
+    contract: Coverage = field(default_factory=Coverage)
+    differentiable: bool = False
+    outputs: frozenset[str] = frozenset()
+    """With the gradients, in lower case."""
+    waivers: dict[str, str] = field(default_factory=dict)
+    """The reasons, by "CHECK" or "CHECK on BACKEND"."""
+    domain: bytes = b""
+    """A `domains.Outline`. It stays pickled, since the gate's own process imports no torch and no user's module."""
+
+    @property
+    def parts(self) -> dict[str, Coverage]:
+        """By the names that the reports give them."""
+        kinds = {"case": self.cases, "benchmark": self.benchmarks, "back end": self.backends}
+        named = {f"{kind} {name}": part for kind, parts in kinds.items() for name, part in parts.items()}
+        return named | {"the spec": self.contract}
 
 
 @dataclass(frozen=True)
@@ -48,28 +63,22 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Problem:
+class BenchmarkId:
+    """What is to be measured. Without an `impl`, it is the public function."""
+
     kernel: str
     case: str
     dtype: str
     impl: str = ""
-    """By default, the public function."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A first look at a call."""
+    """A call's rough times, and its peak memory."""
 
     seconds: float
     host_seconds: float
     peak_bytes: int
-    times_host: bool = False
-    """Whether that side has `bench:host_block`. The first release sends no such field."""
-
-
-# Pickle sends a class by name, and every release knows this one.
-Glance = Estimate
-Estimate.__qualname__ = "Glance"
 
 
 @dataclass(frozen=True)

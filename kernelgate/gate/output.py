@@ -6,23 +6,20 @@ import tempfile
 from pathlib import Path
 
 from kernelgate.errors import SetupError
-from kernelgate.gate import checking, reports, selftest
-from kernelgate.records import FORMAT
+from kernelgate.gate import pytest_runs, reports, selftest
+from kernelgate.records import FORMAT, starts_with
 
-RUN_FILES = [f"{side}.{kind}" for side in ("base", "head", "crossed") for kind in ("log", "json")]
-SELF_TEST = "self-test.json"
-
-_HEAD_BYTES = 4096
+RUN_FILES = [f"{side}.{kind}" for side in ("base", "head", "crossed") for kind in ("json", "log")]
 _MARKS = {
     "gate.md": rf"<!-- {reports.FORMAT} \d+ -->",
     "gate.json": rf'\s*{{\s*"format":\s*"{reports.FORMAT}"',
-    "gate.xml": r'(?s)<\?xml.*<testsuite name="kernelgate gate"',
-    SELF_TEST: rf'\s*{{\s*"format":\s*"{selftest.FORMAT}"',
+    "gate.xml": r'<\?xml.*<testsuite name="kernelgate gate"',
+    selftest.FILE_NAME: rf'\s*{{\s*"format":\s*"{selftest.FORMAT}"',
 }
 
 
-def prepare(folder: Path, names: list[str]) -> None:
-    """Refuses a folder that can't be written, or in which one of the names is taken."""
+def prepare(folder: Path, names: list[str]) -> list[Path]:
+    """The paths of `names` in `folder`. Refuses a folder that can't be written, or in which one of them is taken."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -32,21 +29,17 @@ def prepare(folder: Path, names: list[str]) -> None:
         raise SetupError(f"--output {folder}: {cause}") from None
     if taken:
         raise SetupError(f"--output {folder} holds {' and '.join(taken)}, which no gate wrote; name another folder")
-
-
-def _starts_with(path: Path, pattern: str) -> bool:
-    if path.is_symlink() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return bool(re.match(pattern.encode(), file.read(_HEAD_BYTES)))
+    return [folder / name for name in names]
 
 
 def _is_ours(path: Path) -> bool:
-    """A saved run is the gate's if its log is beside it. The first release's logs have no heading."""
-    if path.name in _MARKS:
-        return _starts_with(path, _MARKS[path.name])
-    log = path.with_suffix(".log")
-    unmarked = _is_ours(path.with_name("gate.json")) and _starts_with(log, r"=+ test session starts|bringing up nodes")
-    if not unmarked and not _starts_with(log, re.escape(checking.LOG_HEADING)):
+    """A saved run is the gate's if its log is beside it. In a folder of release 0.1, the logs have no heading."""
+    if path.is_symlink():
         return False
-    return path == log or _starts_with(path, rf'{{"format": "{FORMAT}"')
+    if path.name in _MARKS:
+        return starts_with(path, _MARKS[path.name])
+    log = path.with_suffix(".log")
+    unmarked = _is_ours(path.with_name("gate.json")) and starts_with(log, r"=+ test session starts|bringing up nodes")
+    if not unmarked and not starts_with(log, re.escape(pytest_runs.LOG_HEADING)):
+        return False
+    return path == log or starts_with(path, rf'{{"format": "{FORMAT}"')

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgate.gate.checking import Seen
+from kernelgate.gate.pytest_runs import PytestRun
 from kernelgate.isolation import caches, trees
 from kernelgate.isolation.trees import Tree
 
@@ -16,8 +16,11 @@ _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/opt", "/nix", "/run", "/dev", "/p
 _ADVICE = "import it from the repository, as `pip install --editable` does, and build on import or not at all"
 
 
-def doubts(tree: Tree, seen: Seen, changed: Sequence[Path], began: float) -> Iterator[str]:
-    """`changed` is relative to the top, and `began` is the time at which the gate did."""
+def doubts(tree: Tree, seen: PytestRun, changed: Sequence[Path], began: float, compared: bool) -> Iterator[str]:
+    """Says why the run `seen` in `tree` may not have used the `changed` files. The gate `began` at that time.
+
+    If its kernels are to be `compared` with base's, each tree needs a version of its own of all their code.
+    """
     # Anything but plain Python may go into a build.
     built = next((path for path in changed if path.suffix != ".py" or path.name in _BUILD_FILES), None)
     for package, (name, copy) in _shadowed(tree, seen).items():
@@ -25,14 +28,21 @@ def doubts(tree: Tree, seen: Seen, changed: Sequence[Path], began: float) -> Ite
             yield f"{path} changed, but {name} was imported from {copy}: {_ADVICE}"
     for library in sorted(set(_foreign_builds(tree, seen, began))) if built else ():
         yield f"{built} changed, but {library} was not built for this tree alone: {_ADVICE}"
+    loaded = {file for _, file in seen.modules}
+    # A changed file that no test imported may be what generates the ignored one.
+    if compared and (source := next((path for path in changed if tree.top / path not in loaded), None)):
+        for file in sorted(loaded):
+            if trees.is_ignored_copy(file) and file.is_relative_to(tree.top) and b"def " in file.read_bytes():
+                yield f"{source} changed, but git ignores {file}, so base's version of that is unknown: commit it"
 
 
 def _is_private(tree: Tree, path: Path) -> bool:
-    return path.is_relative_to(tree.top) or path.is_relative_to(tree.private)
+    stale = path.suffix != ".py" and trees.is_ignored_copy(path)
+    return (path.is_relative_to(tree.top) and not stale) or path.is_relative_to(tree.private)
 
 
-def _shadowed(tree: Tree, seen: Seen) -> dict[Path, tuple[str, Path]]:
-    """The tree's packages and lone modules whose namesakes came from elsewhere, each with one of those."""
+def _shadowed(tree: Tree, seen: PytestRun) -> dict[Path, tuple[str, Path]]:
+    """The tree's packages and modules that were imported from elsewhere, each with a module's name and file."""
     by_file_name: dict[str, list[Path]] = {}
     for path in trees.files(tree.top):
         if path.suffix == ".py" and path.parent not in (tree.root / "kernels", tree.root / "references"):
@@ -52,7 +62,7 @@ def _shadowed(tree: Tree, seen: Seen) -> dict[Path, tuple[str, Path]]:
     return found
 
 
-def _foreign_builds(tree: Tree, seen: Seen, began: float) -> Iterator[Path]:
+def _foreign_builds(tree: Tree, seen: PytestRun, began: float) -> Iterator[Path]:
     """Compiled code of the repository's that was installed, or was built where every tree would find it."""
     recipes = b"".join(
         path.read_bytes() for path in trees.files(tree.top) if path.name in _BUILD_FILES and path.exists()

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from xml.etree import ElementTree
 
 from kernelgate.gate.findings import NO_VERDICT, PASS, REGRESSION, Finding, Status, Verdict
-from kernelgate.report.markdown import escaped
-from kernelgate.report.text import encodable, plain
+from kernelgate.report.text import encodable, escaped, plain
 
 FORMAT, VERSION = "kernelgate-gate", 1
 _WORDS = {PASS: "pass", REGRESSION: "regression", NO_VERDICT: "could not judge"}
@@ -23,7 +22,10 @@ _SECTIONS: dict[Status, str] = {
     "note": "Notes",
     "passed": "Passed",
 }
-_HINT = "If the change to the table, cases, references or checks is intended, pass --accept-judge-changes."
+_IF_INTENDED = "If the change to the table, cases, references or checks is intended, pass --accept-judge-changes."
+_IF_UNRUNNABLE = (
+    "Mend the tests that fail on base too. If they can't run in a copy of the tree, pass --skip-tests PATH."
+)
 # GitHub cuts a comment at 65,536 characters.
 _MOST_ROWS, _MOST_DETAILS, _DETAIL_LENGTH, _CELL_LENGTH = 60, 3, 2000, 200
 
@@ -35,7 +37,7 @@ def headline(verdict: Verdict) -> str:
     if verdict.exit_status == REGRESSION:
         return f"{words} in {', '.join(dict.fromkeys(finding.topic for finding in verdict.having('failed')))}"
     if not verdict.kernels and not verdict.findings:
-        return f"{words}: the change affects no kernel, so nothing was run"
+        return f"{words}: no file differs from base's, so nothing was run"
     untimed = {finding.kernel for finding in verdict.having("not measured") if finding.topic == "speed"}
     untimed -= {finding.kernel for finding in verdict.having("passed") if finding.topic == "speed"}
     caveats = ["with accepted changes to the judge"] * bool(verdict.having("accepted"))
@@ -48,6 +50,11 @@ def _preamble(verdict: Verdict) -> list[str]:
     if verdict.environment:
         lines.append("Measured with: " + ", ".join(f"{name} {value}" for name, value in verdict.environment.items()))
     return lines + [f"Picked {kernel}: {reason}" for kernel, reason in verdict.kernels.items()]
+
+
+def _hints(verdict: Verdict) -> list[str]:
+    unrunnable = any((each.kernel, each.topic) == ("", "checks") for each in verdict.having("not judged"))
+    return [_IF_INTENDED] * verdict.blocked_by_judge_changes + [_IF_UNRUNNABLE] * unrunnable
 
 
 def _title(finding: Finding) -> str:
@@ -78,14 +85,14 @@ def text(verdict: Verdict) -> str:
                 lines.append(f"  {_title(finding)}: {finding.summary}")
                 lines += [textwrap.indent(_cut(finding.detail, _DETAIL_LENGTH), " " * 6)] * (finding in detailed)
             lines += _rest(findings)
-    lines += ["", *[_HINT] * verdict.blocked_by_judge_changes, f"kernelgate gate: {headline(verdict)}"]
+    lines += ["", *_hints(verdict), f"kernelgate gate: {headline(verdict)}"]
     return plain("\n".join(lines) + "\n")
 
 
 def markdown(verdict: Verdict) -> str:
     lines = [f"<!-- {FORMAT} {VERSION} -->", f"## kernelgate: {escaped(headline(verdict))}", ""]
     lines += [f"- {escaped(line)}" for line in _preamble(verdict)]
-    lines += ["", _HINT] * verdict.blocked_by_judge_changes
+    lines += ["", *_hints(verdict)]
     for status, heading in _SECTIONS.items():
         if findings := verdict.having(status):
             lines += ["", f"### {heading}", "", "| Kernel | Topic | Of | Result |", "|---|---|---|---|"]
@@ -112,7 +119,7 @@ def junit(verdict: Verdict) -> str:
     tags = {"failed": "failure", "not judged": "error", "accepted": "skipped", "not measured": "skipped"}
     findings = [finding for finding in verdict.findings if finding.status != "note"]
     # Readers of JUnit take a file without a test for a run that broke down, and merge tests of one name.
-    findings = findings or [Finding("passed", "", "setup", headline(verdict), "which kernels the change affects")]
+    findings = findings or [Finding("passed", "", "setup", headline(verdict), "what changed")]
     names: Counter[tuple[str, str]] = Counter()
     suite = ElementTree.Element("testsuite", name="kernelgate gate", tests=str(len(findings)))
     properties = ElementTree.SubElement(suite, "properties")

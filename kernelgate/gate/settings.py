@@ -1,7 +1,6 @@
-"""What the user chose."""
+"""The gate's options. Thresholds are fractions: 0.03 allows a growth of 3%."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -9,11 +8,11 @@ from pathlib import Path
 class Settings:
     device: str | None = None
     threshold: float = 0.03
+    host_threshold: float = 0.05
     memory_threshold: float = 0.1
     patience: float = 20.0
     """Seconds after which a timing that is still unsure is given up."""
-    skipped_benchmarks: Sequence[str] = ()
+    skipped_benchmarks: list[str] = field(default_factory=list)
+    skipped_tests: list[Path] = field(default_factory=list)
     workers: int | None = None
     output: Path | None = None
-    host_threshold: float = 0.05
-    """The fraction by which the time that a call takes to return may grow."""

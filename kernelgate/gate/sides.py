@@ -1,7 +1,6 @@
-"""A tree with a process of its own.
+"""One side of a comparison: a tree with a process of its own, which runs the functions of `worker` and `bench`.
 
-Its functions, those of `worker` and `bench`, are called by name. Importing them here would cost the seconds that torch
-takes to load, before any side could start to load it.
+They are called by name. Importing them here would load torch, which takes seconds, before any side could start.
 """
 
 import concurrent.futures
@@ -28,18 +27,18 @@ class Side:
         self.tree, self._process = tree, Sidecar(_HANG_SECONDS, tree)
 
     def call(self, function: str, *args: Any) -> Any:
-        """As in `call("worker:describe", ...)`."""
+        """Runs a `function`, named as in "worker:describe", with these `args`."""
         return self._process.call(_invoke, function, *args)
 
     def attempt(self, function: str, *args: Any) -> Any:
-        """An error takes the place of the result."""
+        """Like `call`, but returns an error in place of raising it."""
         try:
             return self.call(function, *args)
         except ERRORS as error:
             return error
 
     def close(self) -> None:
-        """The next call starts another process."""
+        """Ends the process. The next call starts another."""
         self._process.close()
 
 
@@ -54,7 +53,7 @@ def on_each(sides: Sequence[Side], function: str, *args: Any) -> list[Any]:
 
 
 def on_all(sides: Sequence[Side], function: str, *args: Any) -> list[Any]:
-    """The same, but raises the first error."""
+    """Like `on_each`, but raises the first error."""
     results = on_each(sides, function, *args)
     for result in results:
         if isinstance(result, Exception):
@@ -63,7 +62,7 @@ def on_all(sides: Sequence[Side], function: str, *args: Any) -> list[Any]:
 
 
 def gist(error: Exception) -> str:
-    """One line of it. A traceback names its error after the last frame."""
+    """The most telling line of `error`. In a traceback, that is the one after the last frame."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     if not lines[0].startswith("Traceback"):
         return lines[0]

@@ -2,56 +2,40 @@
 
 import functools
 import math
-import random
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kernelgate.bench import InvalidTiming
 from kernelgate.errors import Fault, Unsupported
-from kernelgate.gate import host_time, interval
-from kernelgate.gate.findings import Finding, Status
-from kernelgate.gate.messages import RUNS_ON_A_CPU, Estimate, Inventory, Pace, Problem
+from kernelgate.gate import interval, timing
+from kernelgate.gate.findings import Finding, Status, Topic
+from kernelgate.gate.messages import SMALL, STRICT, BenchmarkId, Inventory
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import ERRORS, Side, gist, on_all, on_each
 
-_BLOCK_SECONDS, _MOST_SAMPLES = 0.004, 9
-# A call this long spans so much memory and time that neither its addresses nor a switch of process matter.
-_LONG_SECONDS = 0.01
+# No two processes that run the same code differ by this much on the host.
+_BEYOND_BIAS = 0.3
 # The GPU's allocator may hand out up to 1 MiB more than was asked for. The CPU's is exact.
 _GPU_SLACK_BYTES, _CPU_SLACK_BYTES = 2**21, 2**12
 
 
-def pace_for(estimates: Sequence[Estimate]) -> Pace:
-    seconds = min(estimate.seconds for estimate in estimates)
-    samples = min(math.ceil(_BLOCK_SECONDS / seconds), _MOST_SAMPLES)
-    return Pace(samples, max(estimate.host_seconds for estimate in estimates), afresh=seconds < _LONG_SECONDS)
-
-
-def block_of(side: Side, pace: Pace) -> interval.Block:
-    return functools.partial(side.call, "bench:block", pace)
-
-
-def time_finding(kernel: str, subject: str, comparison: interval.Comparison) -> Finding:
-    threshold = f"{comparison.threshold * 100:g}%"
+def time_finding(kernel: str, topic: Topic, subject: str, comparison: interval.Comparison) -> Finding:
+    """The finding on a `comparison`, whose `topic` is "speed" for the device's time, or "host time"."""
+    threshold, on_host = f"{comparison.threshold * 100:.3g}%", topic == "host time"
+    # A busy host must not block a change that shows no sign of being slower.
+    unsure: Status = "not measured" if on_host and comparison.change <= comparison.threshold else "not judged"
     verdicts: dict[str, tuple[Status, str]] = {
         "within": ("passed", ""),
-        "slower": ("failed", f"slower by more than {threshold}: "),
-        "unsure": ("not judged", f"too noisy, or too near {threshold}, to tell: "),
+        "slower": ("failed", f"slower{' on the host' * on_host} by more than {threshold}: "),
+        "unsure": (unsure, f"too noisy, or too near {threshold}, to tell: "),
     }
     status, words = verdicts[comparison.outcome]
     figures = dict(zip(("low", "high"), comparison.interval, strict=True), change=comparison.change)
     figures |= {"base": statistics.median(comparison.base), "head": statistics.median(comparison.head)}
-    return Finding(status, kernel, "speed", f"{words}{comparison}", subject, figures=figures)
-
-
-def memory_finding(kernel: str, subject: str, base: int, head: int, threshold: float, slack: int) -> Finding:
-    higher = head > max(base * (1 + threshold), base + slack)
-    summary = f"{base / 2**20:.5g} → {head / 2**20:.5g} MiB"
-    if higher:
-        summary = f"higher by more than {threshold * 100:g}%: {summary}"
-    figures: dict[str, float] = {"base": base, "head": head}
-    return Finding("failed" if higher else "passed", kernel, "memory", summary, subject, figures=figures)
+    summary = words + comparison.described("µs" if on_host else "ms")
+    return Finding(status, kernel, topic, summary, subject, figures=figures)
 
 
 class _Refused(Exception):
@@ -60,7 +44,7 @@ class _Refused(Exception):
 
 @dataclass(frozen=True)
 class Benchmarks:
-    """Those of one kernel, on both sides."""
+    """Compares the benchmarks of one kernel."""
 
     kernel: str
     sides: tuple[Side, Side]
@@ -68,7 +52,7 @@ class Benchmarks:
     """Base's, then head's."""
     device: str
     settings: Settings
-    _slower_on_host: set[Problem] = field(default_factory=set, init=False)
+    _slower_on_host: set[BenchmarkId] = field(default_factory=set, init=False)
     """Once there is one, the verdict stands, and later ones are not confirmed in new processes."""
 
     def benchmarks(self) -> Iterator[Finding]:
@@ -82,58 +66,66 @@ class Benchmarks:
             dtypes = [dtype for dtype in before.dtypes if dtype in after.dtypes] if before and after else []
             if any(text in case for text in self.settings.skipped_benchmarks):
                 yield Finding("not measured", self.kernel, "speed", "left out by --skip-benchmark", case)
-            elif not (before and after and before.is_same_problem(after) and dtypes and impls):
+            elif not (before and after and not before.differences(after) and dtypes and impls):
                 why = "base and head don't define it alike" if before else "it is new"
                 yield Finding("not measured", self.kernel, "speed", why, case)
             else:
-                for problem in (Problem(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
+                for target in (BenchmarkId(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
                     # Back ends share the backward pass of the public function.
-                    yield from self._run(problem, problem.impl == impls[0] and differentiable)
+                    yield from self._run(target, target.impl == impls[0] and differentiable)
         on_each(self.sides, "bench:clear")
 
     def small_case_memory(self) -> Iterator[Finding]:
-        """For a run without a GPU, on the largest case that it can run."""
+        """Compares peak memory without a GPU, on the largest case that a CPU runs."""
         base, head = self.inventories
         sizes = {
             case: sum(map(math.prod, item.shapes.values()))
             for case, item in base.cases.items()
-            if item.dtypes and item.demands >= RUNS_ON_A_CPU and head.cases.get(case) == item
+            if item.dtypes and item.demands >= {SMALL, STRICT} and case in head.cases
+            if not item.differences(head.cases[case]) and item.dtypes[0] in head.cases[case].dtypes
         }
         if not sizes:
             yield Finding("not measured", self.kernel, "memory", "base and head define no small case alike")
             return
         case = max(sizes, key=sizes.__getitem__)
-        problem = Problem(self.kernel, case, base.cases[case].dtypes[0])
+        target = BenchmarkId(self.kernel, case, base.cases[case].dtypes[0])
         try:
-            before, after = on_all(self.sides, "worker:host_peak", problem)
+            before, after = on_all(self.sides, "worker:host_peak", target)
         except ERRORS as error:
             yield Finding("not judged", self.kernel, "memory", gist(error), case, str(error))
         else:
-            subject = f"{case} {problem.dtype} on the CPU"
-            yield memory_finding(self.kernel, subject, before, after, self.settings.memory_threshold, _CPU_SLACK_BYTES)
+            yield self._memory(f"{case} {target.dtype} on the CPU", before, after, _CPU_SLACK_BYTES)
 
-    def _run(self, problem: Problem, differentiate: bool) -> Iterator[Finding]:
-        subject = f"{problem.case} {problem.dtype} {problem.impl}"
+    def _memory(self, subject: str, base: int, head: int, slack: int) -> Finding:
+        threshold = self.settings.memory_threshold
+        higher = head > max(base * (1 + threshold), base + slack)
+        summary = (
+            f"higher by more than {threshold * 100:g}%: " * higher + f"{base / 2**20:.5g} → {head / 2**20:.5g} MiB"
+        )
+        figures: dict[str, float] = {"base": base, "head": head}
+        return Finding("failed" if higher else "passed", self.kernel, "memory", summary, subject, figures=figures)
+
+    def _run(self, target: BenchmarkId, differentiate: bool) -> Iterator[Finding]:
+        subject = f"{target.case} {target.dtype} {target.impl}"
+        calls = [functools.partial(self._call, side) for side in self.sides]
         try:
-            self._enter(problem, differentiate)
+            self._enter(target, differentiate)
             for direction in ["forward", "backward"] if differentiate else ["forward"]:
                 backward, of_pass = direction == "backward", f"{subject} {direction}"
-                estimates = self._arm(backward)
-                yield from self._device_time(of_pass, estimates)
-                if not all(estimate.times_host for estimate in estimates):
-                    why = "one side's kernelgate is too old to measure it"
-                    yield Finding("not measured", self.kernel, "host time", why, of_pass)
-                    continue
-                comparison = self._host_time(estimates)
-                if host_time.may_be_bias(comparison) and not self._slower_on_host:
-                    # A process keeps its luck with hashes and addresses for life, so two new ones must agree.
+                base, head = estimates = [call("bench:arm", backward) for call in calls]
+                yield self._memory(of_pass, base.peak_bytes, head.peak_bytes, _GPU_SLACK_BYTES)
+                device = timing.on_device(calls, [timing.pace_for(estimates)] * 2, self.settings)
+                yield time_finding(self.kernel, "speed", of_pass, device)
+                host = timing.on_host(calls, estimates, self.settings)
+                if host.threshold < host.change < host.threshold + _BEYOND_BIAS and not self._slower_on_host:
+                    # Hashes and addresses can favour a process for as long as it lives, so two new ones must agree.
                     for side in self.sides:
                         side.close()
-                    self._enter(problem, differentiate)
-                    comparison = self._host_time(self._arm(backward))
-                if comparison.outcome == "slower":
-                    self._slower_on_host.add(problem)
-                yield host_time.finding(self.kernel, of_pass, comparison)
+                    self._enter(target, differentiate)
+                    host = timing.on_host(calls, [call("bench:arm", backward) for call in calls], self.settings)
+                if host.outcome == "slower":
+                    self._slower_on_host.add(target)
+                yield time_finding(self.kernel, "host time", of_pass, host)
             return
         except _Refused as refused:
             errors = refused.args
@@ -143,50 +135,29 @@ class Benchmarks:
             errors = (error, error)
         # A fault may have ended a CUDA context.
         for side, cause in zip(self.sides, errors, strict=True):
-            if isinstance(cause, Fault) and not _is_invalid_timing(cause):
+            if isinstance(cause, Fault) and not isinstance(cause, InvalidTiming):
                 side.close()
 
-    def _enter(self, problem: Problem, differentiate: bool) -> None:
+    def _enter(self, target: BenchmarkId, differentiate: bool) -> None:
         on_each(self.sides, "bench:clear")
         # In turn: a kernel that tunes itself must have the GPU to itself while it does.
-        errors = [side.attempt("bench:enter", self.device, problem, differentiate) for side in self.sides]
+        errors = [side.attempt("bench:enter", self.device, target, differentiate) for side in self.sides]
         if any(errors):
             raise _Refused(*errors)
 
     def _call(self, side: Side, function: str, *args: Any) -> Any:
         try:
             return side.call(function, *args)
-        except Fault as fault:
-            if _is_invalid_timing(fault):
-                raise _Refused(*(fault if other is side else None for other in self.sides)) from None
-            raise
-
-    def _arm(self, backward: bool) -> list[Estimate]:
-        return [self._call(side, "bench:arm", backward) for side in self.sides]
-
-    def _device_time(self, subject: str, estimates: Sequence[Estimate]) -> Iterator[Finding]:
-        settings = self.settings
-        before, after = (estimate.peak_bytes for estimate in estimates)
-        yield memory_finding(self.kernel, subject, before, after, settings.memory_threshold, _GPU_SLACK_BYTES)
-        base, head = (functools.partial(self._call, side, "bench:block", pace_for(estimates)) for side in self.sides)
-        comparison = interval.compare(base, head, settings.threshold, settings.patience, random.Random())
-        yield time_finding(self.kernel, subject, comparison)
-
-    def _host_time(self, estimates: Sequence[Estimate]) -> interval.Comparison:
-        base, head = (functools.partial(self._call, side) for side in self.sides)
-        return host_time.compare(base, head, estimates, self.settings, random.Random())
-
-
-def _is_invalid_timing(error: Exception | None) -> bool:
-    return getattr(error, "invalid_timing", False)
+        except InvalidTiming as fault:
+            raise _Refused(*(fault if other is side else None for other in self.sides)) from None
 
 
 def refusal(kernel: str, subject: str, base: Exception | None, head: Exception | None) -> Finding:
-    """Why a benchmark isn't timed, given what checking it raised on each side."""
+    """Says why the benchmark `subject` of `kernel` isn't timed, from the errors that `base` and `head` raised."""
     error = head or base
     assert error is not None
     finding = Finding("not measured", kernel, "speed", gist(error), subject, str(error))
-    if head and _is_invalid_timing(head):
+    if isinstance(head, InvalidTiming):
         return replace(finding, status="failed", summary=f"not timed, since {gist(head)}")
     if isinstance(head, Fault):
         return replace(finding, status="failed", topic="checks", summary=f"not timed, as it fails: {gist(head)}")
@@ -195,7 +166,3 @@ def refusal(kernel: str, subject: str, base: Exception | None, head: Exception |
     if isinstance(head, Unsupported):
         return replace(finding, status="failed", topic="coverage", summary=f"newly unsupported: {gist(head)}")
     return replace(finding, status="not judged", summary=f"{gist(error)}; --skip-benchmark leaves it out")
-
-
-# Released under this name.
-Race = Benchmarks

@@ -23,7 +23,7 @@ _NOT_A_BUILD = ("TRITON_", "CUDA_CACHE_", "TILELANG_", "CCACHE_", "SCCACHE_", "H
 
 
 def variables(private: Path) -> dict[str, str]:
-    """Those that lead into `private`, whose folders are made here."""
+    """Makes a home, temporary and cache folders in `private`, and returns the variables that name them."""
     shared = os.environ.get(SHARED, "").split(",")
     named = [
         name
@@ -44,14 +44,14 @@ def variables(private: Path) -> dict[str, str]:
 
 
 def shared_folders() -> list[Path]:
-    """Where compiled code may lie that was looked up by its content."""
+    """The caches that all trees share, since they look compiled code up by its source."""
     homes = (_home(), _cache(), Path(os.environ.get("TRITON_HOME", _home())))
     named = [value for name, value in os.environ.items() if name in ("TRITON_CACHE_DIR", "TILELANG_CACHE_DIR")]
     return [path.resolve() for path in (*(home / name for home in homes for name in _BY_CONTENT), *map(Path, named))]
 
 
 def _kept(shared: list[str]) -> Iterator[tuple[Path, str]]:
-    """What a tree's home links to: all but the hidden folders, where tools keep what they build."""
+    """What a tree's home links to: everything but the hidden folders in which tools may keep builds."""
     wanted = {*_BY_CONTENT, *_SETTINGS_AND_TOOLS, *shared}
     for path in _entries(_home()):
         if not path.name.startswith(".") or os.path.isfile(path) or path.name in wanted:

@@ -43,9 +43,18 @@ def resolve(folder: Path, ref: str) -> str:
 
 
 def working_files(folder: Path) -> list[str]:
-    """Tracked and untracked, but not ignored. A nested repository is listed as one folder."""
+    """The tracked and untracked files that aren't ignored. A nested repository is listed as one folder."""
     names = run(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
     return list(dict.fromkeys(filter(None, names)))
+
+
+def ignored(folder: Path) -> Iterator[Path]:
+    """The ignored files of the repository at `folder` and of those nested in it. A wholly ignored folder is one."""
+    names = run(folder, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory").split("\0")
+    yield from (folder / name for name in names if name)
+    for name in working_files(folder):
+        if not (folder / name).is_symlink() and (folder / name / ".git").exists():
+            yield from ignored(folder / name)
 
 
 def export(repository: Path, commit: str, destination: Path) -> None:
@@ -62,7 +71,7 @@ def export(repository: Path, commit: str, destination: Path) -> None:
 
 
 def stale_submodules(repository: Path, commit: str) -> Iterator[Path]:
-    """Those that were added or bumped since `commit`, but whose folders don't hold what the index names."""
+    """The submodules that were added or bumped since `commit`, but aren't checked out as the index names them."""
     # An entry of a tree has the hash as its third fact, and one of the index as its second.
     before = _submodules(run(repository, "ls-tree", "-rz", commit), 2) if commit else {}
     for name, wanted in _submodules(run(repository, "ls-files", "-z", "--stage"), 1).items():

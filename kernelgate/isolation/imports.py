@@ -16,7 +16,7 @@ class Imports:
     """All paths are relative to the top of the tree."""
 
     def __init__(self, top: Path, machinery: Sequence[Path] = ()) -> None:
-        """What the folders in `machinery` load by name is the suite itself, and is not followed."""
+        """Reads the tree at `top`. Dynamic imports in the `machinery` folders load the suite, and aren't followed."""
         self._top, self._machinery = top, machinery
         self.sources = {path.relative_to(top) for path in trees.files(top) if path.suffix == ".py" and path.is_file()}
         self._direct: dict[Path, set[Path]] = {}

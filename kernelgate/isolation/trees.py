@@ -1,6 +1,8 @@
 """Copies of a suite's source tree, and processes that import from one copy and from no other."""
 
 import contextlib
+import importlib.util
+import itertools
 import os
 import shutil
 import sys
@@ -9,15 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelgate import records, suite
+from kernelgate import suite
 from kernelgate.errors import SetupError
 from kernelgate.isolation import caches, git
 from kernelgate.suite import tolerances
 
 _COPY, _ORIGIN = "KERNELGATE_TREE", "KERNELGATE_TREE_ORIGIN"
-_RUN_VERSION = "KERNELGATE_RUN_VERSION"
 PLUGIN = "kernelgate.isolation.trees"
-"""Loading this asks a run to prove its imports. The tree may hold any release, and all know this path."""
+"""A run of pytest that loads this must prove its imports."""
+_MOST_FILES, _MOST_BYTES = 2000, 2**26
+_LONG_AGO = 10**9
+"""The time of each ignored file's copy, so that build tools take it to be out of date."""
 
 
 @dataclass(frozen=True)
@@ -35,23 +39,30 @@ class Tree:
         """Beside the copy, for its caches and logs."""
         return self.top.with_name(f"{self.top.name}.private")
 
-    def environment(self) -> dict[str, str]:
-        """For a process that is started in `root`. The copy comes first, even under an editable install."""
+    def search_path(self, only_installed: bool = False) -> list[Path]:
+        """Our `sys.path` with the copy in place of the original, after the folders in which packages usually lie.
+
+        With `only_installed`, such a folder is left out unless a plain `pytest` could import from it too.
+        """
         inherited = [Path(entry).resolve() for entry in sys.path]
         moved = [self.top / path.relative_to(self.origin) for path in inherited if is_source(path, self.origin)]
-        kept = [path for path in inherited if not is_source(path, self.origin)]
         # Some editable installs use an import hook, and so leave no entry in sys.path to be moved.
-        packages = [folder for folder in (self.root, self.top, self.top / "src") if folder.is_dir()]
-        search = os.pathsep.join(map(str, dict.fromkeys([*moved, *packages, *kept])))
+        usual = [folder for folder in (self.root, self.top, self.top / "src") if folder.is_dir()]
+        usual = [folder for folder in usual if not only_installed or any(map(_is_installed, folder.iterdir()))]
+        return list(dict.fromkeys([*moved, *usual, *(path for path in inherited if not is_source(path, self.origin))]))
+
+    def environment(self, only_installed: bool = False) -> dict[str, str]:
+        """The variables for a process that is to import from this copy: see `search_path`."""
+        search = os.pathsep.join(map(str, self.search_path(only_installed)))
         unwanted = ("PYTEST_", "TRITON_KERNEL_OVERRIDE", *git.HOOK_VARIABLES)
         environment = {name: self._moved(value) for name, value in os.environ.items() if not name.startswith(unwanted)}
-        ours = {_COPY: str(self.top), _ORIGIN: str(self.origin), _RUN_VERSION: str(records.VERSION)}
+        ours = {_COPY: str(self.top), _ORIGIN: str(self.origin), "PYTHONPATH": search}
         # A set among a case's parameters must read the same in every tree.
-        ours |= {"PYTHONPATH": search, "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
+        ours["PYTHONHASHSEED"] = os.environ.get("PYTHONHASHSEED", "0")
         return environment | caches.variables(self.private) | ours
 
     def _moved(self, value: str) -> str:
-        """A variable's paths into the original lead into the copy, if that has them."""
+        """Turns a variable's paths into the original into paths into the copy, if that has them."""
         entries = value.split(os.pathsep)
         for number, entry in enumerate(entries):
             if os.path.isabs(entry) and is_source(path := Path(os.path.realpath(entry)), self.origin):
@@ -60,14 +71,14 @@ class Tree:
         return os.pathsep.join(entries)
 
     def neutral(self, text: str) -> str:
-        """Without the copy's place, so that a path in a parameter or in a test's id reads the same in every tree."""
+        """Replaces the copy's own paths in `text`, so that a parameter or a test's id reads the same in every tree."""
         for folder, name in ((self.private, "<private>"), (self.root, "<suite>"), (self.top, "<repository>")):
             for spelling in (str(folder), repr(str(folder))[1:-1], ascii(str(folder))[1:-1]):
                 text = text.replace(spelling, name)
         return text
 
     def pytest(self, *arguments: str) -> list[str]:
-        """A command to run in `root` with `environment()`. It ends in a usage error if `prove_imports` fails."""
+        """The command that runs pytest with these `arguments` and checks its imports. Start it in `root`."""
         return [sys.executable, "-P", "-m", "pytest", "-p", PLUGIN, *arguments]
 
     def copy(self, destination: Path) -> "Tree":
@@ -77,24 +88,53 @@ class Tree:
 
 
 def copy_working_tree(root: Path, destination: Path) -> Tree:
-    """Untracked files come along, and ignored ones don't. The suite at `root` need not be in a git repository."""
+    """Copies the repository of the suite at `root`, or else just the suite, with all files but the ignored ones."""
     origin = root = root.resolve()
     with contextlib.suppress(SetupError):
         if tolerances.FILE_NAME in git.working_files(root):
             origin = git.top(root)
     destination = destination.resolve()
     for source in list(_working_files(origin)):
-        target = destination / source.relative_to(origin)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy2(source, target, follow_symlinks=False)
+        _copy(source, origin, destination)
     return _relinked(Tree(destination, destination / root.relative_to(origin), origin))
 
 
 def copy_commit(root: Path, commit: str, destination: Path) -> Tree:
-    """The commit may be older than the suite, and the copy's `root` is then missing."""
+    """Copies a `commit` of the repository of the suite at `root`. It may be too old to hold the suite."""
     origin, destination = git.top(root), destination.resolve()
     git.export(origin, commit, destination)
     return _relinked(Tree(destination, destination / root.resolve().relative_to(origin), origin))
+
+
+def add_ignored_files(tree: Tree, builds: bool = False) -> None:
+    """Gives `tree` the files that git ignores, such as a generated version. What is too large to copy is linked.
+
+    Caches are left out. So are folders of `builds` unless asked for, since a kernel must build its own.
+    """
+    for source in git.ignored(tree.origin):
+        target = tree.top / source.relative_to(tree.origin)
+        folder = source.name.lower() if source.is_dir() and not source.is_symlink() else ""
+        unwanted = "cache" in folder or ("build" in folder and not builds) or tree.top.is_relative_to(source)
+        if unwanted or os.path.lexists(target) or target.parent.resolve() != target.parent:
+            continue
+        found = list(itertools.islice(files(source), _MOST_FILES)) if folder else [source]
+        small = len(found) < _MOST_FILES and sum(path.lstat().st_size for path in found) <= _MOST_BYTES
+        if small and not source.is_symlink():
+            for path in found:
+                os.utime(_copy(path, tree.origin, tree.top), (_LONG_AGO, _LONG_AGO), follow_symlinks=False)
+        elif "build" not in folder:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.symlink_to(source)
+
+
+def is_ignored_copy(path: Path) -> bool:
+    """Whether `add_ignored_files` made this file, and nothing has rebuilt it since."""
+    return path.is_file() and path.stat().st_mtime == _LONG_AGO
+
+
+def current() -> Tree:
+    """The tree with whose `environment` this process was started in its `root`."""
+    return Tree(Path(os.environ[_COPY]), Path.cwd(), Path(os.environ[_ORIGIN]))
 
 
 def kernels_of(tree: Tree) -> list[str]:
@@ -107,7 +147,7 @@ def modules_of(tree: Tree, kernel: str) -> list[Path]:
 
 
 def files(folder: Path) -> Iterator[Path]:
-    """Files and links, without following the latter. Caches, virtual environments and git's own are left out."""
+    """The files and links below `folder`, but not bytecode, virtual environments or git's own."""
     for path in sorted(folder.iterdir()):
         if path.is_symlink() or (path.is_file() and path.name != ".git"):
             yield path
@@ -115,17 +155,12 @@ def files(folder: Path) -> Iterator[Path]:
             yield from files(path)
 
 
-def readable_run_version() -> int:
-    """In a process that has a tree's `environment`: the newest saved run that its parent reads."""
-    return min(int(os.environ.get(_RUN_VERSION, 1)), records.VERSION)
-
-
 def prove_imports(kernels: Iterable[Callable[..., Any]]) -> list[Path]:
-    """In a process that has a tree's `environment`: these kernels lie in it, and no module came from the original.
+    """Raises SetupError unless the `kernels` came from the `current` tree, and no module from the original.
 
     Returns the kernels' files, relative to the top.
     """
-    top, origin = Path(os.environ[_COPY]), Path(os.environ[_ORIGIN])
+    top, origin = current().top, current().origin
     sources = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
     # Modules that are made up at run time, as some of PyTorch's are, give a bare name as their file.
     paths = {name: Path(file).resolve() for name, file in sources.items() if file and os.path.isabs(file)}
@@ -141,10 +176,21 @@ def prove_imports(kernels: Iterable[Callable[..., Any]]) -> list[Path]:
 
 
 def is_source(path: Path, origin: Path) -> bool:
-    """Does it lie in the user's folder, and not in a virtual environment there?"""
+    """Whether `path` lies in the user's folder `origin`, and not in a virtual environment there."""
     prefixes = {Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)}
     installed = any(path.is_relative_to(prefix) and not origin.is_relative_to(prefix) for prefix in prefixes)
     return path.is_relative_to(origin) and not installed
+
+
+def _is_installed(path: Path) -> bool:
+    name = path.name.removesuffix(".py")
+    return name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(name) is not None
+
+
+def _copy(source: Path, origin: Path, top: Path) -> Path:
+    target = top / source.relative_to(origin)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy2(source, target, follow_symlinks=False))
 
 
 def _working_files(folder: Path) -> Iterator[Path]:
@@ -159,7 +205,7 @@ def _working_files(folder: Path) -> Iterator[Path]:
 
 
 def _relinked(tree: Tree) -> Tree:
-    """Links into the original lead into the copy, and links out of it lead where they did."""
+    """Redirects the links in `tree`: those into the original lead into the copy, and the others where they did."""
     for link in filter(Path.is_symlink, list(files(tree.top))):
         target = Path(os.path.normpath(tree.origin / link.parent.relative_to(tree.top) / link.readlink()))
         if is_source(target, tree.origin):

@@ -1,4 +1,4 @@
-"""Benchmark runs as Markdown, for the marked region of a page whose other text is someone else's."""
+"""Benchmark runs as Markdown, for the marked region of a page."""
 
 from collections.abc import Iterator, Sequence
 from urllib.parse import quote
@@ -6,7 +6,7 @@ from urllib.parse import quote
 from kernelgate.errors import SetupError
 from kernelgate.records import Run
 from kernelgate.report import GENERATOR, VERSION, speed, terminal
-from kernelgate.report.markdown import escaped
+from kernelgate.report.text import escaped
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
 _HEADER = (
@@ -16,6 +16,7 @@ _HEADER = (
 
 
 def region(runs: Sequence[Run], chart_name: str) -> str:
+    """The tables of `runs`, below a link to the chart."""
     lines = [f"<!-- {GENERATOR} {VERSION} rewrites this region. -->", ""]
     lines += [f"![Speed as a share of the ceiling]({quote(chart_name)})", "", speed.METHOD]
     return "\n".join([*lines, *(line for run in runs for line in _run(run))])
@@ -50,18 +51,13 @@ def _run(run: Run) -> Iterator[str]:
 
 
 def _row(benchmark: speed.Benchmark, usual_dtype: str) -> str:
-    case = (
-        benchmark.case
-        if benchmark.dtype == usual_dtype or benchmark.dtype in benchmark.case
-        else f"{benchmark.case}, {benchmark.dtype}"
-    )
+    named = benchmark.dtype == usual_dtype or benchmark.dtype in benchmark.case
+    case = benchmark.case if named else f"{benchmark.case}, {benchmark.dtype}"
     figures = benchmark.ours.figures if benchmark.ours else {"ms": "not timed"}
     ours = [figures.get(name, "") for name in ("ms", "wall", "rate", "ceiling", "peak", "host")]
     others = [*map(_other, benchmark.others), *(f"{record.impl}: {record.outcome}" for record in benchmark.untimed)]
-    cells = [
-        *map(escaped, [f"{benchmark.kernel} {benchmark.direction}", case, *ours]),
-        "<br>".join(map(escaped, others)),
-    ]
+    cells = list(map(escaped, [f"{benchmark.kernel} {benchmark.direction}", case, *ours]))
+    cells.append("<br>".join(map(escaped, others)))
     return f"| {' | '.join(cells)} |"
 
 

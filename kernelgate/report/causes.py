@@ -41,7 +41,7 @@ class Group:
 
 
 def groups(records: Iterable[Record]) -> list[Group]:
-    """The commonest cause first, and mere imprecision last."""
+    """Groups the failures among `records`: the commonest cause first, and mere imprecision last."""
     failures = sorted((record for record in records if record.outcome == "failed"), key=_size)
     found = grouped(failures, lambda record: (record.kernel, record.impl, cause_of(record)))
     return sorted(
@@ -51,17 +51,17 @@ def groups(records: Iterable[Record]) -> list[Group]:
 
 
 def _size(record: Record) -> tuple[bool, float, bool, str]:
-    """The search has shrunk its case. Among cases of one size, the strict check is the plainest."""
+    """Orders examples: the search's shrunken cases first, then by size, and the strict check before others."""
     return record.check != "search", record.elements or math.inf, record.check != "strict", record.test
 
 
 def cause_of(record: Record) -> str:
-    """Runs of the first release name no cause."""
+    """A few words on why `record` failed. A run of version 1 stores none, so they are derived."""
     return record.cause or from_measures(record) or from_message(record.message)
 
 
 def from_measures(record: Record) -> str:
-    """Empty unless a comparison failed. It names the first output that did, since the others mostly follow."""
+    """The cause if a comparison in `record` failed. It names the first wrong output, since others mostly follow."""
     over = [measure for measure in record.measures if measure.share > 1]
     far = {each.output for each in over if each.share > SLIGHTLY or each.metric not in ("max", "rms", "bias")}
     # A NaN out of place is in the map, and in no measure.
@@ -73,7 +73,7 @@ def from_measures(record: Record) -> str:
 
 
 def from_message(message: str) -> str:
-    """Its first statement, without what differs from case to case."""
+    """The first statement of `message`, without the numbers that differ from case to case."""
     lines = [line for line in message.splitlines() if line.strip()] or ["no message"]
     line = next((line for line in lines if not line.endswith(":") and not line[0].isspace()), lines[-1])
     line = re.sub(r"\([-\d, ]*\)|\[[^]]*\d[^]]*\]|\b0x[\da-f]+|(?<![\w.])\d+([,.]\d+)*(e[-+]?\d+)?", "…", line[:1000])

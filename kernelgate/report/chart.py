@@ -20,7 +20,7 @@ _CHARACTER_WIDTH = 6.8
 
 
 def svg(runs: Sequence[Run]) -> str:
-    """Of each run's usual shapes, or of its first group if it has none."""
+    """Draws the usual shapes of each of `runs`, or else its first group of shapes."""
     panels = [(run.environment.get("device", ""), next(iter(speed.benchmarks_of(run).values()))) for run in runs]
     benchmarks = [benchmark for _, members in panels for benchmark in members]
     names = sorted({entry.impl for benchmark in benchmarks for entry in benchmark.others})

@@ -16,7 +16,7 @@ def draws(records: list[Record]) -> list[str]:
 
 
 def never_ran(run: Run) -> list[str]:
-    """One line for all that wants a GPU, and one for each implementation that lacks more."""
+    """Names the checks that never ran in `run`: one line for those that need a GPU, and one per implementation."""
     reasons: dict[tuple[str, str], set[str]] = defaultdict(set)
     kernels = {}
     for record in run.records:
@@ -41,14 +41,14 @@ def never_ran(run: Run) -> list[str]:
 
 
 def _why(record: Record) -> str:
-    """Empty for a test that ran."""
+    """Why a test didn't run. Empty if it did."""
     if record.outcome == "skipped":
         return _WHY.get(record.skip_cause, "skipped")
     return "declined" if record.outcome == "unsupported" else ""
 
 
 def _wanting_a_gpu(missed: dict[str, dict[str, None]], kernels: dict[str, str], every: set[tuple[str, str]]) -> str:
-    """A check that ran on nothing stands alone. One that ran elsewhere says where it didn't."""
+    """Lists the `missed` checks. One that did run on some kernel is listed with those on which it didn't."""
     names = []
     for check, subjects in sorted(missed.items()):
         tested = {subject for subject, other in every if other == check}

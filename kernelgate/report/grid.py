@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from kernelgate.records import HUGE, Record
-from kernelgate.report.terminal import grouped
+from kernelgate.report.terminal import grouped, worst_of
 
 _OWN_TESTS = "own tests"
 _FIRST = ("strict", "loose")
@@ -32,13 +32,12 @@ def grid_of(records: list[Record]) -> Grid:
     checks = sorted(set(map(_column, records)), key=_position)
     rows = grouped(records, lambda record: (record.kernel, record.impl, record.dtype))
     order = sorted(rows, key=lambda key: (key[0], not key[1], key))
-    return Grid(
-        checks, {key: {check: _cell(group) for check, group in grouped(rows[key], _column).items()} for key in order}
-    )
+    cells = {key: {check: _cell(group) for check, group in grouped(rows[key], _column).items()} for key in order}
+    return Grid(checks, cells)
 
 
 def _column(record: Record) -> str:
-    """Only generic checks have variants. A kernel's own tests share a column, since no other kernel has them."""
+    """A generic check has a column. A kernel's own tests, which have no variant, share one."""
     return record.check if record.variant else _OWN_TESTS
 
 
@@ -52,15 +51,13 @@ def _cell(records: list[Record]) -> Cell:
     if not ran:
         return Cell("absent", "not run", details)
     text, share = "✓", 0.0
-    if measures := [(measure, record) for record in ran for measure in record.measures]:
-        worst, record = max(measures, key=lambda pair: pair[0].share)
+    if found := worst_of(ran):
+        worst, record = found
         share, text = worst.share, _share_text(worst.share)
         details += f"; worst: {worst.output} {worst.metric}, {text} of its limit, in {record.variant or record.check}"
     if failures := [record for record in ran if record.outcome == "failed"]:
         return Cell("failed", f"✗ {len(failures)}", details, share, failures[0])
-    return Cell(
-        "tight" if share > _TIGHT else "passed", f"{text}*" if len(ran) < len(records) else text, details, share
-    )
+    return Cell("tight" if share > _TIGHT else "passed", text + "*" * (len(ran) < len(records)), details, share)
 
 
 def _share_text(share: float) -> str:

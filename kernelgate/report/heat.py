@@ -30,7 +30,7 @@ _NEVER_POOLED = 32
 
 
 @dataclass(frozen=True)
-class Side:
+class Axis:
     label: str
     pixels: int
     ticks: list[tuple[int, int]]
@@ -40,20 +40,20 @@ class Side:
 @dataclass(frozen=True)
 class Picture:
     output: str
-    rows: Side
-    columns: Side
+    rows: Axis
+    columns: Axis
     source: str
     """A data URL with one pixel a cell, which keeps a page with hundreds of failures small."""
 
 
 def picture_of(heat_map: HeatMap) -> Picture:
-    rows, columns = map(_side, heat_map.axes, heat_map.starts, heat_map.sizes)
+    rows, columns = map(_axis, heat_map.axes, heat_map.starts, heat_map.sizes)
     bounds = [bound for bound, _, _ in LEVELS]
     levels = [bytes(bisect.bisect_left(bounds, cell) for cell in row) for row in heat_map.cells]
     return Picture(heat_map.output, rows, columns, f"data:image/png;base64,{base64.b64encode(_png(levels)).decode()}")
 
 
-def _side(name: str, starts: list[int], size: int) -> Side:
+def _axis(name: str, starts: list[int], size: int) -> Axis:
     cell = min(_LARGEST_CELL, max(1, _LONGEST_SIDE // len(starts)))
     # A power of two, so that ticks fall on the edges of tiles.
     every = 2 ** math.ceil(math.log2(_TICK_SPACING / cell)) if cell < _LARGEST_CELL else 1
@@ -61,7 +61,7 @@ def _side(name: str, starts: list[int], size: int) -> Side:
     whole = block > 0 and starts == list(range(0, size, block)[: len(starts) + 1])
     extent = f"{size}" + (", sampled" if not whole else f", {block} a cell" if block > 1 else "")
     ticks = [(number * cell, start) for number, start in enumerate(starts) if number % every == 0]
-    return Side(f"{name} ({extent})" if name else "", cell * len(starts), ticks if name else [])
+    return Axis(f"{name} ({extent})" if name else "", cell * len(starts), ticks if name else [])
 
 
 def _png(rows: list[bytes]) -> bytes:

@@ -19,6 +19,8 @@ _OURS = ("default", "triton")
 
 @dataclass(frozen=True)
 class Entry:
+    """One implementation's result in a benchmark."""
+
     impl: str
     timing: Timing
     ratio: float | None
@@ -26,7 +28,7 @@ class Entry:
 
     @property
     def share(self) -> float:
-        """Of the ceiling."""
+        """Its speed as a share of the ceiling."""
         return self.timing.ceiling_seconds / self.timing.seconds
 
     @property
@@ -37,7 +39,7 @@ class Entry:
             "wall": _rounded(timing.wall_seconds * 1e3) if timing.wall_seconds else "",
             "ratio": "" if self.ratio is None else f"{self.ratio:.2f}×",
             "rate": timing.rate,
-            "ceiling": f"{self.share:.0%} of {'matmul' if timing.compute_bound else 'copy'}",
+            "ceiling": timing.of_ceiling,
             "peak": _rounded(timing.peak_bytes / 2**20),
             "host": f"{timing.host_seconds * 1e6:,.0f}",
         }
@@ -64,17 +66,10 @@ class Benchmark:
 
 
 def benchmarks_of(run: Run) -> dict[str, list[Benchmark]]:
-    """By group of shapes, without the empty ones."""
+    """The benchmarks of `run`, by group of shapes."""
     records = [record for record in run.records if record.check == "benchmark"]
     found = [_benchmark(group) for group in grouped(records, lambda r: (r.kernel, r.dtype, r.variant)).values()]
-    found.sort(
-        key=lambda benchmark: (
-            benchmark.kernel,
-            benchmark.direction != "forward",
-            _natural(benchmark.case),
-            benchmark.dtype,
-        )
-    )
+    found.sort(key=lambda each: (each.kernel, each.direction != "forward", _natural(each.case), each.dtype))
     groups = {name: [benchmark for benchmark in found if benchmark.group == name] for name in (USUAL, NEARBY, TENFOLD)}
     return {name: members for name, members in groups.items() if members}
 
@@ -104,7 +99,3 @@ def _natural(text: str) -> list[str]:
 
 def _rounded(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
-
-
-# Released under these names.
-Race, races = Benchmark, benchmarks_of

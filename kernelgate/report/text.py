@@ -1,4 +1,4 @@
-"""Keeps a message's text from acting on a terminal or on a workflow's log."""
+"""Keeps a message's text from acting on a terminal, on a workflow's log or on Markdown."""
 
 import re
 from typing import Any
@@ -18,13 +18,20 @@ def encodable(value: Any) -> Any:
 
 
 def without_commands(text: str) -> str:
-    """For captured output, which may keep its colours."""
+    """Escapes GitHub's workflow commands in `text`, and leaves its colours."""
     return _COMMAND.sub(r"\1\\::", encodable(text)).replace("##[", "##\\[")
 
 
 def plain(text: str) -> str:
-    """Safe to print. Every escape is visible, so nothing is lost."""
+    """Makes `text` safe to print, by writing control characters and workflow commands as visible escapes."""
     return without_commands(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n")))
+
+
+def escaped(text: str) -> str:
+    """Puts `text` on one line, and escapes its markup. An underscore inside a word is none."""
+    text = re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    # GitHub turns these into mentions and links even when they are escaped.
+    return re.sub(r"(@|:(?=//)|www)", "\\1\u200b", text)
 
 
 def first_line(text: str) -> str:

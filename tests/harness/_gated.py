@@ -38,36 +38,6 @@ strict = {{ rms = 0.6, max = 4.0, bias = 0.1 }}
 loose = {{ atol = 0.08, rtol = 0.08 }}
 """
 
-# Device time is what the kernel and the spin add to a counter, with 1% of noise. The first call on new memory is slow.
-FAKE_GPU = """
-import random
-import torch
-from kernelgate.bench import timing
-
-seconds, noise, seen = [], random.Random(0), []
-
-def spend(time, x=None):
-    if x is not None and x.data_ptr() not in seen:
-        seen[:], time = [x.data_ptr()], time * 3
-    seconds.append(time)
-
-class Stopwatch:
-    host_seconds = 1e-4
-
-    def __init__(self, call):
-        self.call = call
-        call()
-
-    def sample(self):
-        seconds.clear()
-        self.call()
-        return (sum(seconds) or 1e-5) * noise.gauss(1, 0.01)
-
-timing.Stopwatch = Stopwatch
-timing.peak_bytes = lambda call: sum(tensor.untyped_storage().nbytes() for tensor in call().values())
-torch.cuda._sleep = lambda cycles: spend(1e-6 + cycles / 1.98e9)
-"""
-
 
 @dataclass(frozen=True)
 class Repository:

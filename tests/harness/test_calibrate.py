@@ -1,8 +1,12 @@
 """What `kernelgate calibrate` proposes from saved runs, and what it writes."""
 
 import codecs
+import collections
 import dataclasses
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +16,9 @@ from kernelgate import calibration, cli
 from kernelgate.calibration.editing import edited
 from kernelgate.records import Measure, Record, Run
 from kernelgate.suite import tolerances
+
+from . import _tiny_suite
+from .running import eventually
 
 TABLE = """\
 # max = 9 was too much.
@@ -177,9 +184,34 @@ def test_a_dtype_limits_what_is_reported_and_written(calibrate):
     assert tolerances.load(calibrate.path)["scan"]["float16"].limits["max"] == 4
 
 
-def test_an_interrupted_run_is_refused(calibrate, tmp_path):
-    Run({}, [record(peak(1.0))], exit_status=2).save(tmp_path / "cut.json")
-    assert "did not run its tests to the end" in calibrate("cut.json")[1]
+def test_an_interrupted_run_counts_but_sets_no_limit_alone(calibrate, tmp_path):
+    Run({}, [record(peak(2.0))], exit_status=2).save(tmp_path / "cut.json")
+    status, text, row = calibrate("cut.json", "--write")
+    assert (status, row.limits["max"]) == (2, 4.0)
+    assert "cut short is all that measured [scan.bfloat16]" in text
+    assert calibrate("cut.json", [record(peak(1.0))], "--write")[2].limits["max"] == 3.0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_an_interrupt_saves_what_has_been_measured(tmp_path, number):
+    stalls = """
+        import pathlib, time, pytest
+        @pytest.mark.own_code
+        def test_strict_stall(trial):
+            pathlib.Path("stalled").touch()
+            time.sleep(5)
+    """
+    _tiny_suite.make(tmp_path, {"tests/test_halve_last.py": stalls, "mine.py": "def halve(x):\n    return x / 2\n"})
+    options = ["--kernel=halve", "--seeds=1", "-k", "test_strict", "--device=cpu", "--save-run=run.json"]
+    options += ["--impl=mine.py:halve"] * (number == signal.SIGINT)
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "kernelgate", "calibrate", *options]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+        assert eventually((tmp_path / "stalled").exists, 120)
+        process.send_signal(number)
+    run = Run.load(tmp_path / "run.json")
+    assert (process.returncode, run.exit_status) == (130, 2)
+    measured = collections.Counter(each.impl for each in run.records if each.measures)
+    assert measured == {"triton": 8} | ({"mine.py:halve": 8} if number == signal.SIGINT else {})
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

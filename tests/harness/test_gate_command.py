@@ -29,8 +29,9 @@ def bad_change(tmp_path_factory):
     return report, folder / "out", before == repository.snapshot()
 
 
-def test_only_the_affected_kernels_are_judged(bad_change):
-    assert list(bad_change[0]["kernels"]) == ["broken", "colluding", "fresh", "gone", "laxer"]
+def test_a_change_to_the_table_picks_every_kernel(bad_change):
+    assert list(bad_change[0]["kernels"]) == ["broken", "colluding", "fresh", "gone", "laxer", "untouched"]
+    assert not found(bad_change[0], "untouched", "failed")
 
 
 def test_the_users_tree_index_and_branches_are_left_alone(bad_change):
@@ -45,10 +46,10 @@ def test_a_reference_that_is_bent_to_fit_the_kernel_is_caught_by_bases_checks(ba
 
 def test_a_loosened_limit_a_removed_case_and_a_shrunken_benchmark_each_fail(bad_change):
     assert found(bad_change[0], "laxer", "failed") == [
-        ("tolerances", "[laxer.bfloat16.dx]", "strict.max was loosened from 4 to 9"),
         ("coverage", "case large", "it was removed"),
         ("coverage", "benchmark headline", "it is another problem under the same id: n from 1000 to 10"),
         ("coverage", "1 of base's tests (strict)", "removed"),
+        ("tolerances", "[laxer.bfloat16.dx]", "strict.max was loosened from 4 to 9"),
     ]
 
 
@@ -76,12 +77,14 @@ def test_the_three_reports_agree(bad_change):
 
 
 def test_a_harmless_change_passes_on_the_cpu_without_a_claim_about_speed(tmp_path):
-    repository = Repository.create(tmp_path / "user", "double")
+    repository = Repository.create(tmp_path / "user", "double", "apart")
     repository.write("kernels/_adding.py", "def add(a, b):\n    return a + b\n")
     repository.write("kernels/double.py", "from ._adding import add\n\ndef double(x):\n    return add(x, x)\n")
     done, report = gate(repository.root, tmp_path / "out", "--base=HEAD", "--device=cpu")
     assert done.stdout.splitlines()[-1] == "kernelgate gate: pass, without judging the speed of double"
     assert [topic for topic, *_ in found(report, "double", "passed")] == ["checks", "memory"]
+    # A kernel that imports no changed file is tested, but not compared with base.
+    assert [topic for topic, *_ in found(report, "apart", "passed")] == ["checks"]
     # Under one judge, head's kernels are checked once.
     assert sorted(path.name for path in (tmp_path / "out").glob("*.log")) == ["base.log", "head.log"]
 
@@ -95,13 +98,12 @@ def test_the_flag_accepts_a_new_skip_and_a_looser_row_and_shows_both(tmp_path):
     done, report = gate(repository.root, tmp_path / "out", "--base=HEAD", "--device=cpu", "--accept-judge-changes")
     assert done.returncode == 0
     accepted = [summary for *_, summary in found(report, "double", "accepted")]
-    assert accepted == ["strict.rms was loosened from 0.6 to 0.7", "newly skipped: flaky"]
+    assert accepted == ["newly skipped: flaky", "strict.rms was loosened from 0.6 to 0.7"]
     assert [topic for topic, *_ in found(report, "double", "passed")] == ["checks", "base's checks"]
 
 
-def test_a_change_to_documents_passes_without_a_gpu_and_ignores_earlier_reports(tmp_path):
-    repository = Repository.create(tmp_path, "double")
-    repository.write("README.md", "Words.\n")
+def test_no_change_passes_at_once_and_earlier_reports_are_none(tmp_path):
+    Repository.create(tmp_path, "double")
     for _ in range(2):
         done, report = gate(tmp_path, tmp_path / "out", "--base=HEAD", "--device=cuda")
         assert (done.returncode, report["findings"]) == (0, [])
@@ -124,6 +126,19 @@ def test_a_bad_ref_cannot_be_judged(tmp_path, ref):
     done, _ = gate(repository.root, tmp_path / "out", f"--base={ref}")
     assert done.returncode == 2
     assert f"{ref!r} names no commit" in done.stdout
+
+
+@pytest.mark.parametrize(("messages", "theirs"), [("", 0), ("PROTOCOL = 99\n", 99)])
+def test_a_tree_whose_kernelgate_has_another_protocol_cannot_be_judged(tmp_path, messages, theirs):
+    repository = Repository.create(tmp_path / "user", "double")
+    repository.write("kernelgate/__init__.py", "")
+    repository.write("kernelgate/gate/messages.py", messages)
+    repository.commit()
+    repository.git("rm", "-r", "kernelgate")
+    done, _ = gate(repository.root, tmp_path / "out", "--base=HEAD")
+    assert done.returncode == 2
+    assert f"base holds a kernelgate with gate protocol {theirs}" in done.stdout
+    assert "Merge the upgrade of kernelgate by itself" in done.stdout
 
 
 def test_a_shallow_clone_is_named_as_the_cause(tmp_path):

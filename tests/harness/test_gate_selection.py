@@ -1,12 +1,12 @@
-"""Which kernels a change can affect."""
+"""Which kernels are compared with base."""
 
 from pathlib import Path
 
 import pytest
 
 from kernelgate.errors import SetupError
-from kernelgate.gate import judges, selection
-from kernelgate.gate.change import Change
+from kernelgate.gate import selection
+from kernelgate.gate.change import Change, changed_files
 from kernelgate.isolation import trees
 
 from ._gated import Repository
@@ -37,7 +37,7 @@ def change_of(repository, commit="HEAD"):
 
 def picked(repository, commit="HEAD"):
     change = change_of(repository, commit)
-    return list(selection.affected(change.base, change.head, change.files))
+    return list(selection.picked(change, change.of_kernels + change.of_judge))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def picked(repository, commit="HEAD"):
         ("tests/test_one_properties.py", ["one"]),
         ("tests/test_one_more_properties.py", ["one_more"]),
         *((path, []) for path in ("README.md", "LICENSE", "docs/speed.svg", ".github/workflows/gpu.yml")),
-        *((path, []) for path in ("tests/harness/test_tools.py", "tests/harness/_tools.py", "tolerances.toml")),
+        *((path, ALL) for path in ("tests/harness/test_tools.py", "tests/harness/_tools.py", "tolerances.toml")),
         *((path, ALL) for path in ("conftest.py", "tests/conftest.py", "tests/__init__.py", "pytest.ini")),
         *((path, ALL) for path in ("kernels/orphan.py", "kernels/tiles.cu", "tests/golden.png", "requirements.txt")),
         ("kernelgate/checks/strict.py", ALL),
@@ -75,18 +75,12 @@ def test_an_import_that_cannot_be_followed_may_reach_anything(repository):
     assert picked(repository) == ["one", "two"]
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "kernels"),
-    [
-        ("max = 4.0", "max = 3.0", ["one"]),
-        ("[two.bfloat16]", "[TWO.bf16]", []),
-        ("max = 4.0", "max = ", ALL),
-        ("[two.bfloat16]", "[twoo.bfloat16]", ALL),
-    ],
-)
-def test_the_table_affects_the_kernels_whose_rows_read_differently(repository, old, new, kernels):
-    repository.edit("tolerances.toml", old, new)
-    assert picked(repository) == kernels
+def test_what_a_conftest_in_a_subfolder_imports_reaches_the_kernels_below_it(repository):
+    repository.write("tests/ops/conftest.py", "import kernelgate.kernels.lazy\n")
+    repository.git("mv", "tests/test_one.py", "tests/ops")
+    repository.commit()
+    repository.write("kernels/lazy.py", "# edited\n", "a")
+    assert picked(repository) == ["one", "two"]
 
 
 def test_every_kernel_is_picked_where_base_has_no_suite(tmp_path):
@@ -112,14 +106,14 @@ def test_the_crossed_tree_has_heads_kernels_and_all_of_bases_judge(repository, t
     for path in ("kernels/one.py", *judge):
         repository.write(path, "# edited\n", "a")
     change = change_of(repository)
-    crossed = judges.crossed(change.base, change.head, tmp_path / "crossed")
-    assert judges.changed_files(change.base, crossed) == change.of_kernels == [Path("kernels/one.py")]
-    assert judges.changed_files(change.head, crossed) == change.of_judge == list(map(Path, judge))
+    crossed = change.crossed(tmp_path / "crossed")
+    assert changed_files(change.base, crossed) == change.of_kernels == [Path("kernels/one.py")]
+    assert changed_files(change.head, crossed) == change.of_judge == list(map(Path, judge))
     assert (crossed.root / "kernelgate/kernels/one.py").resolve() == crossed.root / "kernels/one.py"
 
 
 def test_in_this_repository_a_back_end_or_a_shared_pass_picks_just_its_users(tmp_path):
     tree = trees.copy_working_tree(Path(__file__).parents[2], tmp_path / "copy")
-    assert list(selection.affected(tree, tree, [Path("kernels/_attention_ws.py")])) == ["attention"]
-    users = selection.affected(tree, tree, [Path("kernels/_attention_backward.py")])
+    assert list(selection.picked(Change(tree, tree, [], [], []), [Path("kernels/_attention_ws.py")])) == ["attention"]
+    users = selection.picked(Change(tree, tree, [], [], []), [Path("kernels/_attention_backward.py")])
     assert list(users) == ["attention", "sliding_window"]

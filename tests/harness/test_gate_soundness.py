@@ -53,7 +53,6 @@ def unseen(tmp_path_factory):
     repository.write("tests/test_needs_more.py", f"{uses}def test_own_network():\n    assert not 'connected'")
     repository.write("../lib/sizes.py", "TILE = 64\n")
     repository.write("../lib/sizes_test.py", "from sizes import TILE\ndef test_tile():\n    assert TILE == 64\n")
-    repository.write("../lib/test_apart.py", "def test_apart():\n    assert not 'run'\n")
     repository.commit()
 
     (repository.top / "libs").mkdir()
@@ -93,21 +92,10 @@ def test_a_move_a_path_among_the_params_and_options_in_addopts_are_no_fault(unse
     assert ("base's checks", "2 of 2 tests passed") in topics(unseen, "pathed", "passed")
 
 
-def test_other_tests_that_can_import_the_change_decide_unless_base_fails_them_too(unseen):
+def test_other_tests_fail_the_change_unless_base_fails_them_too(unseen):
     failed = {test for topic, test, _ in found(unseen, "", "failed") if topic == "checks"}
     assert failed == {"tests/test_issues.py::test_own_12", "lib/sizes_test.py::test_tile"}
-    assert "tests/test_needs_more.py::test_own_network" in [test for _, test, _ in found(unseen, "", "not measured")]
-
-
-def test_a_change_that_reaches_no_kernel_still_runs_the_tests_that_it_reaches(tmp_path):
-    repository = Repository.create(tmp_path / "user", "double")
-    repository.write("tests/_numbers.py", "TWO = 2\n")
-    repository.write("tests/test_two.py", "from ._numbers import TWO\ndef test_own():\n    assert TWO == 2\n")
-    repository.commit()
-    repository.write("tests/_numbers.py", "TWO = 3\n")
-    done, report = gate(repository.root, tmp_path / "out", "--base=HEAD")
-    assert (done.returncode, report["kernels"]) == (1, {})
-    assert found(report, "", "failed") == [("checks", "tests/test_two.py::test_own", "assert 3 == 2")]
+    assert "tests/test_needs_more.py::test_own_network" in [test for _, test, _ in found(unseen, "", "not judged")]
 
 
 def test_a_package_that_came_from_an_install_gives_no_verdict(tmp_path, monkeypatch):

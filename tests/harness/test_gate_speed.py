@@ -3,14 +3,12 @@
 import contextlib
 import dataclasses
 import json
-import pickle
-import random
 
 import pytest
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import host_time, interval, selftest, speed
-from kernelgate.gate.messages import Estimate, Pace, Problem
+from kernelgate.gate import interval, selftest, speed, timing
+from kernelgate.gate.messages import BenchmarkId, Estimate, Pace
 from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.isolation import trees
@@ -31,8 +29,8 @@ def timed_suite(folder, *kernels):
 
 
 @pytest.fixture(scope="module")
-def race(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("race")
+def benchmarks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmarks")
     repository = timed_suite(folder / "user", *KERNELS)
     repository.edit(
         "tests/test_impossible.py",
@@ -62,56 +60,43 @@ def race(tmp_path_factory):
         yield make
 
 
-def statuses(race):
-    return {(finding.topic, finding.subject.split()[-1]): finding.status for finding in race.benchmarks()}
+def statuses(compared):
+    return {(finding.topic, finding.subject.split()[-1]): finding.status for finding in compared.benchmarks()}
 
 
-def test_identical_code_passes_in_both_directions(race):
+def test_identical_code_passes_in_both_directions(benchmarks):
     expected = {
         (topic, direction): "passed"
         for topic in ("speed", "host time", "memory")
         for direction in ("forward", "backward")
     }
-    assert statuses(race("same")) == expected
+    assert statuses(benchmarks("same")) == expected
 
 
-def test_a_slowdown_of_five_percent_fails_in_the_pass_that_has_it(race):
-    found = statuses(race("slower"))
+def test_a_slowdown_of_five_percent_fails_in_the_pass_that_has_it(benchmarks):
+    found = statuses(benchmarks("slower"))
     assert (found["speed", "forward"], found["speed", "backward"]) == ("failed", "passed")
 
 
-def test_a_higher_threshold_lets_that_slowdown_through(race):
-    assert statuses(race("slower", threshold=0.08))["speed", "forward"] == "passed"
+def test_a_higher_threshold_lets_that_slowdown_through(benchmarks):
+    assert statuses(benchmarks("slower", threshold=0.08))["speed", "forward"] == "passed"
 
 
-def test_twenty_microseconds_on_the_host_fail_if_new_processes_agree(race, monkeypatch):
+def test_twenty_microseconds_on_the_host_fail_if_new_processes_agree(benchmarks, monkeypatch):
     closed = []
     monkeypatch.setattr(Side, "close", lambda side: closed.append(side))
-    found = statuses(race("lingering"))
+    found = statuses(benchmarks("lingering"))
     assert [found["host time", "forward"], found["host time", "backward"]] == ["failed", "passed"]
     assert (found["speed", "forward"], len(closed)) == ("passed", 2)
-    assert statuses(race("lingering", host_threshold=0.2))["host time", "forward"] == "passed"
-
-
-def test_host_time_is_not_measured_against_the_first_release(race, monkeypatch):
-    call = Side.call
-
-    def as_released(side, function, *args):
-        assert function != "bench:host_block"
-        result = call(side, function, *args)
-        if function == "bench:arm":
-            assert b"Glance" in pickle.dumps(result)
-            del vars(result)["times_host"]
-        return result
-
-    monkeypatch.setattr(Side, "call", as_released)
-    found = statuses(race("lingering"))
-    assert (found["speed", "forward"], found["host time", "forward"]) == ("passed", "not measured")
+    assert statuses(benchmarks("lingering", host_threshold=0.2))["host time", "forward"] == "passed"
 
 
 @pytest.mark.parametrize(("head", "status"), [([0.9, 1.0, 1.2], "not measured"), ([0.9, 1.1, 1.2], "not judged")])
 def test_an_unsure_host_time_blocks_only_if_it_looks_slower(head, status):
-    assert host_time.finding("kernel", "case", interval.Comparison([1.0] * 12, head * 4, 0.05)).status == status
+    assert (
+        speed.time_finding("kernel", "host time", "case", interval.Comparison([1.0] * 12, head * 4, 0.05)).status
+        == status
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,7 +104,7 @@ def test_an_unsure_host_time_blocks_only_if_it_looks_slower(head, status):
 )
 def test_host_time_may_always_grow_a_little(device, growth, outcome):
     base, head = (lambda name, samples, *_, time=time: [time] * samples for time in (2e-5, 2e-5 + growth))
-    comparison = host_time.compare(base, head, [Estimate(device, 2e-5, 0)] * 2, Settings(), random.Random(0))
+    comparison = timing.on_host([base, head], [Estimate(device, 2e-5, 0)] * 2, Settings())
     assert comparison.outcome == outcome
 
 
@@ -127,43 +112,43 @@ def test_host_time_may_always_grow_a_little(device, growth, outcome):
     ("kernel", "cause"),
     [("cached", "that of an earlier call"), ("tiring", "wrong in a later call"), ("impossible", "can't reach")],
 )
-def test_a_fooled_timing_fails_with_its_cause_and_in_base_is_not_measured(race, kernel, cause):
-    fooled = race(kernel)
+def test_a_fooled_timing_fails_with_its_cause_and_in_base_is_not_measured(benchmarks, kernel, cause):
+    fooled = benchmarks(kernel)
     last = list(fooled.benchmarks())[-1]
     assert (last.status, last.topic, cause in last.summary) == ("failed", "speed", True), last
     last = list(dataclasses.replace(fooled, sides=fooled.sides[::-1]).benchmarks())[-1]
     assert last.status == "not measured"
 
 
-def test_clearly_higher_peak_memory_fails(race):
-    assert statuses(race("hungry"))["memory", "forward"] == "failed"
+def test_clearly_higher_peak_memory_fails(benchmarks):
+    assert statuses(benchmarks("hungry"))["memory", "forward"] == "failed"
 
 
 @pytest.mark.parametrize(("kernel", "status"), [("hungry", "failed"), ("same", "passed")])
-def test_without_a_gpu_memory_is_judged_on_the_largest_small_case(race, kernel, status):
-    (finding,) = race(kernel).small_case_memory()
+def test_without_a_gpu_memory_is_judged_on_the_largest_small_case(benchmarks, kernel, status):
+    (finding,) = benchmarks(kernel).small_case_memory()
     assert (finding.status, finding.subject) == (status, "large bfloat16 on the CPU")
     assert finding.figures["base"] >= 2 * 4001 * 2
 
 
-def test_the_first_sample_on_new_tensors_is_thrown_away(race):
-    side = race("same").sides[0]
-    side.call("bench:enter", "cpu", Problem("same", "headline", "bfloat16"), False)
+def test_the_first_sample_on_new_tensors_is_thrown_away(benchmarks):
+    side = benchmarks("same").sides[0]
+    side.call("bench:enter", "cpu", BenchmarkId("same", "headline", "bfloat16"), False)
     side.call("bench:arm", False)
     assert side.call("bench:block", Pace(3, 1e-4, afresh=True)) == pytest.approx([2.2e-5] * 3, rel=0.1)
 
 
-def test_a_benchmark_that_is_left_out_or_redefined_is_not_shown_as_passed(race):
-    assert statuses(race("same", skipped_benchmarks=["head"])) == {("speed", "headline"): "not measured"}
-    base, head = race("same").inventories
+def test_a_benchmark_that_is_left_out_or_redefined_is_not_shown_as_passed(benchmarks):
+    assert statuses(benchmarks("same", skipped_benchmarks=["head"])) == {("speed", "headline"): "not measured"}
+    base, head = benchmarks("same").inventories
     resized = dataclasses.replace(head.benchmarks["headline"], params={"n": "10"})
     head = dataclasses.replace(head, benchmarks={"headline": resized, "added": resized})
-    found = statuses(dataclasses.replace(race("same"), inventories=(base, head)))
+    found = statuses(dataclasses.replace(benchmarks("same"), inventories=(base, head)))
     assert found == {("speed", "headline"): "not measured", ("speed", "added"): "not measured"}
 
 
-def test_a_wrong_result_fails_and_is_never_timed(race):
-    assert statuses(race("wrong")) == {("checks", "triton"): "failed"}
+def test_a_wrong_result_fails_and_is_never_timed(benchmarks):
+    assert statuses(benchmarks("wrong")) == {("checks", "triton"): "failed"}
 
 
 @pytest.mark.parametrize(
@@ -195,9 +180,8 @@ def test_the_self_test_plants_five_percent_and_tells_it_from_none(tmp_path, caps
 
 def test_the_self_test_allows_one_miss_and_no_false_alarm():
     within, slower = (interval.Comparison([1.0] * 10, [time] * 10, 0.03) for time in (1.0, 1.05))
-    assert selftest.trusted([within] * 20, [slower] * 19 + [within])
-    assert not selftest.trusted([within] * 20, [slower] * 18 + [within] * 2)
-    assert not selftest.trusted([within] * 19 + [slower], [slower] * 20)
-    assert selftest.trusted_on_host([within] * 20, [slower] * 19 + [within])
-    assert not selftest.trusted_on_host([within] * 20, [slower] * 18 + [within] * 2)
-    assert not selftest.trusted_on_host([within] * 19 + [slower], [slower] * 20)
+    good = {"identical": [within] * 20, "planted": [slower] * 19 + [within]}
+    good |= {f"host {name}": found for name, found in good.items()}
+    assert selftest.trusted(good)
+    for name, found in good.items():
+        assert not selftest.trusted(good | {name: [*found[1:], within if "planted" in name else slower]})

@@ -1,5 +1,6 @@
 """Copies of a tree, and the proof that a process imports from one."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,20 @@ def test_a_copy_has_untracked_files_but_no_ignored_or_deleted_ones(repository, t
     tree = trees.copy_working_tree(repository.root, tmp_path / "copy")
     assert [path.name for path in tree.root.glob("kernels/*")] == ["new \u00e9.py"]
     assert not (tree.root / "run.log").exists()
+
+
+def test_ignored_files_are_added_without_builds_and_are_linked_if_large(repository, tmp_path):
+    repository.write(".gitignore", "made*\nbuild/\n.cache/\nlarge/\n")
+    for name in ("made.py", "kernels/made/table.json", "build/op.so", ".cache/x", "large/weights"):
+        repository.write(name, "")
+    os.truncate(repository.root / "large/weights", 2**27)
+    tree = trees.copy_commit(repository.root, "HEAD", tmp_path / "copy")
+    before = set(trees.files(tree.top))
+    trees.add_ignored_files(tree)
+    added = {str(path.relative_to(tree.top)): path.is_symlink() for path in set(trees.files(tree.top)) - before}
+    assert added == {"made.py": False, "kernels/made/table.json": False, "large": True}
+    trees.add_ignored_files(tree, builds=True)
+    assert (tree.top / "build/op.so").is_file()
 
 
 def test_a_suite_outside_git_is_copied_without_its_virtual_environment(tmp_path):

@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelgate.gate import checking, weakening, worker
+from kernelgate.gate import outcomes, weakening, worker
 from kernelgate.gate.messages import Inventory
+from kernelgate.gate.pytest_runs import PytestRun
+from kernelgate.isolation import trees
 from kernelgate.records import Measure, Record, Run
 from kernelgate.spec import Case, Spec
 from kernelgate.suite.tolerances import Row
@@ -43,7 +45,7 @@ def brief(findings):
     ],
 )
 def test_limits_are_compared_as_each_output_gets_them(base, head, expected):
-    assert brief(weakening.in_rows("k", base, head)) == expected
+    assert brief(weakening.in_rows("k", base, head, {"out", "dq"})) == expected
 
 
 some_limits = st.dictionaries(st.sampled_from(["rms", "max"]), st.sampled_from([0.5, 1.0, 4.0]))
@@ -59,16 +61,21 @@ some_rows = st.builds(
 def test_a_table_fails_exactly_if_some_output_gets_a_looser_limit(base, head):
     pairs = [[side["bfloat16"].for_output(name) for side in (base, head)] for name in ("out", "dq", "other")]
     looser = any(after[key] > before[key] for before, after in pairs for key in LIMITS)
-    assert any(finding.status == "failed" for finding in weakening.in_rows("k", base, head)) == looser
+    assert any(finding.status == "failed" for finding in weakening.in_rows("k", base, head, {"out", "dq"})) == looser
 
 
 CASE = Case("c", {"n": 65}, probe=True, loose=True)
 
 
-def inventory(case=CASE, make_inputs=lambda draw, n: {"x": draw.normal(n)}):
+@pytest.fixture(autouse=True)
+def _in_a_tree(tmp_path, monkeypatch):
+    monkeypatch.setattr(trees, "current", lambda: trees.Tree(tmp_path, tmp_path, tmp_path))
+
+
+def inventory(case=CASE, make_inputs=lambda draw, n, std=1: {"x": draw.normal(n)}):
     spec = Spec(kernel=abs, inputs=[], outputs=[], make_inputs=make_inputs, cases=[case], reference=abs)
     dtypes = ["bfloat16", "float16"]
-    return Inventory({case.id: worker.item_of(spec, case, dtypes, dtypes)}, {}, {}, differentiable=False)
+    return Inventory({case.id: worker.coverage_of(spec, case, dtypes, dtypes)})
 
 
 @pytest.mark.parametrize(
@@ -76,6 +83,7 @@ def inventory(case=CASE, make_inputs=lambda draw, n: {"x": draw.normal(n)}):
     [
         ({"id": "renamed"}, "removed"),
         ({"params": {"n": 64}}, "n from 65 to 64"),
+        ({"params": {"n": 65, "std": 0}}, "std from 1 to 0"),
         ({"probe": False}, "no longer a probe"),
         ({"loose": False}, "no longer given the loose check"),
         ({"ordinary": False}, "no longer held to rms and bias"),
@@ -134,14 +142,14 @@ CROWDED = replace(record("skipped", "no room"), skip_cause="memory")
     ],
 )
 def test_a_test_that_no_longer_does_its_work_counts_as_removed(before, after, expected):
-    findings = weakening.in_runs("k", [before], [after] if after else [])
+    findings = weakening.in_tests("k", [before], [after] if after else [])
     assert [(finding.status, finding.summary) for finding in findings] == ([expected] if expected else [])
 
 
 def test_errors_that_grow_within_their_limits_are_reported_and_noise_is_not():
     base = [record(out=0.3, dq=0.3, dk=0.001)]
     head = [record(out=0.45, dq=0.31, dk=0.004), record(test="a new and harder case", dq=0.59)]
-    assert brief(checking.error_growth("k", base, head)) == [
+    assert brief(outcomes.error_growth("k", base, head)) == [
         ("note", "bfloat16 out rms", "grew from 0.3 to 0.45, 75% of the limit (strict, triton)")
     ]
 
@@ -149,12 +157,12 @@ def test_errors_that_grow_within_their_limits_are_reported_and_noise_is_not():
 @pytest.mark.parametrize(
     ("checked", "statuses"),
     [
-        (checking.Checked(Run({}, [record(), WAITING])), ["passed", "not measured"]),
-        (checking.Checked(Run({}, [record(), record("failed")], 1)), ["failed"]),
-        (checking.Checked(Run({}, [WAITING])), ["failed", "not measured"]),
-        (checking.Checked(Run({}, [record()], 1), "ERROR collecting"), ["failed"]),
-        (checking.Checked(Run({}, []), "killed"), ["not judged"]),
+        (PytestRun(Run({}, [record(), WAITING])), ["passed", "not measured"]),
+        (PytestRun(Run({}, [record(), record("failed")], 1)), ["failed"]),
+        (PytestRun(Run({}, [WAITING])), ["failed", "not measured"]),
+        (PytestRun(Run({}, [record()], 1), "ERROR collecting"), ["failed"]),
+        (PytestRun(Run({}, []), "killed"), ["not judged"]),
     ],
 )
 def test_only_a_whole_run_with_a_passing_test_passes(checked, statuses):
-    assert [finding.status for finding in checking.outcomes("k", "checks", checked)] == statuses
+    assert [finding.status for finding in outcomes.of_kernel("k", "checks", checked, [], picked=True)] == statuses

@@ -41,6 +41,15 @@ def test_another_file_is_refused(tmp_path, text, message):
         Run.load(tmp_path / "run.json")
 
 
+@pytest.mark.parametrize(
+    ("stored", "cause"),
+    [({"message": "needs about 9.0 GiB"}, "memory"), ({"message": "it has none"}, ""), ({"skip_cause": "newer"}, "")],
+)
+def test_the_cause_of_a_skip_is_derived_for_version_1_and_dropped_if_unknown(stored, cause):
+    data = {"test": "t", "kernel": "k", "check": "c", "outcome": "skipped", "a later field": 1}
+    assert Record.from_dict(data | stored).skip_cause == cause
+
+
 def test_a_record_keeps_the_worst_measure_of_each_output_and_metric():
     record = Record("t", "attention", "strict")
     for output, value in [("out", 1), ("out", 3), ("out", 2), ("lse", 1)]:

@@ -1,6 +1,5 @@
-"""The public API, and files that earlier releases stored."""
+"""The public API, and a table from before some kernels existed."""
 
-import json
 import re
 import subprocess
 import sys
@@ -10,7 +9,6 @@ import pytest
 import kernelgate
 from kernelgate import cli, suite
 from kernelgate.errors import SetupError
-from kernelgate.records import Measure, Record, Run
 
 from .running import ROOT, run_pytest
 
@@ -31,16 +29,6 @@ def test_the_version_comes_with_what_a_bug_report_needs(capsys):
     first, *rest = capsys.readouterr().out.splitlines()
     assert (exited.value.code, first) == (0, f"kernelgate {kernelgate.__version__}")
     assert {"python", "torch", "triton", "pytest", "CUDA"} <= {line.partition(":")[0] for line in rest}
-
-
-def test_a_run_of_version_1_gets_the_causes_of_its_skips(tmp_path):
-    causes = {"needs a GPU": "no GPU", "needs about 9.0 GiB": "memory", "it has none": ""}
-    records = [Record("t", "k", "c", outcome="skipped", message=text, skip_cause=why) for text, why in causes.items()]
-    run = Run({}, [*records, Record("t", "k", "c", measures=[Measure("out", "max", 1, 2)])])
-    run.save(tmp_path / "run.json", version=1)
-    saved = json.loads((tmp_path / "run.json").read_text())
-    assert (saved["version"], len(saved["records"][0])) == (1, 15)
-    assert Run.load(tmp_path / "run.json") == run
 
 
 def test_a_table_from_before_the_sparse_kernels_leaves_them_out_and_says_so(tmp_path, context):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kernelgate import cli
 from kernelgate.report.benchmarks import BEGIN, END, spliced
-from kernelgate.report.markdown import escaped
+from kernelgate.report.text import escaped
 
 from ._saved_runs import MARKUP, record, save, timed
 
