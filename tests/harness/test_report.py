@@ -11,8 +11,8 @@ import torch
 
 from kernelgate import cli
 from kernelgate.numerics import locate
-from kernelgate.records import HUGE, HeatMap, Measure
-from kernelgate.report import grid, heat
+from kernelgate.records import HUGE, HeatMap, Measure, Run
+from kernelgate.report import grid, heat, page
 
 from ._saved_runs import MARKUP, record, save, timed
 
@@ -53,6 +53,11 @@ def labels_in(picture):
 def test_a_cell_shows_the_worst_of_its_tests(records, state, text):
     cell = grid.grid_of(records).rows["norm", "triton", "bfloat16"]["strict"]
     assert (cell.state, cell.text) == (state, text)
+
+
+def test_a_grid_of_many_checks_is_split_into_tables_that_fit_a_window():
+    html = page.html({"run": Run({}, [record(f"check{number}") for number in range(45)])})
+    assert [table.count('class="cell') for table in html.split('<table class="grid">')[1:]] == [15, 15, 15]
 
 
 def test_the_grid_has_a_row_for_each_dtype_and_one_column_for_own_tests():
