@@ -22,9 +22,10 @@ python3 -m venv "$work/venv"
 "$work/venv/bin/pip" install --quiet --constraint constraints.txt .
 
 # The gate that runs is base's, so that a change can't alter the rules by which it is judged.
+# Where base has none with a protocol number, head's runs, and says so if the two can't work together.
 mkdir "$work/base"
 git archive "$base" | tar -x -C "$work/base"
-if [[ -f "$work/base/kernelgate/commands/gate.py" ]]; then
+if grep -qs '^PROTOCOL = ' "$work/base/kernelgate/gate/messages.py"; then
   export PYTHONPATH="$work/base"
 fi
 

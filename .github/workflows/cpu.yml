@@ -23,17 +23,20 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          # Some tests compare with the first release.
-          fetch-depth: 0
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - run: .ci/run
 
+  label:
+    uses: ./.github/workflows/label.yml
+
   gate:
     name: CPU gate
-    if: github.event_name != 'push'
+    needs: label
+    # GitHub counts a skipped job as passed, so this one runs even if the label's job broke.
+    if: ${{ !cancelled() && github.event_name != 'push' }}
     runs-on: ubuntu-latest
     timeout-minutes: 90
     steps:
@@ -50,9 +53,7 @@ jobs:
           TARGET: ${{ github.event.pull_request.base.ref }}
           BASE: ${{ github.event.merge_group.base_sha }}
           # Only the run that the label starts accepts, so it covers one commit. What is in a merge queue has passed.
-          ACCEPT_JUDGE_CHANGES: >-
-            ${{ github.event_name == 'merge_group'
-            || (github.event.action == 'labeled' && github.event.label.name == 'accept-judge-changes') }}
+          ACCEPT_JUDGE_CHANGES: ${{ github.event_name == 'merge_group' || needs.label.outputs.label == 'accept-judge-changes' }}
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:

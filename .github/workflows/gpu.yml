@@ -15,15 +15,18 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  label:
+    uses: ./.github/workflows/label.yml
+
   measure:
+    needs: label
     # A fork's code runs only at the moment when a maintainer adds a label, so no later push is covered by it.
     if: >-
       github.event_name == 'merge_group'
       || github.event.pull_request.head.repo.full_name == github.repository
-      || (github.event.action == 'labeled'
-      && (github.event.label.name == 'run-on-gpu' || github.event.label.name == 'accept-judge-changes'))
+      || needs.label.outputs.label != ''
     runs-on: [self-hosted, linux, gpu]
-    timeout-minutes: 45
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v5
         with:
@@ -35,9 +38,11 @@ jobs:
           TARGET: ${{ github.event.pull_request.base.ref }}
           BASE: ${{ github.event.merge_group.base_sha }}
           # Only the run that the label starts accepts, so it covers one commit. What is in a merge queue has passed.
-          ACCEPT_JUDGE_CHANGES: >-
-            ${{ github.event_name == 'merge_group'
-            || (github.event.action == 'labeled' && github.event.label.name == 'accept-judge-changes') }}
+          ACCEPT_JUDGE_CHANGES: ${{ github.event_name == 'merge_group' || needs.label.outputs.label == 'accept-judge-changes' }}
+      - name: The machinery's tests that need a GPU
+        run: |
+          make venv VENV="$RUNNER_TEMP/kernelgate/venv"
+          "$RUNNER_TEMP/kernelgate/venv/bin/pytest" tests/harness -m gpu --device cuda
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
@@ -56,6 +61,6 @@ jobs:
           RESULT: ${{ needs.measure.result }}
         run: |
           if [[ "$RESULT" == skipped ]]; then
-            echo "::error::Not measured. A maintainer must read this commit, then add the label run-on-gpu (again)."
+            echo "::error::Not measured. Someone with write access must read this commit, then add the label run-on-gpu (again)."
           fi
           [[ "$RESULT" == success ]]
