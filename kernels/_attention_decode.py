@@ -11,8 +11,10 @@ from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, padded_dim, strided, tiles_of
 from kernelgate.kernels._attention_parts import empty_parts, join, places, split_keys, worth_splitting
-from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, grid_over, positive_scale
+from kernelgate.kernels._attention_sequences import grid_over
+from kernelgate.kernels._attention_softmax import Bias, accumulate, bias_of, logits_of, nothing_seen, unit_of
+from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, positive_scale
+from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._helpers import cdiv, choose, gpu_of
 from kernelgate.kernels._plans import launch
 
@@ -36,6 +38,8 @@ def attention_decode_kernel(
     span: tl.int32,
     reach: tl.int32,
     log2_scale: tl.tensor,
+    bias: "Bias | None",
+    UNIT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Query i sees the keys up to i + reach. Neighbouring programs take neighbouring heads, as they lie in memory."""
@@ -54,15 +58,19 @@ def attention_decode_kernel(
     q = tl.load(q_tiles.base + starts[:, None] + dims, inside, 0.0)
 
     last = tl.minimum(query + reach, keys - 1)[:, None]
-    peak, total, weighted = nothing_seen(q)
-    for key in range(part * span, tl.minimum((part + 1) * span, keys), COLUMNS):
-        logits = tl.dot(q, load_tile(k_tiles, batch, key, key_head).T, input_precision="ieee") * log2_scale
-        logits = tl.where(tl.arange(0, COLUMNS)[None, :] <= last - key, logits, float("-inf"))
-        peak, total, weighted = accumulate(peak, total, weighted, logits, load_tile(v_tiles, batch, key, key_head), 1)
+    peak, total, weighted = nothing_seen(ROWS, q.shape[1])
+    for key in range(part * span * COLUMNS, tl.minimum((part + 1) * span * COLUMNS, keys), COLUMNS):
+        products = tl.dot(q, load_tile(k_tiles, batch, key, key_head).T, input_precision="ieee")
+        columns = tl.arange(0, COLUMNS)[None, :]
+        place = batch, head[:, None], query[:, None], key + columns, queries
+        tile, factor = logits_of(products, log2_scale, None, bias, place)
+        tile = tl.where(columns <= last - key, tile, float("-inf"))
+        v = load_tile(v_tiles, batch, key, key_head)
+        peak, total, weighted = accumulate(peak, total, weighted, tile, v, factor, UNIT=UNIT)
 
     heads = key_heads * group
-    row = (batch.to(tl.int64) * queries + query) * heads + head
-    weighted_ptr, peak_ptr = places(parts_ptr, part, row, parts, batches * queries * heads, dim)
+    row, rows = (batch.to(tl.int64) * queries + query) * heads + head, batches * queries * heads
+    weighted_ptr, peak_ptr = places(parts_ptr, part * rows + row, parts * rows, dim)
     tl.store(weighted_ptr[:, None] + dims, weighted, inside)
     tl.store(peak_ptr, peak, query < queries)
     tl.store(peak_ptr + 1, total, query < queries)
@@ -87,7 +95,7 @@ def _tiling(q: Tensor, rows: int) -> Tiling:
     return choose([Tiling(height, columns, 4, stages) for height in (16, 64)], best=int(rows > 16))
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
     """(out, lse) of aligned tensors that aren't empty."""
     batch, queries, heads, _ = q.shape
     _, keys, key_heads, _ = k.shape
@@ -95,15 +103,15 @@ def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tupl
     rows, columns, warps, stages = _tiling(q, queries * group)
     jobs = batch * key_heads * cdiv(queries * group, rows)
     parts, span = split_keys(jobs, cdiv(keys, columns), gpu_of(q).multiprocessors * _RESIDENTS, overhead=2)
-    q, log2_scale = positive_scale(q, scale)
+    q, log2_scale = positive_scale(q, variant.scale)
     out, lse = empty_outputs(q)
     sums = empty_parts(out, parts)
     launch(attention_decode_kernel, (jobs * parts,))(
         *(strided(q, rows), tiles_of(k, columns), tiles_of(v, columns), sums, batch, queries, keys, key_heads, group),
-        *(parts, span * columns, keys - queries if causal else keys, log2_scale),
-        COLUMNS=columns,
+        *(parts, span, variant.band(queries, keys)[1], log2_scale),
+        *(bias_of(variant.bias, q, k), unit_of(variant.bias), columns),
         num_warps=warps,
         num_stages=stages,
     )
-    join(sums, parts, out, lse)
+    join(sums, parts, out, lse, unit_of(variant.bias))
     return out, lse

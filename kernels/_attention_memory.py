@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_sequences import Tokens
 from kernelgate.kernels._helpers import gpu_of
 from kernelgate.kernels._plans import Descriptor
 
@@ -41,7 +42,7 @@ def addresses(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.ten
     size: tl.constexpr = tiles.base.dtype.element_ty.primitive_bitwidth // 8
     tokens = tl.arange(0, tiles.tokens)[:, None]
     dims = tl.arange(0, tiles.padded_dim)[None, :]
-    start = batch.to(tl.int64) * tiles.batch_bytes + head.to(tl.int64) * tiles.head_bytes
+    start = tl.cast(batch, tl.int64) * tiles.batch_bytes + head.to(tl.int64) * tiles.head_bytes
     start += tl.cast(token, tl.int64) * tiles.token_bytes
     # The same for every tile, so a loop computes them once.
     offsets = tokens.to(tl.int64) * (tiles.token_bytes // size) + dims
@@ -49,21 +50,42 @@ def addresses(tiles: "Strided", batch: tl.tensor, token: tl.tensor, head: tl.ten
 
 
 @triton.jit
-def load_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    if isinstance(tiles, tl.tensor_descriptor):
-        tile = tiles.load([batch, head, token, 0]).reshape(tiles.block_shape[2], tiles.block_shape[3])
+def _addresses_in(tiles: "Strided", sequence: "tl.tensor | Tokens", token: tl.tensor, head: tl.tensor):  # type: ignore[no-untyped-def]
+    if isinstance(sequence, tl.tensor):
+        return addresses(tiles, sequence, token, head, tiles.length_times_16 // 16)
     else:
-        pointers, inside = addresses(tiles, batch, token, head, tiles.length_times_16 // 16)
+        return addresses(tiles, sequence.batch, sequence.start + token, head, sequence.start + sequence.length)
+
+
+@triton.jit
+def _coordinates(tiles: tl.tensor_descriptor, sequence: "tl.tensor | Tokens", token: tl.tensor):  # type: ignore[no-untyped-def]
+    if isinstance(sequence, tl.tensor):
+        return sequence, token
+    else:
+        return sequence.item, tiles.shape[2] - sequence.length + token
+
+
+@triton.jit
+def load_tile(tiles: "Tiles", sequence: "tl.tensor | Tokens", token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`sequence` is the index of a batch item, or the tokens of a sequence that may be packed."""
+    if isinstance(tiles, tl.tensor_descriptor):
+        item, token = _coordinates(tiles, sequence, token)
+        tile = tiles.load([item, head, token, 0]).reshape(tiles.block_shape[2], tiles.block_shape[3])
+    else:
+        pointers, inside = _addresses_in(tiles, sequence, token, head)
         tile = tl.load(pointers, inside, 0.0)
     return tile
 
 
 @triton.jit
-def store_tile(tiles: "Tiles", batch: tl.tensor, token: tl.tensor, head: tl.tensor, tile: tl.tensor) -> None:
+def store_tile(
+    tiles: "Tiles", sequence: "tl.tensor | Tokens", token: tl.tensor, head: tl.tensor, tile: tl.tensor
+) -> None:
     if isinstance(tiles, tl.tensor_descriptor):
-        tiles.store([batch, head, token, 0], tile.to(tiles.dtype).reshape(tiles.block_shape))
+        item, token = _coordinates(tiles, sequence, token)
+        tiles.store([item, head, token, 0], tile.to(tiles.dtype).reshape(tiles.block_shape))
     else:
-        pointers, inside = addresses(tiles, batch, token, head, tiles.length_times_16 // 16)
+        pointers, inside = _addresses_in(tiles, sequence, token, head)
         tl.store(pointers, tile, inside)
 
 
@@ -95,16 +117,22 @@ def strided_view(tensor: Tensor, strides: tuple[int, int, int], length: int, dim
     return Strided(tensor, batch * size, head * size, token * size, dim * size, 16 * length, *_tile_shape(tokens, dim))
 
 
-def tiles_of(tensor: Tensor, tokens: int) -> Tiles:
+def tiles_of(tensor: Tensor, tokens: int, packed: bool = False) -> Tiles:
     """`strided`, or a descriptor where that is faster."""
     if tensor.element_size() > 2 or gpu_of(tensor).capability < 90:
         return strided(tensor, tokens)
-    return descriptor(tensor, tokens)
+    return descriptor(tensor, tokens, padded_dim(tensor), packed)
 
 
-def descriptor(tensor: Tensor, tokens: int, swizzle: int | None = None) -> Descriptor:
-    """Describes an aligned tensor as [B,H,S,D]. A swizzled tile is at least as wide as its swizzle."""
-    batch, length, heads, dim = tensor.shape
-    batch_stride, token_stride, head_stride, _ = tensor.stride()
-    block = 1, 1, tokens, _padded(dim if swizzle is None or 2 * dim > swizzle else swizzle // 2)
-    return Descriptor(tensor, (batch, heads, length, dim), (batch_stride, head_stride, token_stride, 1), block, swizzle)
+def descriptor(tensor: Tensor, tokens: int, width: int, packed: bool, swizzle: int | None = None) -> Descriptor:
+    """Describes an aligned 16-bit [B,S,H,D] tensor as [B,H,S,D], in tiles of so many tokens and channels.
+
+    A packed tensor of T tokens is described as T + 1 overlapping batch items: item e holds the T tokens before token e.
+    So a sequence of L tokens that ends at e is the last L tokens of item e, and the hardware clips a tile at its end.
+    Nothing before those L tokens is ever asked for.
+    """
+    shape, steps = tensor.shape, tensor.stride()
+    length, step = shape[-3], steps[-3]
+    items, item_step, offset = (length + 1, step, -2 * length * step) if packed else (shape[0], steps[0], 0)
+    sizes, strides = (items, shape[-2], length, shape[-1]), (item_step, steps[-2], step, 1)
+    return Descriptor(tensor, sizes, strides, (1, 1, tokens, width), swizzle, offset)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_tiles import LN_2, LOWEST
+from kernelgate.kernels._attention_softmax import LOWEST, lse_of, reciprocal
 from kernelgate.kernels._helpers import cdiv, choose
 from kernelgate.kernels._plans import launch
 
@@ -18,10 +18,51 @@ _LEAST_KEYS, _MOST_PARTS = 256, 128
 
 
 @triton.jit
-def places(parts_ptr: tl.tensor, part: tl.tensor, row: tl.tensor, parts: tl.tensor, rows: tl.tensor, dim: tl.tensor):  # type: ignore[no-untyped-def]
-    """Where a row's a starts, and where its m is, with l after it. Rows count as in out: by batch, query and head."""
-    index = part * rows + row
-    return parts_ptr + index * dim, parts_ptr + parts * rows * dim + 2 * index
+def places(parts_ptr: tl.tensor, index: tl.tensor, count: tl.tensor, dim: tl.tensor):  # type: ignore[no-untyped-def]
+    """Returns where the a of one of `count` rows starts, and where its m is, with l after it. Parts vary slowest."""
+    return parts_ptr + index * dim, parts_ptr + count * dim + 2 * index
+
+
+@triton.jit
+def joined(  # type: ignore[no-untyped-def]
+    weighted_ptrs: tl.tensor,
+    weighted_stride: tl.tensor,
+    peak_ptrs: tl.tensor,
+    peak_stride: tl.tensor,
+    parts: tl.tensor,
+    inside: tl.tensor,
+    PARTS: tl.constexpr,
+    UNIT: tl.constexpr = 1.0,
+    FINISHED: tl.constexpr = False,
+):
+    """Returns out and lse for runs of 8 channels. Tiles are [part, run, channel], and the pointers are part 0's.
+
+    A FINISHED part has out for a and lse for m, and its l is 1.
+    """
+    peak = tl.full(inside.shape, LOWEST, tl.float32)
+    total, weighted = tl.zeros_like(peak), tl.zeros(weighted_ptrs.shape, tl.float32)
+    for first in range(0, parts, PARTS):
+        part = (first + tl.arange(0, PARTS)[:, None, None]).to(tl.int64)
+        given = (part < parts) & inside
+        peaks = tl.load(peak_ptrs + part * peak_stride, given, float("-inf"))
+        sums = tl.load(weighted_ptrs + part * weighted_stride, given, 0.0).to(tl.float32)
+        if FINISHED:
+            totals, sums = 1.0, tl.where(peaks == float("-inf"), 0.0, sums)
+        else:
+            totals = tl.load(peak_ptrs + part * peak_stride + 1, given, 0.0)
+        new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
+        shrink, weights = tl.exp2((peak - new_peak) * UNIT), tl.exp2((peaks - new_peak) * UNIT)
+        total = total * shrink + tl.sum(weights * totals, 0, keep_dims=True)
+        weighted = weighted * shrink + tl.sum(weights * sums, 0, keep_dims=True)
+        peak = new_peak
+    return weighted * reciprocal(total), lse_of(peak, total, UNIT)
+
+
+@triton.jit
+def runs_of(first: tl.tensor, octets: tl.tensor, OCTETS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Returns the rows and channels of so many runs of 8 channels, and which of the runs start a row."""
+    octet = first.to(tl.int64) * OCTETS + tl.arange(0, OCTETS)[None, :, None]
+    return octet // octets, octet % octets * 8 + tl.arange(0, 8)[None, None, :], octet % octets == 0
 
 
 @triton.jit(do_not_specialize=["parts", "rows", "queries", "heads", "octets"])
@@ -34,29 +75,16 @@ def attention_join_kernel(
     queries: tl.int32,
     heads: tl.int32,
     octets: tl.int32,
+    UNIT: tl.constexpr,
     PARTS: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    """A program takes so many runs of 8 channels, whatever rows they are in. Tiles are [part, run, channel]."""
-    octet = tl.program_id(0).to(tl.int64) * OCTETS + tl.arange(0, OCTETS)[None, :, None]
-    row, channel = octet // octets, octet % octets * 8 + tl.arange(0, 8)[None, None, :]
-    peak = tl.full((1, OCTETS, 1), LOWEST, tl.float32)
-    total = tl.zeros_like(peak)
-    weighted = tl.zeros((1, OCTETS, 8), tl.float32)
-    for first in range(0, parts, PARTS):
-        part = first + tl.arange(0, PARTS)[:, None, None]
-        inside = (part < parts) & (row < rows)
-        weighted_ptr, peak_ptr = places(parts_ptr, part, row, parts, rows, octets * 8)
-        peaks, totals = tl.load(peak_ptr, inside, LOWEST), tl.load(peak_ptr + 1, inside, 0.0)
-        sums = tl.load(weighted_ptr + channel, inside, 0.0)
-        new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
-        shrink, weights = tl.exp2(peak - new_peak), tl.exp2(peaks - new_peak)
-        total = total * shrink + tl.sum(weights * totals, 0, keep_dims=True)
-        weighted = weighted * shrink + tl.sum(weights * sums, 0, keep_dims=True)
-        peak = new_peak
-    tl.store(out_ptr + row * octets * 8 + channel, weighted * tl.where(total == 0, 0.0, 1 / total), row < rows)
+    row, channel, leading = runs_of(tl.program_id(0), octets, OCTETS)
+    weighted_ptr, peak_ptr = places(parts_ptr, row, parts * rows, octets * 8)
+    out, lse = joined(weighted_ptr + channel, rows * octets * 8, peak_ptr, 2 * rows, parts, row < rows, PARTS, UNIT)
+    tl.store(out_ptr + row * octets * 8 + channel, out, row < rows)
     lse_ptr += (row // heads // queries * heads + row % heads) * queries + row // heads % queries
-    tl.store(lse_ptr, (peak + tl.log2(total)) * LN_2, (row < rows) & (octet % octets == 0))
+    tl.store(lse_ptr, lse, (row < rows) & leading)
 
 
 def worth_splitting(q: Tensor, k: Tensor) -> bool:
@@ -85,10 +113,10 @@ def empty_parts(out: Tensor, parts: int) -> Tensor:
     return out.new_empty(parts * batch * queries * heads * (dim + 2), dtype=torch.float32)
 
 
-def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor) -> None:
+def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor, unit: float = 1.0) -> None:
     """Fills the contiguous out and lse from `empty_parts`, once those are written."""
     batch, queries, heads, dim = out.shape
     at_a_time, octets = choose([(2, 128), (32, 4)], best=int(parts > 4))
     launch(attention_join_kernel, (cdiv(out.numel(), 8 * octets),))(
-        sums, out, lse, parts, batch * queries * heads, queries, heads, dim // 8, PARTS=at_a_time, OCTETS=octets
+        sums, out, lse, parts, batch * queries * heads, queries, heads, dim // 8, unit, at_a_time, octets
     )

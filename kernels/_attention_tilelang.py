@@ -16,8 +16,8 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from kernelgate.kernels._attention_tiles import empty_outputs
-from kernelgate.kernels._attention_ws import unsupported_on_hopper
+from kernelgate.kernels._attention_tiles import empty_outputs, hopper_refusal
+from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._helpers import LOG2_E
 
 _TILE = 128
@@ -108,17 +108,19 @@ def _kernel(dtype: torch.dtype, dim: int) -> Any:
     )
 
 
-def unsupported(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> str | None:
+def unsupported(q: Tensor, variant: Variant) -> str | None:
     """Why this back end can't take the call, if it can't."""
     if not q.is_cuda:
         return "TileLang runs on a GPU only"
-    return unsupported_on_hopper(q, scale)
+    return hopper_refusal(q, variant) or (
+        None if q.shape[3] in (64, 128) else "it takes head dimensions 64 and 128 only"
+    )
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
     """(out, lse) of aligned tensors that aren't empty. Inputs that aren't contiguous are copied."""
     out, lse = empty_outputs(q)
-    reach = k.shape[1] - q.shape[1] if causal else k.shape[1]
+    _, reach = variant.band(q.shape[1], k.shape[1])
     inputs = (tensor.detach().contiguous() for tensor in (q, k, v))
-    _kernel(q.dtype, q.shape[3])(*inputs, out, lse, reach, scale * LOG2_E)
+    _kernel(q.dtype, q.shape[3])(*inputs, out, lse, reach, variant.scale * LOG2_E)
     return out, lse

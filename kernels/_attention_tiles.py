@@ -1,4 +1,4 @@
-"""What the banded attention kernels share: which keys a query sees, and how tiles are found and masked.
+"""What the banded attention kernels share: which keys a query sees, and how tiles are masked.
 
 Dense, causal and windowed attention differ only in a band: query i sees key j when low ≤ j − i ≤ high. The band is a
 run-time argument, so one compiled kernel serves them all.
@@ -12,13 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._helpers import LOG2_E, aligned, check_head_dim, check_head_groups, check_tensors, gpu_of
 
 # For each multiprocessor, about half of its share of a recent GPU's L2 cache.
 _CACHED_BYTES = 192 * 2**10
-LN_2 = tl.constexpr(math.log(2))
-LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
-"""A row's first maximum. Being finite, it keeps ∞ − ∞ out of a row that has seen no key."""
 
 
 class Tiling(NamedTuple):
@@ -31,28 +29,10 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def locate(length: tl.tensor, heads: tl.tensor, interleaved: tl.tensor, ROWS: tl.constexpr, DESCENDING: tl.constexpr):  # type: ignore[no-untyped-def]
-    """This program's batch, head and first row.
-
-    Programs take `interleaved` heads at a time, tile by tile. So those heads stay in the cache, and the long tiles of
-    a causal band, which are at one end of the sequence, can all start before the short ones.
-    """
-    tiles = tl.cdiv(length, ROWS)
-    first_head = tl.program_id(0) // tiles // interleaved * interleaved
-    width = tl.minimum(interleaved, tl.num_programs(0) // tiles - first_head)
-    place = tl.program_id(0) - first_head * tiles
-    tile = place // width
-    if DESCENDING:
-        tile = tiles - 1 - tile
-    batch_head = first_head + place % width
-    return batch_head // heads, batch_head % heads, tile * ROWS
-
-
-@triton.jit
-def store_lse(lse_ptr: tl.tensor, query: tl.tensor, end: tl.tensor, peak: tl.tensor, total: tl.tensor) -> None:
-    """Stores ln(2^peak · total) for the rows of a tile that come before `end`."""
-    rows = query + tl.arange(0, peak.shape[0])
-    tl.store(lse_ptr + rows, (peak + tl.log2(total)) * LN_2, rows < end)
+def store_lse(lse_ptr: tl.tensor, query: tl.tensor, end: tl.tensor, lse: tl.tensor) -> None:
+    """Stores the lse of the rows of a tile that come before `end`."""
+    rows = query + tl.arange(0, lse.shape[0])
+    tl.store(lse_ptr + rows, lse, rows < end)
 
 
 @triton.jit
@@ -79,6 +59,24 @@ def mask_band(
     if (column < row + tile.shape[0] - 1 + low) | (column + tile.shape[1] - 1 > tl.minimum(row + high, columns - 1)):
         tile = tl.where(in_band(tile, row, column, low, high, columns), tile, fill)
     return tile
+
+
+def runs_gluon(q: Tensor) -> bool:
+    """Whether the kernels for Hopper can take this tensor. Import them only then: Gluon is of no use on most GPUs."""
+    return gpu_of(q).capability == 90 and q.element_size() == 2 and not triton.knobs.runtime.interpret
+
+
+def hopper_refusal(q: Tensor, variant: Variant) -> str | None:
+    """Why the forward passes for Hopper can't take the call, if they can't."""
+    if gpu_of(q).capability != 90:
+        return "it needs a Hopper GPU"
+    if q.element_size() != 2:
+        return "it takes bfloat16 and float16 only"
+    if variant.bias is not None:
+        return "it takes no bias"
+    if variant.scale < 2.0**-126:
+        return "it masks before it scales, so the scale must be positive"
+    return "it doesn't run under Triton's interpreter" if triton.knobs.runtime.interpret else None
 
 
 def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -112,20 +110,8 @@ def positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     return aligned(-q) if scale < 0 else q, max(abs(scale) * LOG2_E, 2.0**-126)
 
 
-def band(queries: int, keys: int, left: int | None, right: int | None) -> tuple[int, int]:
-    """(low, high) for a window around the diagonal that ends at the last query and key. None is no limit."""
-    low = -queries if left is None else max(keys - queries - left, -queries)
-    high = keys if right is None else min(keys - queries + right, keys)
-    return low, high
-
-
-def grid_over(tensor: Tensor, tokens: int) -> tuple[int]:
-    batch, length, heads, _ = tensor.shape
-    return (batch * heads * -(-length // tokens),)
-
-
-def heads_in_cache(tensor: Tensor, low: int, high: int) -> int:
-    """For how many heads the cache holds what a band shows of two tensors like this one."""
+def heads_in_cache(tensor: Tensor, seen: int) -> int:
+    """For how many heads the cache holds so many tokens of two tensors like this one."""
     _, length, _, dim = tensor.shape
-    shown = 2 * min(length, high - low + 1) * dim * tensor.element_size()
+    shown = 2 * max(1, min(length, seen)) * dim * tensor.element_size()
     return max(1, gpu_of(tensor).multiprocessors * _CACHED_BYTES // shown)

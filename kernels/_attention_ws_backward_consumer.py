@@ -43,12 +43,15 @@ def _for_each_query(row: gl.shared_memory_descriptor, like: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def _mask(p: gl.tensor, job: Job, key: gl.tensor, query: gl.tensor) -> gl.tensor:
+def _mask(p: gl.tensor, job: Job, key: gl.tensor, query: gl.tensor, WINDOWED: gl.constexpr) -> gl.tensor:
     keys = key + gl.arange(0, ROWS, gl.SliceLayout(1, p.type.layout))[:, None]
     columns = gl.arange(0, p.shape[1], gl.SliceLayout(0, p.type.layout))[None, :]
-    first = gl.where(keys < job.keys, keys - job.reach - query, p.shape[1])
+    first = gl.where(keys < job.keys, keys - job.high - query, p.shape[1])
     # As in the forward pass, this leaves constants in place of registers.
-    return gl.where((columns & ~6) >= first - (columns & 6), p, 0.0)
+    visible = (columns & ~6) >= first - (columns & 6)
+    if WINDOWED:
+        visible &= (columns & ~6) <= keys - job.low - query - (columns & 6)
+    return gl.where(visible, p, 0.0)
 
 
 @gluon.jit
@@ -79,6 +82,7 @@ def _step(
     scale: gl.tensor,
     HALF: gl.constexpr,
     query: gl.tensor = None,
+    WINDOWED: gl.constexpr = False,
 ) -> tuple[gl.tensor, gl.tensor]:
     """A tile that needs a mask comes with its first query."""
     slot = step & 1
@@ -92,7 +96,7 @@ def _step(
     scores = warpgroup_mma_wait(1, deps=[scores])
     p = gl.exp2(gl.fma(scores, scale * _LOG2_E, -_for_each_query(shared.lse.index(slot), scores)))
     if query is not None:
-        p = _mask(p, job, job.key + HALF * ROWS, query)
+        p = _mask(p, job, job.key + HALF * ROWS, query, WINDOWED)
     dp = warpgroup_mma_wait(0, deps=[dp])
     ds = softmax.pack(p * gl.fma(dp, scale, -_for_each_query(shared.delta.index(slot), scores)), q.dtype)
     dv = softmax.start_weighted(softmax.pack(p, q.dtype), g, dv)
@@ -116,22 +120,31 @@ def consume(
     dv_tiles: tma.tensor_descriptor,
     scale: gl.tensor,
     HALF: gl.constexpr,
+    WINDOWED: gl.constexpr,
 ) -> None:
     QUERIES: gl.constexpr = shared.q.shape[3]
     dk, dv = softmax.zeros(shared.q.shape[4]), softmax.zeros(shared.q.shape[4])
     # The tiles that the diagonal crosses, or all if the keys end within ours.
-    crossed = gl.minimum(gl.cdiv(gl.maximum(job.key + KEYS - 1 - job.reach, 0), QUERIES), job.tiles)
-    masked = uniform(gl.where(job.key + KEYS > job.keys, job.tiles, crossed))
-    first_tile, tiles, group = uniform(job.first_tile), uniform(job.tiles), uniform(job.group)
+    crossed = gl.cdiv(gl.maximum(job.key + KEYS - 1 - job.high - job.first_query, 0), QUERIES)
+    crossed = gl.where(job.key + KEYS > job.keys, job.end_tile, gl.minimum(crossed, job.end_tile))
+    first_tile, end_tile, group = uniform(job.first_tile), uniform(job.end_tile), uniform(job.group)
+    first_inner, end_inner = uniform(crossed), end_tile
+    if WINDOWED:
+        whole = gl.maximum(job.key - job.low - job.first_query + 1, 0) // QUERIES
+        end_inner = uniform(gl.minimum(gl.maximum(whole, crossed), job.end_tile))
     mbarrier.wait(shared.filled.index(2), 0)
     step = 0
     for _member in range(group):
-        for tile in range(first_tile, masked):
-            dk, dv = _step(shared, job, step, dk, dv, scale, HALF, tile * QUERIES)
+        for tile in range(first_tile, first_inner):
+            dk, dv = _step(shared, job, step, dk, dv, scale, HALF, job.first_query + tile * QUERIES, WINDOWED)
             step += 1
-        for _tile in range(masked, tiles):
+        for _tile in range(first_inner, end_inner):
             dk, dv = _step(shared, job, step, dk, dv, scale, HALF)
             step += 1
+        if WINDOWED:
+            for tile in range(end_inner, end_tile):
+                dk, dv = _step(shared, job, step, dk, dv, scale, HALF, job.first_query + tile * QUERIES, WINDOWED)
+                step += 1
 
     # The gradients are staged where k and v were, once the other consumer is done with those.
     barrier("sync", CONSUMERS_BARRIER, 2 * WARPGROUP)
@@ -140,6 +153,6 @@ def consume(
     fence_async_shared()
     barrier("sync", CONSUMERS_BARRIER, 2 * WARPGROUP)
     if HALF == 0:
-        store(dk_tiles, [job.batch, job.key_head, job.key, 0], shared.kv.index(0))
-        store(dv_tiles, [job.batch, job.key_head, job.key, 0], shared.kv.index(1))
+        store(dk_tiles, [job.key_batch, job.key_head, job.key, 0], shared.kv.index(0))
+        store(dv_tiles, [job.key_batch, job.key_head, job.key, 0], shared.kv.index(1))
         tma.store_wait(0)

@@ -9,6 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from kernelgate.kernels._attention_sequences import KEYS as KEY_SIDE
+from kernelgate.kernels._attention_sequences import Sizes, locate, slots_of
 from kernelgate.kernels._attention_ws_memory import add, load, store
 from kernelgate.kernels._attention_ws_ring import WARPGROUP, barrier
 
@@ -34,19 +36,28 @@ _PASS_TURN = gl.constexpr(
 
 
 class Job(NamedTuple):
+    """A packed sequence is the last tokens of a batch item (see `_attention_memory`), so all share one band."""
+
     batch: gl.tensor
+    key_batch: gl.tensor
     key_head: gl.tensor
     key: gl.tensor
+    leading: gl.tensor
+    """Whether these are the sequence's first keys, whose turn comes last."""
+    first_query: gl.tensor
+    """Where the sequence's tile 0 starts."""
     first_tile: gl.tensor
-    """Of queries: earlier ones don't see these keys."""
-    tiles: gl.tensor
-    """In each head."""
+    end_tile: gl.tensor
+    """The tiles of queries from the first to before this one see these keys."""
+    slots: gl.tensor
+    """In the buffers, for each head."""
     first_number: gl.tensor
     """In the buffers, that of the group's first tile."""
     group: gl.tensor
     keys: gl.tensor
-    reach: gl.tensor
-    """Query i sees the keys up to i + reach."""
+    low: gl.tensor
+    high: gl.tensor
+    """Query i sees key j when low ≤ j − i ≤ high."""
 
 
 class Shared(NamedTuple):
@@ -66,24 +77,23 @@ class Shared(NamedTuple):
 @gluon.jit
 def job_of(
     ticket: gl.tensor,
-    queries: gl.tensor,
-    keys: gl.tensor,
-    reach: gl.tensor,
+    sizes: Sizes,
     heads: gl.tensor,
     group: gl.tensor,
-    interleaved: gl.tensor,
+    low: gl.tensor,
+    high: gl.tensor,
     ROWS: gl.constexpr,
 ) -> Job:
-    """Jobs come `interleaved` key heads at a time, from their last keys to their first."""
-    blocks, tiles, key_heads = gl.cdiv(keys, KEYS), gl.cdiv(queries, ROWS), heads // group
-    first_head = ticket // blocks // interleaved * interleaved
-    width = gl.minimum(interleaved, gl.num_programs(0) // blocks - first_head)
-    place = ticket - first_head * blocks
-    batch_head, key = first_head + place % width, (blocks - 1 - place // width) * KEYS
-    first_tile, first_number = gl.maximum(key - reach, 0) // ROWS, batch_head * group * tiles
-    return Job(
-        batch_head // key_heads, batch_head % key_heads, key, first_tile, tiles, first_number, group, keys, reach
-    )
+    """A sequence's jobs come from its last keys to its first. That of a spare slot has no queries."""
+    own = locate(ticket, sizes, heads // group, KEY_SIDE, KEYS, DESCENDING=True)
+    first_query, key = sizes.queries - own.queries.length, sizes.keys - own.keys.length + own.row
+    end = gl.minimum(gl.maximum(key + KEYS - low - first_query, 0), own.queries.length)
+    end_tile = gl.where(key < sizes.keys, gl.cdiv(end, ROWS), 0)
+    first_tile = gl.minimum(gl.maximum(key - high - first_query, 0) // ROWS, end_tile)
+    first_slot, slots = slots_of(sizes, own.sequence, own.queries.start, own.queries.length, ROWS)
+    first_number = first_slot * heads + own.head * group * slots
+    places = own.queries.item, own.keys.item, own.head, key, own.row == 0, first_query
+    return Job(*places, first_tile, end_tile, slots, first_number, group, sizes.keys, low, high)
 
 
 @gluon.jit
@@ -139,13 +149,13 @@ def produce(
     statistics_tiles: tma.tensor_descriptor,
 ) -> None:
     mbarrier.expect(shared.filled.index(2), 2 * k_tiles.block_type.nbytes)
-    load(k_tiles, [job.batch, job.key_head, job.key, 0], shared.filled.index(2), shared.kv.index(0))
-    load(v_tiles, [job.batch, job.key_head, job.key, 0], shared.filled.index(2), shared.kv.index(1))
+    load(k_tiles, [job.key_batch, job.key_head, job.key, 0], shared.filled.index(2), shared.kv.index(0))
+    load(v_tiles, [job.key_batch, job.key_head, job.key, 0], shared.filled.index(2), shared.kv.index(1))
     step = 0
     for member in range(job.group):
-        for tile in range(job.first_tile, job.tiles):
-            slot, number = step & 1, job.first_number + member * job.tiles + tile
-            head, query = job.key_head * job.group + member, tile * q_tiles.block_shape[2]
+        for tile in range(job.first_tile, job.end_tile):
+            slot, number = step & 1, job.first_number + member * job.slots + tile
+            head, query = job.key_head * job.group + member, job.first_query + tile * q_tiles.block_shape[2]
             if step >= 2:
                 barrier("sync", _FIRST_USED_BARRIER + slot, _WITH_ONE_WARP)
             filled = shared.filled.index(slot)
@@ -166,11 +176,11 @@ def add_in_turn(
 ) -> None:
     """Waiting for a turn and for the sums to be written takes longer than a step, so each slot has a warp."""
     ROWS: gl.constexpr = shared.q.shape[3]
-    walk = job.tiles - job.first_tile
+    walk = job.end_tile - job.first_tile
     for step in range(SLOT, job.group * walk, 2):
         tile = job.first_tile + step % walk
-        number = job.first_number + step // walk * job.tiles + tile
-        turn = (gl.minimum(tile * ROWS + ROWS - 1 + job.reach, job.keys - 1) - job.key) // KEYS
+        number = job.first_number + step // walk * job.slots + tile
+        turn = (gl.minimum(job.first_query + tile * ROWS + ROWS - 1 + job.high, job.keys - 1) - job.key) // KEYS
         turn_ptr = (turns_ptr + number).to(gl.int64)
         barrier("sync", _FIRST_STAGED_BARRIER + SLOT, _WITH_ONE_WARP)
         if turn == 0:
@@ -180,5 +190,5 @@ def add_in_turn(
             add(sums_tiles, [number * sums_tiles.block_shape[0], 0], shared.dq.index(SLOT))
         tma.store_wait(0)
         mbarrier.arrive(shared.drained.index(SLOT))
-        if job.key > 0:
+        if not job.leading:
             gl.inline_asm_elementwise(_PASS_TURN, "=&r,l", [turn_ptr], gl.int32, is_pure=False, pack=1)

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from kernelgate.kernels import _attention_ws_pieces as pieces
 from kernelgate.kernels import _attention_ws_softmax as softmax
 from kernelgate.kernels._attention_parts import places
-from kernelgate.kernels._attention_tiles import LN_2, LOWEST
+from kernelgate.kernels._attention_softmax import LOWEST, add_sink, lse_of, reciprocal
 from kernelgate.kernels._attention_ws_memory import store
 from kernelgate.kernels._attention_ws_ring import (
     FIRST_TURN_BARRIER,
@@ -33,7 +33,7 @@ from kernelgate.kernels._attention_ws_ring import (
     slot_at,
     tile_at,
 )
-from kernelgate.kernels._attention_ws_softmax import ROWS
+from kernelgate.kernels._attention_ws_softmax import ROWS, Scoring
 
 
 class Rows(NamedTuple):
@@ -64,26 +64,29 @@ def _step(
     position: gl.tensor,
     q: gl.tuple,
     rows: Rows,
-    log2_scale: gl.tensor,
+    scoring: Scoring,
     HALF: gl.constexpr,
     DIMS: gl.constexpr,
-    corner: gl.tuple = None,
+    query: gl.tensor = None,
+    key: gl.tensor = None,
+    problem: Problem | None = None,
 ) -> Rows:
-    """Any key tile but a job's first. One that needs a mask comes with its first query and key."""
+    """Any key tile but a job's first. One that needs a mask comes with its first query and key, and the problem."""
     DTYPE: gl.constexpr = ring.tiles.dtype
     scores, weighted = _start_products(ring, position, q, rows, HALF, DIMS)
-    scores = warpgroup_mma_wait(len(DIMS), deps=[scores])
+    scores = warpgroup_mma_wait(len(weighted), deps=[scores])
     release(position)
     await_tile(ring, position + 2)
     weighted = pieces.await_weighted(weighted)
     release(position + 1)
-    if corner is not None:
-        scores = softmax.mask(scores, *corner)
+    scores = softmax.capped(scores, scoring)
+    if query is not None:
+        scores = softmax.mask(scores, query, key, problem)
     reference, sums = rows.reference, rows.sums
-    packed, added = softmax.weigh(scores, reference, log2_scale, DTYPE)
+    packed, added = softmax.weigh(scores, reference, scoring.factor, DTYPE)
     if softmax.too_heavy(added, DTYPE):
-        reference = gl.maximum(gl.max(scores, 1) * log2_scale, reference)
-        packed, added = softmax.weigh(scores, reference, log2_scale, DTYPE)
+        reference = softmax.moved_reference(scores, reference, scoring.factor, DTYPE)
+        packed, added = softmax.weigh(scores, reference, scoring.factor, DTYPE)
         shrink = gl.exp2(rows.reference - reference)
         sums, weighted = softmax.scale_rows(sums, shrink), pieces.scale_rows(weighted, shrink)
     return Rows(reference, sums + added, packed, weighted)
@@ -97,11 +100,16 @@ def _write(
     place: gl.tuple,
     rows: Rows,
     problem: Problem,
+    scoring: Scoring,
     DIMS: gl.constexpr,
 ) -> None:
-    batch, head, query, _ = place
+    batch, head, query, padding = place
+    sizes, peak = problem.sizes, rows.reference
     total = gl.convert_layout(gl.sum(rows.sums, 1), rows.reference.type.layout, assert_trivial=True)
-    out = pieces.scale_rows(rows.weighted, gl.where(total == 0, 0.0, 1 / total))
+    shrink = 1.0
+    if scoring.sinks_ptr is not None:
+        peak, total, shrink = add_sink(peak, total, gl.load(scoring.sinks_ptr + head, padding == 0, float("-inf")))
+    out = pieces.scale_rows(rows.weighted, reciprocal(total) * shrink)
     tma.store_wait(0)
     for piece in gl.static_range(len(DIMS)):
         pieces.columns_of(staged.reshape([ROWS, staged.shape[3]]), DIMS, piece).store(out[piece].to(out_tiles.dtype))
@@ -109,8 +117,11 @@ def _write(
     store(out_tiles, [batch, head, query, 0], staged)
 
     queries = query + gl.arange(0, ROWS, total.type.layout)
-    lse_ptr += (batch * problem.heads + head).to(gl.int64) * problem.queries
-    gl.store(lse_ptr + queries, (rows.reference + gl.log2(total)) * LN_2, queries < problem.queries)
+    if sizes.bounds_ptr is None:
+        lse_ptr += (batch * problem.heads + head).to(gl.int64) * sizes.queries
+    else:
+        lse_ptr += head.to(gl.int64) * sizes.queries + batch - sizes.queries
+    gl.store(lse_ptr + queries, lse_of(peak, total), queries < sizes.queries)
 
 
 @gluon.jit
@@ -118,19 +129,19 @@ def _write_part(
     parts_ptr: gl.tensor, dim: gl.tensor, place: gl.tuple, rows: Rows, problem: Problem, DIMS: gl.constexpr
 ) -> None:
     batch, head, query, part = place
-    first_row = (batch.to(gl.int64) * problem.queries + query) * problem.heads + head
-    all_rows = problem.batch_heads.to(gl.int64) * problem.queries
-    weighted_ptr, peak_ptr = places(parts_ptr, part, first_row, problem.parts, all_rows, dim)
+    first_row = (batch.to(gl.int64) * problem.sizes.queries + query) * problem.heads + head
+    all_rows = problem.sizes.batches.to(gl.int64) * problem.sizes.queries * problem.heads
+    weighted_ptr, peak_ptr = places(parts_ptr, part * all_rows + first_row, problem.parts * all_rows, dim)
     for piece in gl.static_range(len(DIMS)):
         tile = rows.weighted[piece]
         row = gl.arange(0, ROWS, gl.SliceLayout(1, tile.type.layout))[:, None]
         channel = DIMS[0] * piece + gl.arange(0, DIMS[piece], gl.SliceLayout(0, tile.type.layout))[None, :]
-        inside = (row < problem.queries - query) & (channel < dim)
+        inside = (row < problem.sizes.queries - query) & (channel < dim)
         gl.store(weighted_ptr + row.to(gl.int64) * problem.heads * dim + channel, tile, inside)
     total = gl.convert_layout(gl.sum(rows.sums, 1), rows.reference.type.layout, assert_trivial=True)
     own = gl.arange(0, ROWS, total.type.layout)
-    gl.store(peak_ptr + 2 * own * problem.heads, rows.reference, own < problem.queries - query)
-    gl.store(peak_ptr + 2 * own * problem.heads + 1, total, own < problem.queries - query)
+    gl.store(peak_ptr + 2 * own * problem.heads, rows.reference, own < problem.sizes.queries - query)
+    gl.store(peak_ptr + 2 * own * problem.heads + 1, total, own < problem.sizes.queries - query)
 
 
 @gluon.jit
@@ -160,25 +171,30 @@ def consume(
     out_tiles: tma.tensor_descriptor,
     staged: gl.shared_memory_descriptor,
     lse_ptr: gl.tensor,
-    log2_scale: gl.tensor,
+    scoring: Scoring,
     problem: Problem,
     HALF: gl.constexpr,
-    BACK: gl.constexpr = 0,
-    parts_ptr: gl.tensor = None,
-    dim: gl.tensor = None,
+    BACK: gl.constexpr,
+    V_PIECES: gl.constexpr,
+    parts_ptr: gl.tensor | None,
+    dim: gl.tensor,
 ) -> None:
-    """BACK is the width of the second piece. With `parts_ptr`, it leaves parts for `_attention_parts` to join."""
+    """BACK is the width of the second piece, which a narrower v may lack.
+
+    With `parts_ptr`, it leaves parts for `_attention_parts` to join.
+    """
     DIMS: gl.constexpr = (out_tiles.block_shape[3] // 2, BACK) if BACK else (out_tiles.block_shape[3],)
+    V_DIMS: gl.constexpr = DIMS if len(DIMS) == V_PIECES else (DIMS[0],)
     KEYS: gl.constexpr = ring.tiles.shape[3]
     Q_SLOTS: gl.constexpr = TILE // KEYS
     if HALF == 1:
         barrier("arrive", FIRST_TURN_BARRIER, 2 * WARPGROUP)
 
     # The job before the first lies past the last query, where stores are clipped.
-    batch, head, query, part = 0, 0, problem.queries, 0
+    batch, head, query, part = 0, 0, problem.sizes.queries, 0
     reference = gl.max(softmax.zeros(KEYS), 1)
     packed, sums = softmax.weigh(softmax.zeros(KEYS), reference, 0.0, out_tiles.dtype)
-    rows = Rows(reference, sums, packed, pieces.zeros(DIMS))
+    rows = Rows(reference, sums, packed, pieces.zeros(V_DIMS))
     position, more = 0, True
     await_tile(ring, position)
     while more:
@@ -186,22 +202,24 @@ def consume(
         await_tile(ring, position + Q_SLOTS)
         scores, weighted = _start_products(ring, position + Q_SLOTS, q, rows, HALF, DIMS)
         job = job_at(ring, position)
-        key, first_key = job.last_tile * KEYS, job.part * problem.span * KEYS
+        key, first_key = job.last_key, job.first_key
         scores = warpgroup_mma_wait(0, deps=[scores])
         rows = Rows(rows.reference, rows.sums, rows.packed, pieces.await_weighted(weighted))
         for used in gl.static_range(Q_SLOTS + 2):
             if Q_SLOTS == 1 or used != HALF:
                 release(position + used)
+        scores = softmax.capped(scores, scoring)
+        end = gl.minimum(job.query + HALF * ROWS + problem.high + 1, problem.sizes.keys)
         # Beside the stores of a part, a branch here makes ptxas wait for every product.
-        if parts_ptr is not None or key + KEYS > gl.minimum(job.query + HALF * ROWS + problem.reach + 1, problem.keys):
+        if parts_ptr is not None or problem.low is not None or key + KEYS > end:
             scores = softmax.mask(scores, job.query + HALF * ROWS, key, problem)
-        reference = gl.maximum(gl.max(scores, 1) * log2_scale, LOWEST)
-        packed, sums = softmax.weigh(scores, reference, log2_scale, out_tiles.dtype)
+        reference = gl.maximum(gl.max(scores, 1) * scoring.factor, LOWEST)
+        packed, sums = softmax.weigh(scores, reference, scoring.factor, out_tiles.dtype)
         if parts_ptr is not None:
-            _write_part(parts_ptr, dim, (batch, head, query, part), rows, problem, DIMS)
+            _write_part(parts_ptr, dim, (batch, head, query, part), rows, problem, V_DIMS)
         else:
             stage = staged if Q_SLOTS == 1 else slot_at(ring, position + HALF)
-            _write(out_tiles, stage, lse_ptr, (batch, head, query, part), rows, problem, DIMS)
+            _write(out_tiles, stage, lse_ptr, (batch, head, query, part), rows, problem, scoring, V_DIMS)
         if Q_SLOTS == 2:
             tma.store_wait(0)
             release(position + HALF)
@@ -210,15 +228,23 @@ def consume(
             await_tile(ring, position)
 
         batch, head, query, part, more = job.batch, job.head, job.query + HALF * ROWS, job.part, job.exists
-        rows = Rows(reference, sums, packed, pieces.zeros(DIMS))
+        rows = Rows(reference, sums, packed, pieces.zeros(V_DIMS))
         # A diagonal that misses the corners of the tiles crosses more of them.
-        while (key > first_key) & (key - 1 > query + problem.reach):
+        while (key > first_key) & (key - 1 > query + problem.high):
             key -= KEYS
-            rows = _step(ring, position, q, rows, log2_scale, HALF, DIMS, (query, key, problem))
+            rows = _step(ring, position, q, rows, scoring, HALF, DIMS, query, key, problem)
             position += 2
-        for _key in range(first_key, key, KEYS):
-            rows = _step(ring, position, q, rows, log2_scale, HALF, DIMS)
+        inner_key = first_key
+        if problem.low is not None:
+            crossed = (gl.maximum(query + ROWS - 1 + problem.low - first_key, 0) + KEYS - 1) // KEYS
+            inner_key = gl.minimum(first_key + crossed * KEYS, key)
+        for _key in range(inner_key, key, KEYS):
+            rows = _step(ring, position, q, rows, scoring, HALF, DIMS)
             position += 2
+        if problem.low is not None:
+            for after in range(inner_key, first_key, -KEYS):
+                rows = _step(ring, position, q, rows, scoring, HALF, DIMS, query, after - KEYS, problem)
+                position += 2
 
     if HALF == 0:
         barrier("sync", FIRST_TURN_BARRIER, 2 * WARPGROUP)

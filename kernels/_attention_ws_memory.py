@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kernelgate.kernels._attention_memory import descriptor, padded_dim
+from kernelgate.kernels._attention_memory import descriptor
 from kernelgate.kernels._plans import Descriptor
 
 
@@ -30,9 +30,10 @@ store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 add = getattr(tma, "async_atomic_add", _add)
 
 
-def swizzled_dim(tensor: Tensor) -> int:
-    return max(64, padded_dim(tensor))
+def swizzled_dim(dim: int) -> int:
+    """The width of a tile for rows of so many channels."""
+    return 64 if dim <= 64 else 128 if dim <= 128 else 256
 
 
-def swizzled_tiles(tensor: Tensor, tokens: int) -> Descriptor:
-    return descriptor(tensor, tokens, swizzle=128)
+def swizzled_tiles(tensor: Tensor, tokens: int, width: int, packed: bool) -> Descriptor:
+    return descriptor(tensor, tokens, width, packed, 128)

@@ -20,7 +20,7 @@ def dims_for(dim: int) -> tuple[int, ...]:
 
 @gluon.jit
 def columns_of(tile: gl.shared_memory_descriptor, DIMS: gl.constexpr, PIECE: gl.constexpr) -> gl.base_value:
-    return tile.slice(DIMS[0] * PIECE, DIMS[PIECE], dim=1) if len(DIMS) == 2 else tile
+    return tile.slice(DIMS[0] * PIECE, DIMS[PIECE], dim=1) if DIMS[PIECE] < tile.shape[1] else tile
 
 
 @gluon.jit
@@ -50,7 +50,7 @@ def start_scores(q: gl.tuple, k: gl.shared_memory_descriptor, DIMS: gl.constexpr
 @gluon.jit
 def start_weighted(packed: gl.tensor, v: gl.shared_memory_descriptor, pieces: gl.tuple, DIMS: gl.constexpr) -> gl.tuple:
     started = ()
-    for piece in gl.static_range(len(DIMS)):
+    for piece in gl.static_range(len(pieces)):
         started += (softmax.start_weighted(packed, columns_of(v, DIMS, piece), pieces[piece]),)  # type: ignore[assignment]
     return started
 

@@ -17,6 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from kernelgate.kernels._attention_sequences import QUERIES, Sizes, locate
 from kernelgate.kernels._attention_ws_memory import load
 
 TILE = gl.constexpr(128)
@@ -32,21 +33,21 @@ _SLOT_THREADS = gl.constexpr(2 * WARPGROUP + 32)
 
 
 class Problem(NamedTuple):
-    queries: gl.tensor
-    keys: gl.tensor
-    reach: gl.tensor
-    """Query i sees the keys up to i + reach."""
+    """A packed sequence is the last tokens of a batch item (see `_attention_memory`), so all share one band."""
+
+    sizes: Sizes
     heads: gl.tensor
     group: gl.tensor
     """Query heads for each key head."""
-    batch_heads: gl.tensor
-    interleaved: gl.tensor
-    """How many heads are worked on at a time."""
-    parts: gl.tensor = 1
+    low: gl.tensor | None
+    high: gl.tensor
+    """Query i sees key j when low ≤ j − i ≤ high."""
+    jobs: gl.tensor
+    parts: gl.tensor
     """Into how many the keys are split."""
-    span: gl.tensor = 2**24
-    """The tiles of keys in a part."""
-    queued: gl.tensor = 1
+    span: gl.tensor
+    """The keys in a part."""
+    queued: gl.tensor
     """Whether programs draw their jobs from a counter, and don't take them in turn."""
 
 
@@ -55,8 +56,11 @@ class Job(NamedTuple):
     batch: gl.tensor
     head: gl.tensor
     query: gl.tensor
-    last_tile: gl.tensor
-    part: gl.tensor = 0
+    first_key: gl.tensor
+    last_key: gl.tensor
+    """Where the last tile starts."""
+    part: gl.tensor
+    """In a packed batch, which is never split, whether the queries are padding."""
 
 
 _FIELDS = gl.constexpr(len(Job._fields))
@@ -70,22 +74,23 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def job_of(ticket: gl.tensor, problem: Problem, KEYS: gl.constexpr = TILE) -> Job:
-    """Jobs come a few heads at a time, so that those stay in L2, and the longest first, so that all end together."""
-    tiles = gl.cdiv(problem.queries, TILE)
-    exists = ticket < problem.batch_heads * tiles * problem.parts
+def job_of(ticket: gl.tensor, problem: Problem, KEYS: gl.constexpr) -> tuple[Job, gl.tensor]:
+    """Returns the job, and the batch item of its keys. The longest jobs come first, so that all end together."""
+    sizes, exists = problem.sizes, ticket < problem.jobs * problem.parts
     ticket = gl.where(exists, ticket, 0)
-    part, ticket = ticket % problem.parts, ticket // problem.parts
-    first_head = ticket // (tiles * problem.interleaved) * problem.interleaved
-    width = gl.minimum(problem.interleaved, problem.batch_heads - first_head)
-    place = ticket - first_head * tiles
-    batch_head = first_head + place % width
-    query = (tiles - 1 - place // width) * TILE
-    last_key = gl.minimum(query + TILE - 1 + problem.reach, problem.keys - 1)
-    # A part that its queries don't see still takes one tile, which is masked.
-    more_tiles = gl.minimum(gl.maximum(last_key // KEYS - part * problem.span, 0), problem.span - 1)
-    last_tile = gl.where(exists, part * problem.span + more_tiles, 0)
-    return Job(exists, batch_head // problem.heads, batch_head % problem.heads, query, last_tile, part)
+    own = locate(ticket // problem.parts, sizes, problem.heads, QUERIES, TILE, DESCENDING=True)
+    query = sizes.queries - own.queries.length + own.row
+    if sizes.bounds_ptr is None:
+        part = ticket % problem.parts
+        first_key = part * problem.span
+    else:
+        part, first_key = own.padding.to(gl.int32), sizes.keys - own.keys.length
+    if problem.low is not None:
+        first_key = gl.maximum(first_key, query + problem.low)
+    end = gl.minimum(gl.minimum(query + TILE + problem.high, sizes.keys) - first_key, problem.span)
+    # A job whose queries see nothing still takes one tile, which is masked.
+    last_key = first_key + gl.where(exists, gl.maximum(end - 1, 0) // KEYS * KEYS, 0)
+    return Job(exists, own.queries.item, own.head, query, first_key, last_key, part), own.keys.item
 
 
 @gluon.jit
@@ -198,18 +203,22 @@ def produce(
     """One warp hands out the jobs. Which program gets a job changes no bit of its result."""
     KEYS: gl.constexpr = k_tiles.block_shape[2]
     ticket = gl.program_id(0)
-    position, batch, head, first_key, more = 0, 0, 0, 0, True
+    # The first tile of v lies past the last key, and is zero.
+    position, batch, head, first_key, more = 0, 0, 0, problem.sizes.keys, True
     while more:
-        job = job_of(ticket, problem, KEYS)
-        position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
-        if KEYS < TILE:
-            position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
-        position = _put(ring, position, k_tiles, job.batch, job.head // problem.group, job.last_tile * KEYS)
-        position = _put(ring, position, v_tiles, batch, head, first_key)
-        batch, head, first_key, more = job.batch, job.head // problem.group, job.part * problem.span * KEYS, job.exists
-        for key in range(job.last_tile * KEYS, first_key, -KEYS):
-            position = _put(ring, position, k_tiles, batch, head, key - KEYS)
-            position = _put(ring, position, v_tiles, batch, head, key)
+        job, key_batch = job_of(ticket, problem, KEYS)
+        more = job.exists
+        # A spare slot of a packed sequence has no queries.
+        if (job.query < problem.sizes.queries) | ~job.exists:
+            position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
+            if KEYS < TILE:
+                position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
+            position = _put(ring, position, k_tiles, key_batch, job.head // problem.group, job.last_key)
+            position = _put(ring, position, v_tiles, batch, head, first_key)
+            batch, head, first_key = key_batch, job.head // problem.group, job.first_key
+            for key in range(job.last_key, first_key, -KEYS):
+                position = _put(ring, position, k_tiles, batch, head, key - KEYS)
+                position = _put(ring, position, v_tiles, batch, head, key)
         if problem.queued:
             ticket = gl.atomic_add(drawn_ptr, 1, sem="relaxed")
         ticket += gl.num_programs(0)

@@ -1,5 +1,7 @@
 """The register-level maths of the warp-specialised attention, on one warpgroup's 64 queries and a tile of keys."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
@@ -11,8 +13,19 @@ ROWS = gl.constexpr(64)
 # A thread has two rows, and so two sums.
 _COMPARE = "{{ .reg .pred heavy; setp.gt.f32 heavy, $2, {0:.1f}; setp.gt.or.f32 heavy, $3, {0:.1f}, heavy;"
 # The greatest power of two in float16. bfloat16 has the range of float32, of which we leave most to the values.
-_COMPARE_FLOAT16, _COMPARE_BFLOAT16 = (gl.constexpr(_COMPARE.format(2.0**bits)) for bits in (15, 48))
+_BITS_FLOAT16, _BITS_BFLOAT16 = gl.constexpr(15), gl.constexpr(48)
+_COMPARE_FLOAT16, _COMPARE_BFLOAT16 = (
+    gl.constexpr(_COMPARE.format(2.0**bits.value)) for bits in (_BITS_FLOAT16, _BITS_BFLOAT16)
+)
 _VOTE = gl.constexpr("vote.sync.any.pred heavy, heavy, -1; selp.b32 $0, 1, 0, heavy; }")
+
+
+class Scoring(NamedTuple):
+    """A base-2 logit is factor·q·k, or with a cap factor·tanh(inner·q·k)."""
+
+    factor: gl.tensor
+    inner: gl.tensor | None
+    sinks_ptr: gl.tensor | None
 
 
 @gluon.constexpr_function
@@ -48,9 +61,29 @@ def mask(scores: gl.tensor, query: gl.tensor, key: gl.tensor, problem: Problem) 
     """Hides what the queries don't see, in a tile whose first entry is (query, key)."""
     rows = query + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-    last = gl.minimum(rows + problem.reach, problem.keys - 1) - key
+    last = gl.minimum(rows + problem.high, problem.sizes.keys - 1) - key
     # Only bits 1 and 2 of a column differ between threads. Moved across, they leave constants instead of 32 registers.
-    return gl.where((columns & ~6) <= last - (columns & 6), scores, float("-inf"))
+    visible = (columns & ~6) <= last - (columns & 6)
+    if problem.low is not None:
+        visible &= (columns & ~6) >= rows + problem.low - key - (columns & 6)
+    return gl.where(visible, scores, float("-inf"))
+
+
+@gluon.jit
+def capped(scores: gl.tensor, scoring: Scoring) -> gl.tensor:
+    """The hardware's tanh errs by about 2⁻¹⁶, far below a roundoff of 16 bits."""
+    if scoring.inner is not None:
+        scores = gl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [scores * scoring.inner], gl.float32, True, 1
+        )
+    return scores
+
+
+@gluon.jit
+def moved_reference(scores: gl.tensor, reference: gl.tensor, factor: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Only a row that is itself too heavy moves, so that its bits don't depend on the rows beside it."""
+    peak = gl.max(scores, 1) * factor
+    return gl.where(peak - reference > (_BITS_BFLOAT16 if DTYPE.is_bf16() else _BITS_FLOAT16) + 0.25, peak, reference)
 
 
 @gluon.jit

@@ -29,6 +29,17 @@ _INTEGER_RANGES = [(-(2**31), 2**31), (2**31, 2**63), (-(2**63), -(2**31)), (2**
 _IMMUTABLE = (int, float, str, type(None), tl.constexpr, tl.dtype)
 
 
+class _Shifted(triton.runtime.jit.TensorWrapper):
+    """A tensor whose address is off by so many bytes."""
+
+    def __init__(self, base: Tensor, offset: int) -> None:
+        super().__init__(base, base.dtype)
+        self.offset = offset
+
+    def data_ptr(self) -> int:
+        return self.base.data_ptr() + self.offset
+
+
 @dataclass(slots=True)
 class Descriptor:
     """A tensor descriptor, as an argument of `launch`. It is much quicker to make than Triton's."""
@@ -39,9 +50,12 @@ class Descriptor:
     block: tuple[int, ...]
     swizzle: int | None = None
     """For a Gluon kernel: the width in bytes of the swizzle in shared memory."""
+    offset: int = 0
+    """How many bytes after `base` the descriptor starts: a multiple of 16, which may be negative."""
 
     def for_triton(self) -> Any:
-        fields = self.base, list(self.shape), list(self.strides), list(self.block)
+        base = _Shifted(self.base, self.offset) if self.offset else self.base
+        fields = base, list(self.shape), list(self.strides), list(self.block)
         if self.swizzle is None:
             return TensorDescriptor(*fields)
         from triton.experimental.gluon.language import NVMMASharedLayout
@@ -161,7 +175,7 @@ class _Writer:
         address, dtype = self._address(f"{x}.base", descriptor.base), TMA_DTYPE_DEVICE_TO_HOST[format_["elem_type"]]
         fixed = f"{format_['swizzle']}, {format_['elem_size']}, {dtype}, {tuple(format_['block_size'])}"
         encode = self.name_of(triton.runtime.driver.active.utils.fill_tma_descriptor)
-        return f"{encode}({address}, {fixed}, {x}.shape, {x}.strides, 0), *{x}.shape, *{x}.strides"
+        return f"{encode}({address} + {x}.offset, {fixed}, {x}.shape, {x}.strides, 0), *{x}.shape, *{x}.strides"
 
 
 def _as_now(condition: str, holds: bool) -> str:

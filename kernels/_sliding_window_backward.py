@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, strided, tiles_of
-from kernelgate.kernels._attention_tiles import grid_over, in_band
+from kernelgate.kernels._attention_sequences import grid_over
+from kernelgate.kernels._attention_tiles import in_band
 from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
 

@@ -12,7 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
-from kernelgate.kernels._attention_tiles import Tiling, grid_over, in_band, positive_scale, store_lse
+from kernelgate.kernels._attention_sequences import grid_over
+from kernelgate.kernels._attention_softmax import lse_of
+from kernelgate.kernels._attention_tiles import Tiling, in_band, positive_scale, store_lse
 from kernelgate.kernels._helpers import choose, gpu_of, persistent_programs
 from kernelgate.kernels._plans import launch
 
@@ -74,7 +76,7 @@ def sliding_window_narrow_fwd_kernel(
         pointers, inside = addresses(out_tiles, batch, query, head, end)
         tl.store(pointers, weighted * (1 / total)[:, None], inside, eviction_policy="evict_first")
         if keep_lse:
-            store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * length, query, end, peak, total)
+            store_lse(lse_ptr + (batch * heads + head).to(tl.int64) * length, query, end, lse_of(peak, total))
 
 
 def fits(q: Tensor, left: int, right: int) -> bool:

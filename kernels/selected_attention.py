@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided
-from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
+from kernelgate.kernels._attention_softmax import accumulate, nothing_seen, reciprocal
 from kernelgate.kernels._compressed_packing import check_prefix_sums, token_ranges
 from kernelgate.kernels._helpers import (
     LOG2_E,
@@ -68,14 +68,14 @@ def selected_fwd_kernel(
     indices_ptr += (key_head * total + token) * top_k
     q = load_rows(q_tiles, token, head, end_head)
 
-    peak, weights, weighted = nothing_seen(q)
+    peak, weights, weighted = nothing_seen(q.shape[0], q.shape[1])
     for step in range(top_k * tl.cdiv(block_size, COLUMNS)):
         key, end = keys_of_step(indices_ptr, step, start, seen, block_size, COLUMNS)
         logits = tl.dot(q, load_rows(k_tiles, key_head, key, end).T, input_precision="ieee") * log2_scale
         logits = tl.where(tl.arange(0, COLUMNS)[None, :] < end - key, logits, float("-inf"))
-        peak, weights, weighted = accumulate(peak, weights, weighted, logits, load_rows(v_tiles, key_head, key, end), 1)
+        peak, weights, weighted = accumulate(peak, weights, weighted, logits, load_rows(v_tiles, key_head, key, end))
 
-    store_rows(out_tiles, token, head, end_head, weighted * tl.where(weights == 0, 0.0, 1 / weights)[:, None])
+    store_rows(out_tiles, token, head, end_head, weighted * reciprocal(weights)[:, None])
     rows = head + tl.arange(0, ROWS)
     tl.store(lse_ptr + token * heads + rows, peak + tl.log2(weights), rows < end_head)
 

@@ -12,44 +12,37 @@ from torch import Tensor
 
 from kernelgate.kernels import _attention_forward, _sliding_window_narrow
 from kernelgate.kernels._attention_backward import register_backward
-from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_outputs
-from kernelgate.kernels._helpers import aligned, on_supported_gpu, resolve_scale
+from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_outputs, hopper_refusal
+from kernelgate.kernels._attention_variant import Variant, check_window
+from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
-
-_LONGEST = 2**31 - 1
 
 
 @operator("kernelgate::sliding_window")
 def _sliding_window(
-    q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float, keep_lse: bool
+    q: Tensor, k: Tensor, v: Tensor, no_bias: Tensor | None, left: int, right: int, scale: float, keep_lse: bool
 ) -> tuple[Tensor, Tensor]:
-    """(out, lse). Only a backward pass needs lse, so without `keep_lse` it is empty."""
+    """Returns (out, lse). Only a backward pass needs lse, so without `keep_lse` it is empty."""
     if not q.numel():
         return _kept(*blank_outputs(q), keep_lse)
     with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
         if _sliding_window_narrow.fits(q, left, right):
             return _sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)
-        return _kept(*_attention_forward.forward(q, k, v, left, right, scale), keep_lse)
+        variant = Variant(left, right, scale)
+        if not hopper_refusal(q, variant) and choose(["warp-specialised", "portable"]) != "portable":
+            import kernelgate.kernels._attention_ws as warp_specialised
+
+            return _kept(*warp_specialised.forward(q, k, v, variant, k.shape[1]), keep_lse)
+        return _kept(*_attention_forward.forward(q, k, v, variant), keep_lse)
 
 
 def _kept(out: Tensor, lse: Tensor, keep_lse: bool) -> tuple[Tensor, Tensor]:
     return out, lse if keep_lse else lse.new_empty(0)
 
 
-_sliding_window.register_fake(lambda q, k, v, left, right, scale, keep_lse: _kept(*empty_outputs(q), keep_lse))
+_sliding_window.register_fake(lambda q, *rest: _kept(*empty_outputs(q), rest[-1]))
 register_backward(_sliding_window, lambda left, right, scale, _: (left, right, scale))
-
-
-def _sides(window: int | tuple[int, int]) -> tuple[int, int]:
-    sides = window if isinstance(window, tuple | list) else (window, window)
-    if len(sides) != 2 or any(isinstance(side, bool) or not isinstance(side, int) for side in sides):
-        raise TypeError(f"window must be an integer or a pair of integers, not {window!r}")
-    left, right = sides
-    if left < 0 or right < 0:
-        raise ValueError(f"window must not be negative, but is {window}")
-    # An operator's integers have 64 bits, and Python's have no limit.
-    return min(left, _LONGEST), min(right, _LONGEST)
 
 
 def sliding_window(
@@ -70,5 +63,6 @@ def sliding_window(
     check_qkv(q, k, v)
     if k.shape[1] != q.shape[1]:
         raise ValueError(f"k has {k.shape[1]} tokens, but q has {q.shape[1]}")
+    sides = check_window(window if isinstance(window, (tuple, list)) else (window, window), open_sides=False)
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    return _sliding_window(q, k, v, *_sides(window), resolve_scale(scale, q.shape[3]), training)[0]
+    return _sliding_window(q, k, v, None, *sides, resolve_scale(scale, q.shape[3]), training)[0]

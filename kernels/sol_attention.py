@@ -15,8 +15,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_sequences import grid_over
 from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
-from kernelgate.kernels._attention_tiles import Tiling, grid_over, mask_band, positive_scale
+from kernelgate.kernels._attention_tiles import Tiling, mask_band, positive_scale
 from kernelgate.kernels._helpers import (
     aligned,
     check_integer,
@@ -74,7 +75,7 @@ def sol_attention_kernel(
     # With one axis, the sums over these would stop Triton 3.6's compiler for sm_100.
     columns = tl.arange(0, COLUMNS)[None, :]
 
-    peak, total, weighted = nothing_seen(q)
+    peak, total, weighted = nothing_seen(q.shape[0], q.shape[1])
     for start in range(0, blocks, WORDS * COLUMNS):
         chosen, counts = tl.zeros([WORDS], tl.uint64), tl.zeros_like(columns)
         for word in tl.range(tl.minimum(tl.cdiv(blocks - start, COLUMNS), WORDS), num_stages=2):
@@ -92,7 +93,7 @@ def sol_attention_kernel(
             logits = tl.where(exact | (block >= blocks), float("-inf"), logits)
             lengths = tl.minimum(tokens - block * BLOCK, BLOCK)
             vc = load_tile(vc_tiles, batch, first, head)
-            peak, total, weighted = accumulate(peak, total, weighted, logits, vc, lengths)
+            peak, total, weighted = accumulate(peak, total, weighted, logits, vc, tokens=lengths)
 
         for _ in range(tl.sum(counts)):
             offset, chosen = take_lowest_bit(chosen, COLUMNS)
@@ -101,7 +102,7 @@ def sol_attention_kernel(
                 scores = tl.dot(q, load_tile(k_tiles, batch, key, head).T, input_precision="ieee")
                 scores = mask_band(scores, 0, key, -tokens - BLOCK, tokens, tokens, float("-inf"))
                 v = load_tile(v_tiles, batch, key, head)
-                peak, total, weighted = accumulate(peak, total, weighted, scores, v, 1, log2_scale)
+                peak, total, weighted = accumulate(peak, total, weighted, scores, v, log2_scale)
 
     store_tile(out_tiles, batch, own * BLOCK, head, weighted / total[:, None])
 

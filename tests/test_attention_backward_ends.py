@@ -45,7 +45,7 @@ def test_dq_is_put_in_order_and_is_zero_in_tiles_that_see_nothing(trial, rows, d
     padded[:, :, : blind_tiles * rows] = math.nan
     dq = trial.draw.normal(2, 2 * rows + 5, 3, dim - 8)
     # The last query of the first tile sees one key, or none.
-    finish(as_threads_hold(padded.reshape(18, rows, dim)), dq, 1 - rows - blind_tiles, rows)
+    finish(as_threads_hold(padded.reshape(18, rows, dim)), dq, 9, 1 - rows - blind_tiles, rows)
     assert torch.equal(dq, padded.nan_to_num(0).transpose(1, 2)[:, : 2 * rows + 5, :, : dim - 8].to(dq.dtype))
 
 
@@ -56,6 +56,6 @@ def test_tiles_beyond_int32_are_reached(trial):
         lse[-1].fill_(1), sums[-1].fill_(2)
         statistics, _ = prepare(*[g.expand(copies, -1, -1, -1)] * 2, lse, 1.0, 64)
         dq = g.new_empty(len(sums), 64, 1, 8)
-        finish(sums, dq, 64, 64)
+        finish(sums, dq, 64, 64, 64)
     assert (statistics[-2] == LOG2_E).all()
     assert (dq[-1] == 2).all()

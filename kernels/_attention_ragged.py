@@ -1,0 +1,266 @@
+"""The portable forward pass over sequences of unequal lengths, whose keys are packed or lie in pages.
+
+Programs are persistent, and draw the items of `_attention_ragged_plan` from a counter. A tile holds all the heads of a
+group, so a key is read once for all of them. Long items are spread among the short ones, so that a multiprocessor's
+tensor cores work on prefill while its loads serve decoding. No slot outside a tile's keys is ever read.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelgate.kernels._attention_parts import joined, places, runs_of
+from kernelgate.kernels._attention_ragged_plan import FIELDS, LONG, SHORT, Sequence, find, sequence_at
+from kernelgate.kernels._attention_softmax import accumulate, add_sink, logits_of, lse_of, nothing_seen, reciprocal
+
+
+class Rows(NamedTuple):
+    """A tensor of [page, token, head, channel]. In bytes, the usual strides are all multiples of 16."""
+
+    base: Any
+    page_bytes: int
+    token_bytes: int
+    head_bytes: int
+    row_bytes: int
+    channel_stride: int
+
+
+class Pages(NamedTuple):
+    table_ptr: tl.tensor
+    row_stride: tl.tensor
+    count: tl.tensor
+    slots: tl.tensor
+
+
+class Call(NamedTuple):
+    """What every item needs. `pages` is None for packed keys, and `v` where it is the first channels of k."""
+
+    q: Rows
+    k: Rows
+    v: Rows | None
+    pages: Pages | None
+    out_ptr: tl.tensor
+    lse_ptr: tl.tensor
+    parts_ptr: tl.tensor
+    capacity: tl.tensor
+    queries: tl.tensor
+    key_heads: tl.tensor
+    group: tl.tensor
+    v_dim: tl.tensor
+    left: tl.tensor
+    right: tl.tensor
+    log2_scale: tl.tensor
+    log2_cap: tl.tensor | None
+    sinks_ptr: tl.tensor | None
+    k_scale: tl.tuple | None
+    v_scale: tl.tuple | None
+    """A pointer, and the stride between heads."""
+
+
+@triton.jit
+def _starts(rows: Rows, page: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Where these rows start, in elements."""
+    size: tl.constexpr = rows.base.dtype.element_ty.primitive_bitwidth // 8
+    starts = token.to(tl.int64) * (rows.token_bytes // size) + head.to(tl.int64) * (rows.head_bytes // size)
+    return starts + tl.cast(page, tl.int64) * (rows.page_bytes // size)
+
+
+@triton.jit
+def _load(
+    rows: Rows, starts: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    size: tl.constexpr = rows.base.dtype.element_ty.primitive_bitwidth // 8
+    channels = FIRST + tl.arange(0, WIDTH)[None, :]
+    pointers = rows.base + starts[:, None] + channels.to(tl.int64) * rows.channel_stride
+    tile = tl.load(pointers, real[:, None] & (channels < rows.row_bytes // size), 0.0)
+    # Straight from FP8 to bfloat16, the compiler would take a slow instruction.
+    return (tile.to(tl.float32) if size == 1 and DTYPE.is_bf16() else tile).to(DTYPE)
+
+
+@triton.jit
+def _pages_of(call: Call, sequence: Sequence, keys: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The table's entries for these keys, which are yet to be clamped."""
+    if call.pages is None:
+        entries = tl.zeros_like(keys)
+    else:
+        row_ptr = call.pages.table_ptr + sequence.first_key.to(tl.int64) * call.pages.row_stride
+        entries = tl.load(row_ptr + (keys.to(tl.uint32) // call.pages.slots).to(tl.int32), keys < end, 0)
+    return entries
+
+
+@triton.jit
+def _attend(
+    call: Call,
+    sequence: Sequence,
+    item: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DIMS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """Computes one item. DIMS has the widths of two pieces of q and k, of which the second may be 0, and of v."""
+    DTYPE: tl.constexpr = call.q.base.dtype.element_ty
+    group, queries, keys = call.group, sequence.queries, sequence.keys
+    # Heads vary fastest, as they do in a page, and the tiles that see most keys come first.
+    key_head, part = item % call.key_heads, item // call.key_heads % sequence.parts
+    top = (tl.cdiv(queries.to(tl.int64) * group, ROWS) - 1 - item // call.key_heads // sequence.parts) * ROWS
+    first_query = (top // group).to(tl.int32)
+    member = (top % group).to(tl.int32) + tl.arange(0, ROWS)
+    query, head = first_query + member // group, key_head * group + member % group
+    real = (query >= 0) & (query < queries)
+    last_query = tl.minimum(first_query + ((top % group).to(tl.int32) + ROWS - 1) // group, queries - 1)
+    low, high = keys - queries - tl.minimum(call.left, keys), keys - queries + tl.minimum(call.right, queries)
+    start, end = tl.maximum(first_query + low, 0), tl.minimum(last_query + high + 1, keys)
+    span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), COLUMNS), sequence.parts) * COLUMNS
+    start += part * span
+    end = tl.minimum(start + span, end)
+
+    entries = _pages_of(call, sequence, start + tl.arange(0, COLUMNS), end)
+    q_starts = _starts(call.q, 0, sequence.first_query + query, head)
+    q = _load(call.q, q_starts, real, 0, DIMS[0], DTYPE)
+    if DIMS[1]:
+        q_back = _load(call.q, q_starts, real, DIMS[0], DIMS[1], DTYPE)
+    if call.k_scale is not None:
+        k_scale = tl.load(call.k_scale[0] + key_head * call.k_scale[1])
+    peak, total, weighted = nothing_seen(ROWS, DIMS[2])
+    if call.sinks_ptr is not None:
+        sinks = tl.load(call.sinks_ptr + head, real & (part == 0) & (sequence.first_part >= 0), float("-inf"))
+        peak, total, _ = add_sink(peak, total, sinks)
+
+    for key in tl.range(start, end, COLUMNS, num_stages=STAGES):
+        columns = key + tl.arange(0, COLUMNS)
+        if call.pages is None:
+            page, slot = 0, sequence.first_key + columns
+        else:
+            page = tl.minimum(entries.to(tl.uint32), call.pages.count - 1)
+            slot = columns.to(tl.uint32) % call.pages.slots
+        # Read a step ahead, so that the loads of k and v never wait for the table.
+        entries = _pages_of(call, sequence, columns + COLUMNS, end)
+        k_starts = _starts(call.k, page, slot, key_head)
+        k = _load(call.k, k_starts, columns < end, 0, DIMS[0], DTYPE)
+        products = tl.dot(q, k.T, input_precision="ieee")
+        if DIMS[1]:
+            k_back = _load(call.k, k_starts, columns < end, DIMS[0], DIMS[1], DTYPE)
+            products = tl.dot(q_back, k_back.T, products, input_precision="ieee")
+        if call.k_scale is not None:
+            products *= k_scale
+        tile, factor = logits_of(products, call.log2_scale, call.log2_cap)
+        if (key < last_query + low) | (key + COLUMNS > tl.minimum(first_query + high + 1, end)):
+            offsets = tl.arange(0, COLUMNS)[None, :]
+            least, most = query + low - key, tl.minimum(query + high, end - 1) - key
+            tile = tl.where((offsets >= least[:, None]) & (offsets <= most[:, None]), tile, float("-inf"))
+        if call.v is None:
+            v = k
+        else:
+            v = _load(call.v, _starts(call.v, page, slot, key_head), columns < end, 0, DIMS[2], DTYPE)
+        peak, total, weighted = accumulate(peak, total, weighted, tile, v, factor)
+
+    if call.v_scale is not None:
+        weighted *= tl.load(call.v_scale[0] + key_head * call.v_scale[1])
+    heads, channels = call.key_heads * group, tl.arange(0, DIMS[2])[None, :]
+    inside = real[:, None] & (channels < call.v_dim)
+    if sequence.parts == 1:
+        token = (sequence.first_query + query).to(tl.int64)
+        out_ptr = call.out_ptr + (token * heads + head) * call.v_dim
+        tl.store(out_ptr[:, None] + channels, weighted * reciprocal(total)[:, None], inside)
+        tl.store(call.lse_ptr + head.to(tl.int64) * call.queries + token, lse_of(peak, total), real)
+    else:
+        row = (sequence.first_part + part * queries + query).to(tl.int64) * heads + head
+        weighted_ptr, peak_ptr = places(call.parts_ptr, row, call.capacity.to(tl.int64) * heads, call.v_dim)
+        tl.store(weighted_ptr[:, None] + channels, weighted, inside)
+        tl.store(peak_ptr, peak, real)
+        tl.store(peak_ptr + 1, total, real)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *["table_stride", "page_count", "page_slots", "sequences", "capacity"],
+        *["queries", "key_heads", "group", "octets", "left", "right"],
+    ],
+    do_not_specialize_on_alignment=["table_ptr", "sinks_ptr"],
+)
+def attention_ragged_kernel(
+    q: "Rows",
+    k: "Rows",
+    v: "Rows | None",
+    table_ptr: tl.tensor | None,
+    table_stride: tl.int64,
+    page_count: tl.int32,
+    page_slots: tl.int32,
+    plan_ptr: tl.tensor,
+    sequences: tl.int32,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    capacity: tl.int32,
+    queries: tl.int32,
+    key_heads: tl.int32,
+    group: tl.int32,
+    octets: tl.int32,
+    left: tl.int32,
+    right: tl.int32,
+    log2_scale: tl.tensor,
+    log2_cap: tl.tensor | None,
+    sinks_ptr: tl.tensor | None,
+    k_scale: "tl.tuple | None",
+    v_scale: "tl.tuple | None",
+    SLOTS: tl.constexpr,
+    DIMS: tl.constexpr,
+    SHORT_TILE: tl.constexpr,
+    LONG_TILE: tl.constexpr,
+) -> None:
+    """A tile is (rows, columns, stages). SLOTS is the size of a page where that spares a division, and otherwise 0."""
+    pages = None
+    if table_ptr is not None:
+        slots = tl.cast(SLOTS if SLOTS else page_slots, tl.uint32)
+        pages = Pages(table_ptr, table_stride, page_count.to(tl.uint32), slots)
+    call = Call(
+        q, k, v, pages, out_ptr, lse_ptr, parts_ptr, capacity, queries, key_heads, group, 8 * octets, left, right,
+        log2_scale, log2_cap, sinks_ptr, k_scale, v_scale,
+    )  # fmt: skip
+    totals_ptr = plan_ptr + sequences * FIELDS
+    shorts, longs = tl.load(totals_ptr + SHORT), tl.load(totals_ptr + LONG)
+    # The last quarter of the short items comes after all long ones, and fills the gaps that those leave at the end.
+    mixed = tl.maximum(longs + shorts - shorts // 4, 1)
+    ticket = tl.program_id(0)
+    while ticket < shorts + longs:
+        longs_before, is_long = 0, False
+        if LONG_TILE[0] > SHORT_TILE[0]:
+            longs_before = tl.minimum(tl.cdiv(ticket.to(tl.int64) * longs, mixed), longs).to(tl.int32)
+            is_long = tl.minimum(tl.cdiv((ticket + 1).to(tl.int64) * longs, mixed), longs) > longs_before
+        if LONG_TILE[0] > SHORT_TILE[0] and is_long:
+            sequence, item = find(plan_ptr, sequences, longs_before, LONG)
+            _attend(call, sequence, item, LONG_TILE[0], LONG_TILE[1], DIMS, LONG_TILE[2])
+        else:
+            sequence, item = find(plan_ptr, sequences, ticket - longs_before, SHORT)
+            _attend(call, sequence, item, SHORT_TILE[0], SHORT_TILE[1], DIMS, SHORT_TILE[2])
+        ticket = tl.num_programs(0) + tl.atomic_add(totals_ptr, 1, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["capacity", "queries", "heads", "octets", "shares"])
+def attention_ragged_join_kernel(
+    plan_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    capacity: tl.int64,
+    queries: tl.int32,
+    heads: tl.int32,
+    octets: tl.int32,
+    shares: tl.int32,
+    PARTS: tl.constexpr,
+    OCTETS: tl.constexpr,
+) -> None:
+    """So many programs share the rows of each sequence, if its keys were split."""
+    sequence = sequence_at(plan_ptr, 1 + tl.program_id(0) // shares)
+    rows = tl.where(sequence.parts > 1, sequence.queries, 0).to(tl.int64) * heads
+    for step in range(tl.program_id(0) % shares, tl.cdiv(rows * octets, OCTETS).to(tl.int32), shares):
+        row, channel, leading = runs_of(step, octets, OCTETS)
+        first_row = sequence.first_part.to(tl.int64) * heads
+        weighted_ptr, peak_ptr = places(parts_ptr, first_row + row, capacity * heads, octets * 8)
+        out, lse = joined(
+            weighted_ptr + channel, rows * octets * 8, peak_ptr, 2 * rows, sequence.parts, row < rows, PARTS
+        )
+        tl.store(out_ptr + (sequence.first_query.to(tl.int64) * heads + row) * octets * 8 + channel, out, row < rows)
+        tl.store(lse_ptr + row % heads * queries + sequence.first_query + row // heads, lse, (row < rows) & leading)

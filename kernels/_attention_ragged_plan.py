@@ -1,0 +1,146 @@
+"""Plans the work of `_attention_ragged` on the device, so that the host never needs to know a length.
+
+A *row* is a query of one head. The rows of a sequence that share a key head are cut into tiles, and a tile's keys may
+be split into parts. An *item* is one part of one tile. A *short* sequence fits one tile of few rows, as in decoding,
+and is bound by reading its keys. A *long* one, as in prefill, takes tall tiles and is bound by the tensor cores.
+
+The plan has a record for each sequence, padding included (see `_attention_sequences`), and a last one with the totals.
+Whatever the lengths hold, a record lies inside the tensors.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kernelgate.kernels._attention_sequences import bound
+
+FIELDS = tl.constexpr(8)
+SHORT, LONG = tl.constexpr(6), tl.constexpr(7)
+"""The fields that count the items of each kind before this sequence."""
+
+# Keys in a part. A call with little work gets short parts to fill the card, and any other those that keep its end
+# short.
+LEAST_SPAN, _LEAST_LONG_SPAN = tl.constexpr(128), tl.constexpr(512)
+WAVES = tl.constexpr(16)
+"""A program gets at most about so many parts of short sequences."""
+INVARIANT_SPAN, INVARIANT_PARTS = tl.constexpr(512), tl.constexpr(32)
+
+
+class Sequence(NamedTuple):
+    first_query: tl.tensor
+    queries: tl.tensor
+    first_key: tl.tensor
+    """In packed keys. With pages it is the sequence's row of the table."""
+    keys: tl.tensor
+    parts: tl.tensor
+    first_part: tl.tensor
+    """Where its parts lie in the buffer, counted in queries. For padding it is −1."""
+
+
+@triton.jit
+def sequence_at(plan_ptr: tl.tensor, index: tl.tensor) -> Sequence:
+    own = plan_ptr + index * FIELDS
+    return Sequence(
+        tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(own + 3), tl.load(own + 4), tl.load(own + 5)
+    )
+
+
+@triton.jit
+def find(plan_ptr: tl.tensor, sequences: tl.tensor, item: tl.tensor, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Returns the sequence of an item of that kind, and the item's number within it."""
+    index, after = 0, sequences
+    while after - index > 1:
+        middle = (index + after) // 2
+        reached = tl.load(plan_ptr + middle * FIELDS + KIND) <= item
+        index, after = tl.where(reached, middle, index), tl.where(reached, after, middle)
+    return sequence_at(plan_ptr, index), item - tl.load(plan_ptr + index * FIELDS + KIND)
+
+
+@triton.jit
+def _measure(given: tl.tuple, index: tl.tensor, SHORT_ROWS: tl.constexpr, LONG_ROWS: tl.constexpr, PAGED: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Returns the first four fields of some records, and each sequence's kind, tiles and most keys that a tile sees."""
+    cu_q_ptr, lengths_ptr, sequences, total_queries, most_keys, group, reach = given
+    real = (index > 0) & (index < sequences - 1)
+    first_query = bound(cu_q_ptr, index, sequences, total_queries)
+    queries = tl.maximum(bound(cu_q_ptr, index + 1, sequences, total_queries) - first_query, 0)
+    if PAGED:
+        first_key, keys = tl.where(real, index - 1, 0), tl.minimum(tl.load(lengths_ptr + index - 1, real, 0), most_keys)
+    else:
+        first_key = bound(lengths_ptr, index, sequences, most_keys)
+        keys = bound(lengths_ptr, index + 1, sequences, most_keys) - first_key
+    keys, rows = tl.where(real, tl.maximum(keys, 0), 0), queries.to(tl.int64) * group
+    long = (rows > SHORT_ROWS) & (LONG_ROWS > SHORT_ROWS)
+    tiles = tl.where(long, tl.cdiv(rows, LONG_ROWS), tl.cdiv(rows, SHORT_ROWS)).to(tl.int32)
+    return first_query, queries, first_key, keys, long, tiles, tl.minimum(keys, reach)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "sequences",
+        "queries",
+        "most_keys",
+        "group",
+        "key_heads",
+        "reach",
+        "programs",
+        "capacity",
+        "usual_span",
+    ],
+    do_not_specialize_on_alignment=["cu_q_ptr", "lengths_ptr"],
+)
+def attention_plan_kernel(
+    cu_q_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    plan_ptr: tl.tensor,
+    sequences: tl.int32,
+    queries: tl.int32,
+    most_keys: tl.int32,
+    group: tl.int32,
+    key_heads: tl.int32,
+    reach: tl.int32,
+    programs: tl.int32,
+    capacity: tl.int32,
+    usual_span: tl.int32,
+    SHORT_ROWS: tl.constexpr,
+    LONG_ROWS: tl.constexpr,
+    PAGED: tl.constexpr,
+    INVARIANT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`reach` is the width of the window, and `capacity` the size of the buffer of parts, in queries.
+
+    With INVARIANT, a sequence's parts depend on its own lengths alone. The last record starts with the counter of
+    items.
+    """
+    given = cu_q_ptr, lengths_ptr, sequences, queries, most_keys, group, reach
+    if not INVARIANT:
+        work = tl.zeros([BLOCK], tl.int64)
+        for first in range(0, sequences, BLOCK):
+            measured = _measure(given, first + tl.arange(0, BLOCK), SHORT_ROWS, LONG_ROWS, PAGED)
+            work += measured[5].to(tl.int64) * measured[6]
+        share = tl.minimum(tl.cdiv(tl.sum(work) * key_heads, programs), 2**30).to(tl.int32)
+        short_span = tl.maximum(tl.minimum(tl.maximum(share, LEAST_SPAN), usual_span), tl.cdiv(share, WAVES))
+        long_span = tl.maximum(share, _LEAST_LONG_SPAN)
+
+    used, short_items, long_items = 0, 0, 0
+    for first in range(0, sequences + 1, BLOCK):
+        index = first + tl.arange(0, BLOCK)
+        first_query, count, first_key, keys, long, tiles, seen = _measure(given, index, SHORT_ROWS, LONG_ROWS, PAGED)
+        if INVARIANT:
+            few = (count == 1) | (count <= SHORT_ROWS // group)
+            parts = tl.where(few, tl.minimum(seen // INVARIANT_SPAN, INVARIANT_PARTS), 1)
+        else:
+            parts = seen // tl.where(long, long_span, short_span)
+        wanted = tl.where(parts > 1, parts * count, 0)
+        end = used + tl.cumsum(wanted)
+        # The buffer is too small only where a length passes its stated maximum.
+        parts = tl.where((parts > 1) & (end <= capacity), parts, 1)
+        first_part = tl.where((index > 0) & (index < sequences - 1), end - wanted, -1)
+        items = tiles * parts * key_heads
+        shorts, longs = tl.where(long, 0, items), tl.where(long, items, 0)
+        before = short_items + tl.cumsum(shorts) - shorts, long_items + tl.cumsum(longs) - longs
+        record = (tl.where(index < sequences, first_query, 0), count, first_key, keys, parts, first_part) + before  # noqa: RUF005
+        for field in tl.static_range(FIELDS):
+            tl.store(plan_ptr + index * FIELDS + field, record[field], index <= sequences)
+        used, short_items, long_items = used + tl.sum(wanted), short_items + tl.sum(shorts), long_items + tl.sum(longs)
