@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from kernelgate.audit import planting, sources
-from kernelgate.audit.messages import Failure, Job, Outcome
+from kernelgate.audit.messages import Failure, Outcome, RunRequest
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import Fault
 from kernelgate.isolation.pipes import Channel, Died
 
 Tests = Mapping[str, Callable[[], BaseException | None]]
-"""By id. Each gives the error with which it failed."""
+"""A function that runs each test, by its id, and returns the error with which it failed."""
 
 
 class Child:
@@ -36,17 +36,17 @@ class Child:
 
         self._channel = Channel.fork(serve)
 
-    def run(self, job: Job) -> Outcome:
-        """After a failure the child is gone."""
+    def run(self, request: RunRequest) -> Outcome:
+        """Runs the requested test in the child, which is ended if the test fails."""
         outcome = Outcome()
         try:
-            message = self._channel.ask((job.test, job.cpu_seconds))
+            message = self._channel.ask((request.test, request.cpu_seconds))
             while message[0] == "launch":
                 outcome.launches[message[1]] = message[2]
                 message = self._channel.receive()
         except Died as error:
             if error.status == -signal.SIGPROF:
-                outcome.failure, outcome.message = "hang", f"no result after {job.cpu_seconds:.0f} CPU-seconds"
+                outcome.failure, outcome.message = "hang", f"no result after {request.cpu_seconds:.0f} CPU-seconds"
             else:
                 outcome.failure, outcome.message = "crash", str(error)
             return outcome

@@ -1,23 +1,24 @@
-"""The suite's list of mutants that no check can or should kill, each with its reason."""
+"""Reads the suite's list of equivalent mutants: those that leave the kernel correct, each with its reason."""
 
 import json
 import tomllib
+from collections.abc import Collection
 from pathlib import Path
 
+from kernelgate import records
 from kernelgate.audit.mutants import Name
 from kernelgate.errors import SetupError, suggest
 
 FILE_NAME = "equivalent_mutants.toml"
 VERSION = 1
+_MOST_BYTES = 2**24
 _TEXTS = ("function", "was", "now", "reason")
 
 
 def load(path: Path) -> dict[Name, str]:
-    """Reasons by mutant. A suite need not have the file."""
+    """Returns the reason for each mutant that the file at `path` lists. A suite need not have the file."""
     try:
-        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        return {}
+        data = tomllib.loads(records.read_text(path, _MOST_BYTES, "a list of mutants")[0]) if path.exists() else {}
     except (OSError, ValueError) as error:
         raise SetupError(f"can't read {path}: {error}") from None
     if (version := data.pop("version", VERSION)) != VERSION:
@@ -40,7 +41,13 @@ def load(path: Path) -> dict[Name, str]:
     return reasons
 
 
+def current_name(listed: Name, existing: Collection[Name]) -> Name:
+    """The name of a `listed` mutant among the `existing` ones. Its file's name may have gained a leading underscore."""
+    private = listed._replace(function=f"_{listed.function}")
+    return private if listed not in existing and private in existing else listed
+
+
 def entry(name: Name) -> str:
-    """To be pasted into the file, where it is refused until it has a reason."""
+    """Writes the entry to paste into the file for the mutant of this `name`. It is refused until it has a reason."""
     fields = {key: value for key, value in name._asdict().items() if value != 1} | {"reason": ""}
     return "\n".join(["[[mutant]]", *(f"{key} = {json.dumps(v, ensure_ascii=False)}" for key, v in fields.items())])

@@ -42,7 +42,7 @@ class Launch(NamedTuple):
     kwargs: dict[str, Any]
 
     def signature(self) -> str:
-        """The same for launches that share their types and compile-time constants."""
+        """A key that is the same for launches with the same types and compile-time constants."""
         annotations = self.function.fn.__annotations__
         named = dict(zip(self.function.arg_names, self.args, strict=False)) | self.kwargs
         parts = [value if "constexpr" in str(annotations.get(name)) else _type(value) for name, value in named.items()]
@@ -69,13 +69,13 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return _sketch, (tuple(value.shape), value.dtype)
+            return _meta_tensor, (tuple(value.shape), value.dtype)
         if isinstance(value, KernelInterface):
             return _jit_function, (value.fn.__module__, value.fn.__name__)
         return NotImplemented
 
 
-def _sketch(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+def _meta_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -89,7 +89,7 @@ def _jit_function(module: str, name: str) -> Any:
 
 @functools.cache
 def load(root: Path, kernels: tuple[str, ...], scratch: str) -> None:
-    """Readies a process that doesn't interpret."""
+    """Loads the `kernels` of the suite at `root` for the compiler, which keeps its files in `scratch`."""
     specs = suite.load(root, root / tolerances.FILE_NAME, kernels).specs
     trees.prove_imports(spec.kernel for spec in specs.values())
     # A caller's place in the cache doesn't follow a function that is planted under it.
@@ -101,7 +101,7 @@ def load(root: Path, kernels: tuple[str, ...], scratch: str) -> None:
 
 
 def refusal(root: Path, mutant: Mutant, launches: list[bytes]) -> str:
-    """Why the compiler refuses the mutant, if it does. Leaves the original in place."""
+    """Returns why the compiler refuses `mutant` for one of the `launches`, if it does. Restores the original."""
     path, name = root / mutant.file, mutant.name.function.rpartition(".")[2]
     planting.plant(path, mutant.source, name)
     complaint = _complaint(launches)

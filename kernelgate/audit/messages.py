@@ -19,17 +19,17 @@ class Test:
     kernel: str
     check: str
     case: str
-    """Its id, or for a kernel's own test the name of that."""
+    """The case's id, or the name of a kernel's own test."""
     probe: bool = False
 
 
 @dataclass(frozen=True)
-class Job:
+class RunRequest:
     test: str
     mutant: Mutant | None = None
     """Without one, the kernels run as they are, and report each statement that they reach."""
     cpu_seconds: float = 0.0
-    """After which the test counts as hung. 0 leaves that to --hang-timeout."""
+    """The test counts as hung after this long. 0 leaves that to --hang-timeout."""
 
 
 @dataclass
@@ -37,8 +37,8 @@ class Outcome:
     failure: Failure = ""
     message: str = ""
     seconds: float = 0.0
-    """Of CPU time, which doesn't depend on what else the machine does."""
+    """CPU time, which doesn't depend on what else the machine does."""
     reached: set[tuple[str, int]] = field(default_factory=set)
     """Files and lines."""
     launches: dict[str, bytes] = field(default_factory=dict)
-    """Those that reached the mutant, packed, by signature."""
+    """The pickled launches that reached the mutant, by signature."""

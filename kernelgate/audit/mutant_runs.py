@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from kernelgate.audit.journal import Journal
-from kernelgate.audit.messages import ALLCLOSE, Job, Outcome, Test
+from kernelgate.audit.messages import ALLCLOSE, Outcome, RunRequest, Test
 from kernelgate.audit.mutants import Mutant
 from kernelgate.audit.worker import Worker
 from kernelgate.errors import SetupError
@@ -17,7 +17,7 @@ from kernelgate.errors import SetupError
 _HANG_FACTOR, _HANG_SECONDS = 10, 3
 # Both judge a whole case, and the first watches its memory as well.
 _THOROUGHNESS = {"guarded_memory": 3, "strict": 2}
-# Faults that only few tests can see, and words in the ids of those.
+# Kinds of mutant that only few tests can see, and words in the ids of those tests.
 _SPECIALISTS = {"precision": ("float32",), "upcast": ("huge_offsets", "int32")}
 
 Verdict = Literal["undecided", "killed", "survived", "invalid", "equivalent"]
@@ -27,7 +27,7 @@ Verdict = Literal["undecided", "killed", "survived", "invalid", "equivalent"]
 class MutantResult:
     function: str
     fingerprint: str = ""
-    """Of all that the verdict depends on."""
+    """A hash of all that the verdict depends on."""
     verdict: Verdict = "undecided"
     killer: str = ""
     failure: str = ""
@@ -42,7 +42,7 @@ class MutantResult:
 
 @dataclass
 class Profile:
-    """One test on the kernels as they are."""
+    """What one test does without any mutant: its CPU time, the lines that it reaches, and its error if it fails."""
 
     fingerprint: str
     seconds: float
@@ -52,19 +52,15 @@ class Profile:
 
 
 class MutantRunner:
-    """Shared by all workers. Outdated results and profiles still say which tests to try first."""
+    """Judges mutants for all workers. It uses outdated results and profiles only to choose which tests to try first."""
 
     def __init__(self, journal: Journal, users: Mapping[str, Sequence[str]], fingerprints: Mapping[str, str]) -> None:
         self._journal, self._users, self._fingerprints = journal, users, fingerprints
         self._results = {key: MutantResult(**value) for key, value in journal.read("fates").items()}
-        for result in self._results.values():
-            # The first release took a compiler that had died for one that had refused.
-            if result.verdict == "invalid" and result.message.startswith("the compiler failed: "):
-                result.verdict, result.message = "undecided", ""
         self._profiles = {key: Profile(**value) for key, value in journal.read("profiles").items()}
 
     def result(self, mutant: Mutant) -> MutantResult:
-        """What is known of it, for the sources as they are now."""
+        """What is known of `mutant`, for the sources as they are now."""
         fingerprint = "".join(self._fingerprints[kernel] for kernel in self._users[mutant.file])
         known = self._results.get(mutant.name.id, MutantResult(mutant.name.function))
         if known.fingerprint == fingerprint:
@@ -72,9 +68,9 @@ class MutantRunner:
         earlier = sorted({*known.passed, *known.passed_earlier})
         return MutantResult(known.function, fingerprint, killer=known.killer, passed_earlier=earlier)
 
-    def judge(self, worker: Worker, mutant: Mutant, patience: float = math.inf) -> MutantResult:
-        """Leaves it undecided after `patience` CPU-seconds of tests."""
-        result, spent = self.result(mutant), 0.0
+    def judge(self, worker: Worker, mutant: Mutant) -> MutantResult:
+        """Runs the tests that reach `mutant` on `worker`, until one fails. The journal gets each step."""
+        result = self.result(mutant)
         tests = [test for test in worker.tests if test.kernel in self._users[mutant.file]]
         for test in self._likeliest_first([test for test in tests if test.check != ALLCLOSE], mutant.kind, result):
             profile = self._profile(worker, test)
@@ -92,8 +88,6 @@ class MutantRunner:
                 break
             result.passed.append(test.id)
             self._saved(mutant, result)
-            if (spent := spent + outcome.seconds) > patience:
-                return result
         else:
             result.verdict = "survived"
         baselines = filter(None, (self._baseline(worker, kernel) for kernel in self._users[mutant.file]))
@@ -109,7 +103,7 @@ class MutantRunner:
         return {kernel: saved[mark] for kernel, mark in self._fingerprints.items() if mark in saved}
 
     def _baseline(self, worker: Worker, kernel: str) -> Test | None:
-        """The first that the kernel passes: 1e-2 may be too tight for bfloat16."""
+        """The first `allclose` test that the kernel passes: 1e-2 may be too tight for bfloat16."""
         candidates = (test for test in worker.tests if test.kernel == kernel and test.check == ALLCLOSE)
         test = next((test for test in candidates if not self._profile(worker, test).complaint), None)
         self._journal.write("baselines", self._fingerprints[kernel], test.id if test else "")
@@ -120,7 +114,7 @@ class MutantRunner:
         known, fingerprint = self._profiles.get(test.id), self._fingerprints[test.kernel]
         if known and known.fingerprint == fingerprint and (not known.complaint or test.check == ALLCLOSE):
             return known
-        outcome = worker.run(Job(test.id))
+        outcome = worker.run(RunRequest(test.id))
         reached: dict[str, list[int]] = {}
         for file, line in sorted(outcome.reached):
             reached.setdefault(file, []).append(line)
@@ -129,7 +123,7 @@ class MutantRunner:
         return profile
 
     def _likeliest_first(self, tests: list[Test], kind: str, result: MutantResult) -> list[Test]:
-        """By cost for each kill to be expected. Tests of one case, or of one check, tend to find the same faults."""
+        """Orders tests by cost for each expected kill. Those of one case or check tend to find the same faults."""
         kills: Counter[str] = Counter()
         for other in list(self._results.values()):
             kills[other.killer] += 10 if other.function == result.function else 1
@@ -162,4 +156,4 @@ def _reaches(profile: Profile, mutant: Mutant) -> bool:
 
 
 def _attempt(worker: Worker, test: Test, mutant: Mutant, profile: Profile) -> Outcome:
-    return worker.run(Job(test.id, mutant, _HANG_FACTOR * profile.seconds + _HANG_SECONDS))
+    return worker.run(RunRequest(test.id, mutant, _HANG_FACTOR * profile.seconds + _HANG_SECONDS))

@@ -52,12 +52,12 @@ class Mutant:
 
 
 def device_functions(module: ast.Module) -> list[ast.FunctionDef]:
-    """Those at module level that are decorated with `triton.jit`."""
+    """The functions at the top level of `module` that are decorated with `triton.jit`."""
     return [function for function, decorator in _decorated(module) if decorator in _JITS and function in module.body]
 
 
 def other_device_functions(text: str) -> list[str]:
-    """Gluon's, TileLang's and nested ones: the audit can't run their mutants."""
+    """Names the Gluon, TileLang and nested device functions in `text`, whose mutants the audit can't run."""
     module = ast.parse(text)
     ours = device_functions(module)
     found = (function for function, decorator in _decorated(module) if decorator.endswith(("jit", "prim_func")))
@@ -79,6 +79,7 @@ def _decorated(module: ast.Module) -> Iterator[tuple[ast.FunctionDef, str]]:
 
 
 def mutants_of(file: str, text: str) -> Iterator[Mutant]:
+    """Every mutant of the device functions in `file`, whose source is `text`."""
     lines = text.split("\n")
 
     def offset(line: int | None, byte: int | None) -> int:
@@ -106,12 +107,12 @@ def mutants_of(file: str, text: str) -> Iterator[Mutant]:
 
 
 def sample(mutants: Iterable[Mutant], size: int | None, seed: int) -> list[Mutant]:
-    """Each mutant draws its own lot. So an edit changes few of the chosen, and a larger sample holds a smaller one."""
+    """Picks `size` mutants by a hash of each with `seed`. So an edit changes few, and samples are nested."""
     return sorted(mutants, key=lambda mutant: hashlib.sha256(f"{seed} {mutant.name.id}".encode()).digest())[:size]
 
 
 def _parts(function: ast.FunctionDef) -> Iterator[tuple[ast.stmt, ast.expr | ast.stmt]]:
-    """Each statement, with what of it is its own: a loop or a branch owns only its head."""
+    """Each statement, with the part of it to mutate: for a loop or a branch, only its head."""
     statements = (node for top in function.body for node in ast.walk(top) if isinstance(node, ast.stmt))
     for statement in sorted(statements, key=lambda node: (node.lineno, node.col_offset)):
         if isinstance(statement, ast.For):

@@ -33,7 +33,7 @@ class Mutation(NamedTuple):
 
 
 def mutations(node: ast.AST, strides: Sequence[str]) -> Iterator[Mutation]:
-    """Of an expression or a simple statement. `strides` are the function's parameters that are named as such."""
+    """Every mutation of `node`, an expression or a simple statement. `strides` names the function's strides."""
     if isinstance(node, ast.expr | ast.stmt):
         yield from (Mutation(kind, node, new) for kind, new in _replacements(node, strides))
     for child in _mutable_parts(node):

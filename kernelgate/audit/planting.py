@@ -18,7 +18,7 @@ Place = tuple[str, int]
 
 
 def module_at(path: Path) -> ModuleType:
-    """The module that the tests call, which must be this very file."""
+    """Returns the imported module whose file is `path`, and so the one that the tests call."""
     for name, module in list(sys.modules.items()):
         if name.rpartition(".")[2] == path.stem and _is_at(module, path):
             return module

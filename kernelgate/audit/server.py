@@ -12,21 +12,25 @@ from collections.abc import Callable, Generator, Iterator
 from multiprocessing.connection import Connection
 
 import pytest
+import torch
 
-from kernelgate.audit import baseline
 from kernelgate.audit.child import Child
-from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, Job, Test
+from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, RunRequest, Test
+from kernelgate.checks import Subject
+from kernelgate.errors import Fault
+from kernelgate.numerics import calling
 from kernelgate.plugin.collection import PLAN, TrialPlan
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
+_TOLERANCE = 1e-2
 _ERROR = pytest.StashKey[BaseException]()
 _Runnable = Callable[[], BaseException | None]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--audit-pipe", type=int, help="the descriptor on which `kernelgate audit` sends jobs")
+    parser.addoption("--audit-pipe", type=int, help="the descriptor on which `kernelgate audit` sends requests")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -53,20 +57,21 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
     children: dict[bool, Child] = {}
     with contextlib.suppress(EOFError):
         while True:
-            job: Job = pipe.recv()
-            child = children.get(job.mutant is None)
-            if child and child.alive and child.mutant != job.mutant:
+            request: RunRequest = pipe.recv()
+            mutant, clean = request.mutant, request.mutant is None
+            child = children.get(clean)
+            if child and child.alive and child.mutant != mutant:
                 child.close()
             if not child or not child.alive:
-                child = children[job.mutant is None] = Child(context.suite.location.root, files, tests, job.mutant)
-            pipe.send(child.run(job))
-            if job.mutant is None:
+                child = children[clean] = Child(context.suite.location.root, files, tests, mutant)
+            pipe.send(child.run(request))
+            if clean:
                 _preload(child.imported)
     return True
 
 
 def _preload(modules: list[str]) -> None:
-    """torch imports much on first use, which would otherwise cost each mutant seconds."""
+    """Imports here what a child had to. torch imports much on first use, which would cost each mutant seconds."""
     if missing := [name for name in modules if name not in sys.modules]:
         for name in missing:
             # Not every entry of sys.modules can be imported. A child that needs it will make it as before.
@@ -100,17 +105,29 @@ def _baselines(session: pytest.Session, context: Context) -> Iterator[tuple[Test
             if plan.variant
         ]
         if plans:
-            _, regular = max(plans, key=lambda pair: baseline.regularity(pair[0].subject, pair[1]))
+            _, regular = max(plans, key=lambda pair: _regularity(pair[0].subject, pair[1]))
             for plan in (plan for plan, case in plans if case is regular):
                 test = Test(f"{kernel} {plan.id(session.config)}", kernel, ALLCLOSE, regular.id)
-                yield test, functools.partial(_run_baseline, plan, regular, context)
+                yield test, functools.partial(_run_allclose, plan, regular, context)
 
 
-def _run_baseline(plan: TrialPlan, case: Case, context: Context) -> BaseException | None:
+def _regularity(subject: Subject, case: Case) -> tuple[bool, int]:
+    """Greatest for a case named regular-..., else for the one whose inputs' sizes are the largest powers of 2."""
+    sizes = [size for tensor in calling.tensors(subject.sketch(case)).values() for size in tensor.shape]
+    return case.id.startswith("regular"), sum(size.bit_length() for size in sizes if size.bit_count() == 1)
+
+
+def _run_allclose(plan: TrialPlan, case: Case, context: Context) -> BaseException | None:
+    """The test that most kernels ship with: every output and gradient within 1e-2 of the float32 reference."""
     subject = plan.subject
     trial = Trial.of(context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, case.id, plan.seed)
     try:
-        baseline.allclose(trial, case)
+        call = trial.attempt(trial.inputs(**case.params), trial.gradients)
+        expected = trial.expect(call.args, call.results, call.grads)
+        for name, actual in call.results.items():
+            value, sample = expected[name].value.double(), expected[name].sample
+            if not torch.allclose((sample.take(actual) if sample else actual).double(), value, _TOLERANCE, _TOLERANCE):
+                return Fault(f"{name} is not within {_TOLERANCE} of the reference")
     except Exception as error:
         return error
     return None

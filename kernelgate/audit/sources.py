@@ -1,4 +1,4 @@
-"""Which files hold each kernel's device code, and on which files the fate of its mutants depends."""
+"""Which files hold each kernel's device code, and on which files the verdicts on its mutants depend."""
 
 import ast
 import hashlib
@@ -31,7 +31,7 @@ class Sources:
                     self.users.setdefault(f"kernels/{path.name}", []).append(kernel)
 
     def device_code(self, kernels: Sequence[str]) -> dict[str, str]:
-        """The text of each of their files that has a device function."""
+        """The text of each file of these `kernels` that has a device function."""
         texts = {file: read(self._tree.root / file) for file, users in self.users.items() if set(users) & set(kernels)}
         return {file: text for file, text in texts.items() if mutants.device_functions(ast.parse(text))}
 
@@ -44,10 +44,10 @@ class Sources:
                 yield f"{file} (Gluon, TileLang or nested): {', '.join(names)}"
 
     def fingerprint(self, kernel: str) -> str:
-        """Changes with the kernel's code, tests, references or limits, and with kernelgate or a library under it."""
+        """A hash of the `kernel`'s code, tests, references and limits, of kernelgate, and of the libraries under it."""
         root = self._tree.root
         tests = [*trees.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
-        files = [*self._reached(tests), *_harness_files()]
+        files = [*self._reached(tests), *_installed_files(root)]
         facts = [
             kernel,
             tolerances.load(root / tolerances.FILE_NAME).get(kernel.lower()),
@@ -60,12 +60,13 @@ class Sources:
         return sorted(top / path for path in self._imports.reached_from(start.relative_to(top) for start in starts))
 
 
-def _harness_files() -> list[Path]:
-    """Every module of kernelgate, wherever it lies. Of the bundled suite, only the helpers that all suites share."""
-    package = Path(kernelgate.__file__).parent
-    bundled = [package / name for name in ("kernels", "references", "bundled/tests")]
+def _installed_files(root: Path) -> list[Path]:
+    """kernelgate's modules, and those of its kernels and references that the suite at `root` doesn't hold itself."""
+    package, shared = Path(kernelgate.__file__).parent, ("kernels", "references")
+    bundled = [package / name for name in (*shared, "bundled/tests")]
     modules = [path for path in package.rglob("*.py") if not any(map(path.is_relative_to, bundled))]
-    return sorted([*modules, *package.glob("*/_[a-z]*.py")])
+    lent = [path for name in shared for path in (package / name).glob("*.py") if not (root / name / path.name).exists()]
+    return sorted([*modules, *lent])
 
 
 def read(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""The two processes behind one job of the audit. Both run in the copy of the suite, and see no GPU."""
+"""The two processes that judge one mutant at a time. Both run in the copy of the suite, and see no GPU."""
 
 import functools
 import sys
@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from kernelgate.audit.messages import Job, Outcome, Test
+from kernelgate.audit.messages import Outcome, RunRequest, Test
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import Fault, SetupError
 from kernelgate.isolation import runs
@@ -37,14 +37,14 @@ class Worker:
 
     @functools.cached_property
     def tests(self) -> list[Test]:
-        """The first thing to ask for. It waits until pytest has collected them."""
+        """The suite's tests, once pytest has collected them. Ask for them before any `run`."""
         return self._ask(self._files)
 
-    def run(self, job: Job) -> Outcome:
-        return self._ask(job)
+    def run(self, request: RunRequest) -> Outcome:
+        return self._ask(request)
 
     def refusal(self, mutant: Mutant, launches: list[bytes]) -> str:
-        """Why the mutant doesn't compile for one of these launches, if the compiler says so.
+        """Returns why `mutant` doesn't compile for one of these `launches`, or "" if the compiler doesn't refuse it.
 
         A compiler that dies or hangs has said nothing, since it may have been killed or starved. The mutant then stays
         in the score.

@@ -48,22 +48,22 @@ def main(options: argparse.Namespace) -> int:
     for name in set(options.kernel) - set(known):
         raise SetupError(f"--kernel {name}: unknown kernel; {suggest(name, known)}")
     kernels = [name for name in known if name in (options.kernel or known)]
-    reasons = equivalents.load(root / equivalents.FILE_NAME)
+    listed = equivalents.load(root / equivalents.FILE_NAME)
 
     with processes.interruptible(), processes.scratch("kernelgate-audit-") as scratch:
         tree = trees.copy_working_tree(root, scratch / "tree")
         sources = Sources(tree)
         every = [each for file, text in sources.device_code(kernels).items() for each in mutants.mutants_of(file, text)]
         chosen = _chosen(every, options)
-        labelled = [] if options.mutant else [mutant for mutant in chosen if mutant.name in reasons]
+        names = {mutant.name for mutant in every}
+        equivalent = [equivalents.current_name(name, names) for name in listed]
+        labelled = [] if options.mutant else [mutant for mutant in chosen if mutant.name in equivalent]
         # Shared code is tested through every kernel that imports it.
         involved = [name for name in known if any(name in sources.users[mutant.file] for mutant in chosen)]
         start = functools.partial(Worker, tree, involved, list(sources.device_code(involved)), str(scratch))
         with contextlib.closing(journal.Journal(options.journal or root / journal.PATH)) as notes:
             runner = MutantRunner(notes, sources.users, {name: sources.fingerprint(name) for name in involved})
-            results = campaign.decide(
-                runner, [mutant for mutant in chosen if mutant not in labelled], options.jobs, start
-            )
+            results = campaign.decide(runner, [each for each in chosen if each not in labelled], options.jobs, start)
             baselines = runner.baselines()
         unaudited = [f"Not audited: {what}" for what in sources.not_audited(kernels)]
 
@@ -72,7 +72,7 @@ def main(options: argparse.Namespace) -> int:
     print(f"These are {len(chosen):,} of {len(every):,} mutants. Checks left out: {', '.join(LEFT_OUT)}, and a GPU's.")
     for kernel, test in baselines.items():
         print(f"allclose ran on {test}" if test else f"allclose kills nothing for {kernel}, which itself fails it")
-    for line in [*unaudited, *_stale(reasons, every, options.kernel)]:
+    for line in [*unaudited, *_stale(equivalent, names, options.kernel)]:
         print(line)
     if (score := scores.score(results.values())) is None:
         raise SetupError("there is no score, since each of these mutants is equivalent or doesn't compile")
@@ -88,9 +88,8 @@ def _chosen(every: list[Mutant], options: argparse.Namespace) -> list[Mutant]:
     return mutants.sample(wanted, options.sample, options.seed)
 
 
-def _stale(reasons: dict[Name, str], every: list[Mutant], selected: list[str]) -> Iterator[str]:
-    names = {mutant.name for mutant in every}
+def _stale(listed: list[Name], names: set[Name], selected: list[str]) -> Iterator[str]:
     functions = {name.function for name in names}
-    for name in reasons:
+    for name in listed:
         if name not in names and (not selected or name.function in functions):
             yield f"{equivalents.FILE_NAME} lists a mutant that no longer exists, in {name.function}: {name.now}"

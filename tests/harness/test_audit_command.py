@@ -100,6 +100,18 @@ def test_an_equivalent_mutant_leaves_the_score_and_a_stale_entry_is_named(resuma
     assert "no longer exists, in row_sum._sum: gone" in process.stdout
 
 
+def test_a_list_and_a_journal_still_serve_after_a_file_has_gained_an_underscore(resumable):
+    (resumable / "kernels/row_parts.py").rename(resumable / "kernels/_row_parts.py")
+    kernel = resumable / "kernels/row_sum.py"
+    kernel.write_text(kernel.read_text().replace("row_parts", "_row_parts"))
+    assert PLANTED["tail"].file == "kernels/row_parts.py"
+    entries = "\n".join(equivalents.entry(mutant.name) for mutant in EVERY)
+    (resumable / equivalents.FILE_NAME).write_text(entries.replace('reason = ""', 'reason = "Why."'), "utf-16")
+    process = kernelgate(resumable, "audit")
+    assert re.search(rf"^all +{len(EVERY)} +0 +{len(EVERY)} ", process.stdout, re.MULTILINE), process.stderr
+    assert "no longer exists" not in process.stdout
+
+
 def _first_two(seed):
     return set(mutants.sample(EVERY, 2, seed))
 
@@ -140,6 +152,17 @@ def test_bundled_kernels_have_fingerprints_of_their_own_which_other_kernels_leav
     after = list(map(Sources(tree).fingerprint, kernels))
     assert after[:2] == before[:2]
     assert len({*before, *after}) == 4
+
+
+def test_a_part_of_one_bundled_kernel_leaves_the_fingerprints_of_the_others_alone(tmp_path, monkeypatch):
+    tree = trees.copy_working_tree(Path(__file__).parents[2], tmp_path / "tree")
+    monkeypatch.setattr("kernelgate.__file__", str(tree.root / "kernelgate" / "__init__.py"))
+    kernels = ["attention", "sol_prepare"]
+    before = list(map(Sources(tree).fingerprint, kernels))
+    with (tree.root / "kernels/_sol_prepare_blocks.py").open("a") as stream:
+        stream.write("LIMIT = 1")
+    after = list(map(Sources(tree).fingerprint, kernels))
+    assert [old == new for old, new in zip(before, after, strict=True)] == [True, False]
 
 
 @pytest.mark.parametrize("module", ["interpreter/arithmetic.py", "new/package/module.py", "kernels/_helpers.py"])
