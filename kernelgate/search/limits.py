@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from kernelgate.domain import Adjustment, Params, Point, distinct
 from kernelgate.draw import Draw
@@ -28,15 +27,6 @@ _ROOM = 20
 _GRID_LIMIT = 65_535
 
 
-class _Constants(Draw):
-    """Draws constants. Whether a call is declined doesn't depend on its values, and random ones take longer."""
-
-    def normal(self, *shape: int, **_: Any) -> Tensor:
-        return self.full(*shape, value=0.5)
-
-    uniform = normal
-
-
 class Limits:
     """Finds cases that one implementation accepts in one dtype. They depend on its answers alone."""
 
@@ -51,7 +41,7 @@ class Limits:
         """Whether it takes a call with these `params`. One that fails counts as taken, so that a check shows it."""
         trial, key = self._trial, repr(params)
         if key not in self._answers:
-            args = trial.spec.make_inputs(_Constants(trial.dtype, trial.device, 0), **params)
+            args = trial.spec.make_inputs(Draw(trial.dtype, trial.device, 0), **params)
             try:
                 trial.forward(calling.with_leaves(trial.spec, args))
                 self._answers[key] = True

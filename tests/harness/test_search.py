@@ -13,13 +13,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate import Case, Domain, Maybe, OneOf, Run, SetupError, Several, Size
+from kernelgate import Case, Domain, Impl, Maybe, OneOf, Run, SetupError, Several, Size
 from kernelgate.checks.search import DRAWS
 from kernelgate.search import notation, shrinking
 from kernelgate.search.drawing import GPU_BUDGET, Space
+from kernelgate.search.limits import limits_of
+from kernelgate.suite.implementations import Implementation
 
 from . import _tiny_suite
-from .running import run_pytest, saved_run
+from .running import run_pytest, saved_run, trial_of
 
 
 def keys(p):
@@ -59,6 +61,15 @@ def test_a_run_s_draws_reach_an_odd_shape_and_shrink_it(context, name):
     small = space.domain.params_at(shrinking.shrink(space.domain, next(filter(fails, points)), fails, lambda: True))
     assert trigger(small)
     assert small["B"] * small["H"] * (small.get("N") or small["Sq"] * max(keys(small), 1)) <= 2 * least
+
+
+def test_an_implementation_is_asked_about_inputs_in_their_own_dtypes(context):
+    def merge(partial, query, out, lse, **_):
+        raise NotImplementedError if lse.dtype == torch.float32 else AssertionError
+
+    trial = trial_of(context, "attn_residual_merge", "triton")
+    trial.impl = Implementation(Impl("choosy", lambda: merge), merge, own=False)
+    assert not limits_of(trial).accepts({"T": 2, "D": 8})
 
 
 def test_every_bundled_kernel_has_a_domain_whose_draws_keep_to_the_budget(context):
