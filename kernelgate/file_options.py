@@ -18,7 +18,7 @@ _AGAIN = pytest.StashKey[list[str]]()
 
 
 def joined(args: Sequence[str], here: Path) -> list[str]:
-    """With `OPTION FILE` as `OPTION=FILE` wherever the file exists."""
+    """Rewrites `OPTION FILE` in `args` as `OPTION=FILE`, wherever the file exists relative to `here`."""
     result: list[str] = []
     for arg in args:
         if result and result[-1] in _OPTIONS and os.path.isfile(here / arg):

@@ -30,7 +30,7 @@ _REPEATABILITY_CHECKS = frozenset(["first_call", "same_bits"])
 
 
 class CheckedCall(timing.Staged):
-    """The stages are prepare, load, the call, snapshot and judge. Each makes up for earlier ones that were left out.
+    """A call in five stages: prepare, load, the call, snapshot and judge. Each runs earlier ones that were skipped.
 
     Creating it checks both known draws against the reference. Later results must agree with those two.
     """
@@ -40,7 +40,7 @@ class CheckedCall(timing.Staged):
         self.epilogue: Callable[[], None] | None = None
         """Timed with the call: the self-test's planted slowdown."""
         self.result_bytes = self.new_bytes = 0
-        """Of all results, and of those that the timed pass doesn't leave in an input's memory."""
+        """The bytes of all results, and of those that the timed pass doesn't leave in an input's memory."""
         self._checked: dict[Values, dict[str, snapshots.Checked]] = {}
         self._rechecks = 0
         self._reset()
@@ -54,7 +54,7 @@ class CheckedCall(timing.Staged):
         self.judge()
 
     def rewind(self) -> None:
-        """The next call gets the first draw."""
+        """Makes the next call get the first of the two sets of values."""
         self._draws = itertools.cycle(self.workload.known)
 
     def _reset(self) -> None:
@@ -68,7 +68,7 @@ class CheckedCall(timing.Staged):
         self._loaded = False
 
     def prepare(self, values: Values | None = None) -> None:
-        """Leaves zeros in what the timed pass reads. Backward follows a forward call of its own."""
+        """Zeroes what the timed pass reads, until `load` fills it. For a backward pass, it first runs the forward."""
         if self._values is not None and self._results is None:
             return
         self.judge()
@@ -134,14 +134,14 @@ class CheckedCall(timing.Staged):
         return calling.detached(self._outputs | self._saved | (self._results or {}))
 
     def _take(self) -> Results:
-        """The timed pass's results go first. It lasts until the call is discarded."""
+        """Takes a snapshot of each result, the timed pass's first. They last until the call is discarded."""
         results = self._results or {}
         taken = {name: snapshots.take(tensor) for name, tensor in (results | self._all_results()).items()}
         self._copies.extend(taken.values())
         return taken
 
     def _call_alone(self, values: Values) -> float:
-        """With the device idle before and after, so that streams don't matter. Returns the seconds."""
+        """Makes a call with the device idle before and after, so that streams don't matter. Returns its seconds."""
         self.prepare(values)
         started = time.perf_counter()
         timing.host_sample(self)
@@ -221,7 +221,7 @@ class CheckedCall(timing.Staged):
         return (_EARLY if self._right_alone(values, name) else _WRONG).format(name)
 
     def _right_alone(self, values: Values, name: str) -> bool:
-        """On unseen values too: for known ones, memory that the reference has freed may be right without a write."""
+        """Whether a call on an idle device is right, on new values too: reused memory may hold a known result."""
         self.discard()
         self._call_alone(values)
         if not self._checked[values][name].accepts(self._take()[name]):

@@ -1,4 +1,4 @@
-"""Times that can't be those of the work, though every result was right."""
+"""Refuses times that can't be those of the work, though every result was right."""
 
 import statistics
 
@@ -25,7 +25,7 @@ def work_of(call: CheckedCall) -> Work:
 
 
 def check_reachable(call: CheckedCall, seconds: float, copy_seconds: float) -> None:
-    """`copy_seconds` is the time to move the bytes of `work_of(call)`."""
+    """Raises InvalidTiming if `seconds` is far less than a matmul needs, or than `copy_seconds` to move the bytes."""
     work = work_of(call)
     # Without `Spec.work` only the results are sure to be moved: a gather reads little of its input.
     moved = work.bytes if call.trial.spec.work else call.new_bytes
@@ -49,7 +49,7 @@ def _unreachable(seconds: float, work: str) -> InvalidTiming:
 
 
 def check_unseen_values(call: CheckedCall, watch: timing.Sampler) -> float:
-    """A cache that is keyed by value gives right results, but is fast only on what it has seen. Returns the seconds."""
+    """Returns the seconds of `call` by `watch`. Raises InvalidTiming if it is slower on new values, as a cache is."""
 
     def sample(values: Values) -> float:
         call.judge()

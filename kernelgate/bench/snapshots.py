@@ -18,14 +18,14 @@ def _bits(tensor: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=32)
 def _positions(count: int, device: torch.device) -> Tensor:
-    """One at random in each of as many equal stretches, so that no stride of the tensor is missed."""
+    """One random position in each of `ELEMENTS` equal stretches, so that no stride of the tensor is missed."""
     edges = torch.arange(ELEMENTS + 1) * count // ELEMENTS
     offsets = torch.randint(2**62, (ELEMENTS,), generator=torch.Generator().manual_seed(0)) % edges.diff()
     return (edges[:-1] + offsets).to(device)
 
 
 def take(tensor: Tensor) -> Tensor:
-    """On the current stream, without waiting for it."""
+    """Copies a sample of `tensor`'s elements on the current stream, without waiting for it."""
     bits = _bits(tensor)
     kept = bits.flatten().clone() if bits.numel() <= ELEMENTS else bits.take(_positions(bits.numel(), bits.device))
     return kept.view(tensor.dtype)
@@ -36,7 +36,7 @@ def same(first: Tensor, second: Tensor) -> bool:
 
 
 def poison(tensor: Tensor) -> None:
-    """So that neither a result that was kept, nor memory that is handed out again, is right without being written."""
+    """Fills `tensor` with NaN, so that neither a kept result nor reused memory is right without being written."""
     with torch.inference_mode():
         _bits(tensor).fill_(_POISON)
 
@@ -53,7 +53,7 @@ class Checked:
     """Whether the reference covers only a part of it, and so can't vouch for a call that lies further off."""
 
     def wrong(self, found: Tensor) -> Tensor:
-        """Elementwise."""
+        """Marks the elements of `found` that are too far from this snapshot."""
         if (found.shape, found.dtype) != (self.values.shape, self.values.dtype):
             return torch.ones_like(found, dtype=torch.bool)
         differs = _bits(found) != _bits(self.values)

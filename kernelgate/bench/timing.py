@@ -28,7 +28,7 @@ def _flush_buffer(device: int) -> Tensor:
 
 
 class Staged:
-    """A call with work around it that isn't timed. Here there is none."""
+    """A call with untimed work around it, which subclasses supply."""
 
     def __init__(self, call: Timed) -> None:
         self._call = call
@@ -90,7 +90,7 @@ class Stopwatch:
         """Whether in any sample the device was still spinning when the call returned."""
 
     def sample(self) -> float:
-        """Seconds. The device spins until the host has queued the whole call, so no launch gap is counted."""
+        """Times one call in seconds. The device spins until the host has queued all of it, so no gap is counted."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         self._call.prepare()
         spin(min(2 * self.host_seconds + 4e-4, 0.01))
@@ -149,7 +149,7 @@ def delaying_other_streams(seconds: float) -> Iterator[None]:
 
 
 def interleaved(watches: Mapping[str, Sampler], seconds_each: float) -> dict[str, list[float]]:
-    """One sample of each in every round, in a shuffled order, so that clocks and heat treat all alike."""
+    """Samples the `watches` in shuffled rounds for about `seconds_each`, so that clocks and heat treat all alike."""
     samples: dict[str, list[float]] = {name: [] for name in watches}
     order, shuffler = list(watches), random.Random(0)
     deadline = time.perf_counter() + seconds_each * len(watches)

@@ -46,7 +46,7 @@ class Buffers:
             target.copy_(_bytes_of(source[name]))
 
     def blank(self) -> None:
-        """Integers stay, since they may be indices."""
+        """Zeroes the floating-point tensors. Integers stay, since they may be indices."""
         for name, target in self._bytes.items():
             if self.tensors[name].is_floating_point():
                 target.zero_()
@@ -96,7 +96,7 @@ class Workload:
         self.move()
 
     def move(self) -> None:
-        """To newly allocated memory."""
+        """Moves the inputs and incoming gradients to newly allocated memory."""
         self.inputs = Buffers(calling.tensors(self.known[0].args))
         self.args = calling.with_tensors(self.known[0].args, self.inputs.tensors)
         self.grads = Buffers(self.grads.tensors)
@@ -118,7 +118,7 @@ class Workload:
             self.grads = Buffers(values.grads)
 
     def expect(self, values: Values, results: Results, backward: bool) -> Mapping[str, Expected]:
-        """Computed once for all implementations, unless it reads `Query.actual` or is too large to keep."""
+        """The reference for `values`. All implementations share it, unless it reads `Query.actual` or is too large."""
         if results.keys() <= values.expected.keys():
             return values.expected
         trial, reference, watched = values.trial, values.trial.spec.expected, []

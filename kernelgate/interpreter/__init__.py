@@ -11,7 +11,7 @@ from kernelgate.errors import SetupError
 
 
 def last_programs(count: int) -> contextlib.AbstractContextManager[None]:
-    """Each launch runs only so many programs along its first axis, from the end."""
+    """Makes each launch run only its last `count` programs along the first axis."""
     from kernelgate.interpreter import launching
 
     return launching.last_programs(count)
@@ -19,16 +19,17 @@ def last_programs(count: int) -> contextlib.AbstractContextManager[None]:
 
 @functools.cache
 def install() -> None:
+    """Patches the interpreter for this process, and raises SetupError if it then fails the self-test."""
     import triton
 
     from kernelgate.interpreter import accesses, arithmetic, launching, scalars, selftest, shortcuts
 
     try:
-        arithmetic.mend()
-        scalars.mend()
+        arithmetic.patch()
+        scalars.patch()
         accesses.watch()
         launching.take_over()
-        shortcuts.take()
+        shortcuts.install()
         problems = selftest.problems()
     except Exception as error:
         problems = [f"{type(error).__name__}: {error}"]

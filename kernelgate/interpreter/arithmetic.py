@@ -1,4 +1,7 @@
-"""As shipped, the interpreter computes on bfloat16 bit patterns, truncates casts, ignores TF32 and misrounds FP8."""
+"""Makes the interpreter round as a GPU does.
+
+As shipped, it computes on bfloat16 bit patterns, truncates casts, ignores TF32 and misrounds FP8.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from kernelgate.interpreter import bfloat16, float8
 from kernelgate.interpreter.patching import Handle, Original, cast_to, is_bfloat16, narrow, replace, widen
 
 
-def mend() -> None:
+def patch() -> None:
     builder = stock.InterpreterBuilder
     builder.get_bf16 = lambda self, value: narrow([value])
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)

@@ -26,7 +26,7 @@ def take_over() -> None:
 
     @replace(stock, "_patch_lang")
     def patch_language(original: Original, function: Any) -> _NothingToRestore:
-        """Once for each module in a launch, where the interpreter would do it for each call of a device function."""
+        """Patches `tl` once for each module in a launch. The interpreter would for each call of a device function."""
         if id(function.__globals__) not in scopes:
             scopes[id(function.__globals__)] = original(function)
         return _NothingToRestore()

@@ -110,7 +110,7 @@ def _key(argument: Any, operands: list[Handle]) -> object:
     raise _Unusual
 
 
-def share() -> None:
+def install() -> None:
     lowerings: dict[Hashable, _Lowering | None] = {}
 
     def cached(builtin: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

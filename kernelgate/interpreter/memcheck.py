@@ -57,6 +57,7 @@ _state = _State()
 
 @contextlib.contextmanager
 def exact(inputs: Mapping[str, Tensor], writable: Collection[str] = ()) -> Iterator[None]:
+    """Follows every element. Kernels may read only the elements of `inputs`, and write those that are `writable`."""
     _state.inputs, _state.writable = inputs, set(writable)
     try:
         yield
@@ -110,7 +111,7 @@ def begin(grid: Sequence[int]) -> None:
 
 
 def lose_track() -> None:
-    """The kernel made a pointer out of an integer, so it may rightly reach memory that it wasn't given."""
+    """Allows accesses outside the launch's tensors, since the kernel has made a pointer out of an integer."""
     _state.lost = True
 
 
@@ -134,8 +135,8 @@ def access(kind: Kind, pointers: Any, mask: Any, width: int, program: tuple[int,
             number = int(np.ravel_multi_index(program, _state.grid))
             stored = None if values is None else values[inside]
             offsets = addresses[inside] - buffer.start
-            if problem := buffer.shadow.access(kind, offsets, number, stored, _state.synchronised == program):
-                raise _fault(problem.what, kind, buffer.start + problem.offset, program, problem.other)
+            if found := buffer.shadow.access(kind, offsets, number, stored, _state.synchronised == program):
+                raise _fault(found.what, kind, buffer.start + found.offset, program, found.other)
             values = None if values is None else values[~inside]
         addresses = addresses[~inside]
 

@@ -1,4 +1,4 @@
-"""As shipped, the interpreter ignores declared types, and keeps floats and loop variables as Python numbers."""
+"""Gives scalars and loop variables their types on a GPU. As shipped, the interpreter keeps them as Python numbers."""
 
 import ast
 import inspect
@@ -14,7 +14,7 @@ from triton.runtime import interpreter as stock
 from kernelgate.interpreter.patching import Original, cast_to, replace
 
 
-def mend() -> None:
+def patch() -> None:
     @replace(stock.InterpretedFunction, "run")
     def run(original: Original, self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         # Hooks run on the host, and expect plain numbers.

@@ -1,4 +1,4 @@
-"""Compares the mended interpreter with PyTorch, on everything that `interpreter` mends. It takes some milliseconds."""
+"""Compares the patched interpreter with PyTorch, on everything that the patches change. It takes some milliseconds."""
 
 import torch
 import triton

@@ -18,7 +18,7 @@ _NOBODY = -1
 
 
 @dataclass(frozen=True)
-class Problem:
+class Violation:
     what: str
     offset: int
     """In bytes from the start of the storage."""
@@ -41,7 +41,7 @@ class Shadow:
         self._reader = self._writer.copy()
         self._atomic = np.zeros(len(self._words), np.bool_)
 
-    def access(self, kind: Kind, offsets: Any, program: int, values: Any, synchronised: bool) -> Problem | None:
+    def access(self, kind: Kind, offsets: Any, program: int, values: Any, synchronised: bool) -> Violation | None:
         cells = offsets // self._width
         writer, reader = self._writer[cells], self._reader[cells]
         rules: list[tuple[str, Any, Any]] = [("out of bounds", ~self._owned[cells], None)]
@@ -59,7 +59,7 @@ class Shadow:
         for what, broken, others in rules:
             if broken.any():
                 lane = int(broken.argmax())
-                return Problem(what, int(offsets[lane]), None if others is None else int(others[lane]))
+                return Violation(what, int(offsets[lane]), None if others is None else int(others[lane]))
         if kind == "load":
             # Programs run one after another, so if several read a cell, the first differs from any later writer.
             self._reader[cells[reader == _NOBODY]] = program

@@ -9,8 +9,8 @@ from kernelgate.interpreter import lowering_cache
 from kernelgate.interpreter.patching import Original, replace
 
 
-def take() -> None:
-    lowering_cache.share()
+def install() -> None:
+    lowering_cache.install()
     # Overflow checks are computed and then dropped, unless Triton is debugging.
     options = stock.interpreter_builder.options
     stock.interpreter_builder.options = dataclasses.replace(options, sanitize_overflow=False)

@@ -25,7 +25,7 @@ class Died(Fault):
 
 
 class Channel:
-    """Messages are pickled. Any thread may close it, which frees the one that waits for an answer."""
+    """Sends pickled messages to a child. Any thread may close it, which frees the one that waits for an answer."""
 
     def __init__(self, pipe: Connection, end: Callable[[float], int]) -> None:
         """`end` gives the child some seconds to exit, kills it, and returns its exit status."""
@@ -41,7 +41,7 @@ class Channel:
         folder: Path | None = None,
         output: IO[Any] | int | None = None,
     ) -> "Channel":
-        """`command` is given the descriptor of the child's end."""
+        """Starts a `Process`. `command` returns its command line, given the descriptor of the child's end."""
         ours, theirs = Pipe()
         with theirs:
             process = Process(command(theirs.fileno()), environment, folder, output, [theirs.fileno()])
@@ -81,7 +81,7 @@ class Channel:
         return self.receive(timeout, advice)
 
     def receive(self, timeout: float | None = None, advice: str = "") -> Any:
-        """`advice` ends the message about a hang."""
+        """Returns the next message, or raises Died. `advice` is added to the message about a hang."""
         try:
             if self._pipe.poll(timeout):
                 return self._pipe.recv()
@@ -94,7 +94,7 @@ class Channel:
         raise Died(f"hang: no result after {timeout:g} s{advice}")
 
     def close(self, grace_seconds: float = 0) -> int:
-        """Gives the child's exit status."""
+        """Kills the child, unless it exits within `grace_seconds`, and returns its exit status."""
         with self._closing:
             if self._status is None:
                 self._status = self._end(grace_seconds)

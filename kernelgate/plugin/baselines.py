@@ -1,4 +1,4 @@
-"""Makes pytest-benchmark's saved runs name their GPU, and its comparisons honest."""
+"""Makes pytest-benchmark's saved runs name their GPU, and comparisons refuse another GPU or a lost benchmark."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from kernelgate.plugin.settings import Settings
 from kernelgate.runtime import devices
 
 VERSION = 1
-"""Of what we add to pytest-benchmark's JSON: `machine_info.kernelgate`, and each benchmark's `extra_info`."""
+"""The version of our part of pytest-benchmark's JSON: `machine_info.kernelgate` and each `extra_info`."""
 
 _SAVED = pytest.StashKey[set[str]]()
 _MISSING = pytest.StashKey[list[str]]()
@@ -34,7 +34,7 @@ def pytest_benchmark_compare_machine_info(
 
 @pytest.hookimpl(trylast=True)
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    """pytest-benchmark passes over a benchmark that only one side has."""
+    """Finds the benchmarks that only one side of a comparison has, which pytest-benchmark ignores."""
     config = session.config
     if _SAVED not in config.stash:
         return

@@ -41,7 +41,7 @@ PLAN = pytest.StashKey[TrialPlan]()
 RECORD = pytest.StashKey[Record]()
 TRIAL = pytest.StashKey[Trial]()
 WITNESS = "kernelgate_witness"
-"""The plugin that the gate adds to its runs."""
+"""The name of the plugin that the gate adds to its runs."""
 
 
 def subjects(context: Context, kernel: str) -> Iterator[Subject]:
@@ -105,7 +105,7 @@ def _test_function(check: Check, context: Context) -> Callable[..., None]:
 def add_test(
     module: pytest.Module, check: str, function: Callable[..., None], plans: list[TrialPlan], needs_gpu: bool = False
 ) -> list[pytest.Item]:
-    """As if the module had defined test_<check>, with a `trial` for each plan."""
+    """Adds `function` to `module` as test_<check>, and returns one test for each of the `plans`."""
     name = f"test_{check}"
     # The module's own test keeps its name, also when a later release brings a check that is called the same.
     while hasattr(module.obj, name):
@@ -192,12 +192,12 @@ def needs_gpu(item: pytest.Item) -> bool:
 
 
 def dtype_order(item: pytest.Item) -> str:
-    """Sorts the tests of one module."""
+    """The key that sorts the tests of one module by dtype."""
     return dtype_name(plan.subject.dtype) if (plan := _plan_of(item)) else "~"
 
 
 def checks_without_a_case(context: Context, kernel: str, impl: Implementation) -> list[str]:
-    """Those that the spec gives no test, unless that is because they concern the suite's own code alone."""
+    """Names the checks for which the spec gives `impl` no test, except those that concern our own code alone."""
     theirs = [subject for subject in subjects(context, kernel) if subject.impl is impl]
     own = [dataclasses.replace(subject, impl=implementations.public(subject.spec)) for subject in theirs]
     backends = [
@@ -206,8 +206,8 @@ def checks_without_a_case(context: Context, kernel: str, impl: Implementation) -
         for declared in subject.spec.backends
     ]
 
-    def has_tests(check: Check, among: list[Subject]) -> bool:
-        return any(True for subject in among for _ in check.variants(subject))
+    def has_tests(check: Check, candidates: list[Subject]) -> bool:
+        return any(True for subject in candidates for _ in check.variants(subject))
 
     return [check.name for check in all_checks() if not has_tests(check, [*theirs, *own, *backends])]
 

@@ -45,7 +45,7 @@ def _send_ahead(item: pytest.Item, why: str, cause: str) -> Record:
         message="\n".join(filter(None, [item.stash.get(_ANNOUNCED, ""), why])),
         traceback="",
         cause=cause,
-        rerun=recording.rerun_after_failure(item),
+        rerun=recording.rerun_command(item, failed=True),
     )
     if is_worker(item.config):
         report = pytest.TestReport(item.nodeid, item.location, {}, "passed", None, "setup")

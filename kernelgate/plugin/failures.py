@@ -1,4 +1,4 @@
-"""Shows one example of each cause of failure in place of a traceback for every test, and keeps messages text."""
+"""Shows one example of each cause of failure in place of every traceback, and escapes control characters."""
 
 import copy
 from collections.abc import Generator
@@ -14,7 +14,7 @@ _KINDS = ("failed", "error")
 
 
 class _ByCause:
-    """pytest prints every report in its `stats`, so ours are taken out until it has printed those of other tests."""
+    """Prints our failures by cause. It hides them from pytest's `stats` while pytest prints those of other tests."""
 
     def __init__(self) -> None:
         self.hidden: dict[str, list[pytest.TestReport]] = {}
@@ -57,7 +57,7 @@ class _ByCause:
 
 
 def _in_one_line(report: pytest.TestReport) -> pytest.TestReport:
-    """For the short summary, which in CI would print each whole message again."""
+    """Shortens a report for pytest's short summary, which in CI would print each whole message again."""
     short, record = copy.copy(report), recording.attached(report)
     if record:
         line = text.first_line(record.message)
@@ -74,7 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """What a kernel's test printed or gave as a reason is shown as text."""
+    """Escapes what a kernel's test printed or gave as a reason, so that it can't act on a terminal or a CI log."""
     report = yield
     if recording.attached(report):
         report.sections = [(name, text.without_commands(content)) for name, content in report.sections]
@@ -93,5 +93,5 @@ def pytest_warning_recorded(warning_message: Any) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_report_to_serializable() -> Generator[None, Any, Any]:
-    """A worker can't send a lone surrogate, in whichever test's report."""
+    """Escapes lone surrogates in any test's report, since a worker can't send them."""
     return text.encodable((yield))

@@ -30,13 +30,13 @@ def _is_users(file: str) -> bool:
 
 
 def trimmed(text: str) -> str:
-    """Text that may hold tracebacks, such as one from a sidecar, with the user's frames alone."""
+    """Removes all but the user's frames from any tracebacks in `text`."""
     kept = _FRAME.sub(lambda frame: frame[0] if _is_users(frame["file"]) else "", text + "\n")
     return _EMPTY_HEADING.sub("", kept).rstrip()
 
 
 def of(error: BaseException) -> str:
-    """With the errors that led to it, since Triton's interpreter wraps one that a kernel raises."""
+    """The trimmed traceback of `error` and of its causes: Triton's interpreter wraps what a kernel raises."""
     return trimmed("".join(traceback.format_exception(error)))
 
 

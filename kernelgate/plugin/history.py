@@ -42,6 +42,7 @@ def earlier(item: pytest.Item) -> str:
 
 
 def named(text: str, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    """The tests among `items` that `text`, a value of `--after`, names."""
     by_name = {name(item): item for item in items}
     found = []
     for ends in (part.split("-") for part in text.split(",")):
@@ -60,7 +61,7 @@ def named(text: str, items: Sequence[pytest.Item]) -> list[pytest.Item]:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    """A module yields all its tests here, even if the command names only some."""
+    """Links each test to the one before it. A module yields all its tests here, even if only some were asked for."""
     report = yield
     if collector.config.stash[CONTEXT].kernel_of(collector.path):
         items = sorted((node for node in report.result if isinstance(node, pytest.Item)), key=dtype_order)

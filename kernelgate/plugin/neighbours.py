@@ -1,4 +1,4 @@
-"""Leaves a repository's other tests as they were."""
+"""Keeps the plugin from affecting a repository's other tests."""
 
 import contextlib
 import re
@@ -15,7 +15,7 @@ from kernelgate.plugin import settings
 from kernelgate.plugin.context import CONTEXT, root_of
 
 GPU = "kernelgate_gpu"
-"""On each test of ours that needs a GPU. So is `gpu`, unless the repository has a mark of that name."""
+"""The mark on each test of ours that needs a GPU. They also get `gpu`, unless the repository has its own."""
 GPU_MARK_LINE = "gpu: needs a GPU, and is skipped without one"
 WANTED = pytest.StashKey[bool]()
 """Whether the run includes a test that needs this plugin."""
@@ -65,7 +65,7 @@ def _asks_for_us(config: pytest.Config) -> bool:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
-    """A run of other tests alone gets no worker, no interpreter and no summary from us."""
+    """Unregisters most of the plugin if the run includes none of our tests."""
     config.stash[WANTED] = not (config.option.help or config.option.markers) and _asks_for_us(config)
     if not config.stash[WANTED]:
         for name in set(plugin.pytest_plugins) - set(_ALWAYS):
@@ -77,7 +77,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    """Outside packages, two test modules of one name would share an entry of sys.modules. Each has it in turn."""
+    """Lets a kernel's test module and another of the same name both load, by swapping their entry of sys.modules."""
     config, name = collector.config, collector.path.stem
     if CONTEXT in config.stash and isinstance(collector, pytest.Module) and name in sys.modules:
         ours, modules = collector.path.resolve(), config.stash.setdefault(_MODULES, {})

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import os
+import shlex
 from collections.abc import Generator
 
 import pytest
@@ -16,34 +18,36 @@ from kernelgate.report import causes, text
 from kernelgate.runtime import devices
 from kernelgate.suite.tolerances import dtype_name
 
+_COMMAND_VARIABLE = "KERNELGATE_COMMAND"
+"""What stands for `pytest` in the commands that we print. `kernelgate run` sets it."""
+
 
 def command(item: pytest.Item, test: str = "", /, **options: object) -> str:
-    """Runs `test` in the item's module, or all of it, with this run's kernel, implementations, device, table and seed.
+    """The command that runs `test` in the item's module, or all of it, as this run does.
 
     `options` are further ones of ours, such as `case="N=3"`. A list repeats one, and an empty value leaves it out.
     """
-    config, context = item.config, item.config.stash[CONTEXT]
+    config, context, given = item.config, item.config.stash[CONTEXT], settings.Settings.of(item.config)
+    shared = {"kernel": given.impl and context.kernel_of(item.path), "impl": given.impl, "device": context.device.type}
     words = [
-        settings.word(config, name.replace("_", "-"), each)
-        for name, given in options.items()
-        for each in (given if isinstance(given, list) else [given])
+        settings.word(config, name, each)
+        for name, value in (shared | {"tolerances": given.tolerances, "seed": given.seed} | options).items()
+        for each in (value if isinstance(value, list) else [value])
         if each
     ]
     if config.option.benchmark_only:
         words.append("--benchmark-only")
-    return settings.command(config, item.path, test, context.kernel_of(item.path) or "", context.device.type, *words)
+    # `kernelgate run` takes paths from its own suite, wherever it is started.
+    start = config.rootpath if _COMMAND_VARIABLE in os.environ else config.invocation_params.dir
+    target = os.path.relpath(item.path, start) + (f"::{test}" if test else "")
+    return f"{os.environ.get(_COMMAND_VARIABLE, 'pytest')} {shlex.join([target, *words])}"
 
 
-def rerun_command(item: pytest.Item, after: str = "") -> str:
-    given = settings.Settings.of(item.config)
-    test = item.nodeid.partition("::")[2]
-    seeds = given.seeds > 1 and given.seeds
+def rerun_command(item: pytest.Item, failed: bool = False) -> str:
+    """The command that runs `item` again. If it `failed`, that names the tests before it, which may be the cause."""
+    given, test = settings.Settings.of(item.config), item.nodeid.partition("::")[2]
+    seeds, after = given.seeds > 1 and given.seeds, failed and (history.earlier(item) or given.after)
     return command(item, test, seeds=seeds, case=given.case, calling=given.calling, after=after)
-
-
-def rerun_after_failure(item: pytest.Item) -> str:
-    """With the tests that ran before it, since the failure may need them."""
-    return rerun_command(item, after=history.earlier(item) or settings.value(item.config, "after"))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -103,7 +107,7 @@ def pytest_runtest_makereport(
 
 def _note_failure(item: pytest.Item, report: pytest.TestReport, error: BaseException | None) -> None:
     record, whole = item.stash[RECORD], item.config.option.fulltrace
-    record.outcome, record.rerun = "failed", rerun_after_failure(item)
+    record.outcome, record.rerun = "failed", rerun_command(item, failed=True)
     record.elements = record.elements or _elements(item)
     if isinstance(error, Fault):
         record.message = str(error) if whole else frames.trimmed(str(error))
@@ -119,7 +123,7 @@ def _note_failure(item: pytest.Item, report: pytest.TestReport, error: BaseExcep
 
 
 def _cause_of_fault(fault: Fault) -> str:
-    """From what was first raised, before checks put their circumstances in front."""
+    """The cause by which failures are grouped: from the first message, before any check added its circumstances."""
     while isinstance(fault.__context__, Fault) and str(fault).endswith(str(fault.__context__)):
         fault = fault.__context__
     message = frames.trimmed(str(fault))
@@ -140,7 +144,7 @@ def failure_text(record: Record, instead: str = "") -> str:
 
 
 def attach(report: pytest.TestReport, record: Record) -> None:
-    """xdist carries any attribute of a report that is plain data."""
+    """Puts `record` on `report` as plain data, which xdist carries from a worker to the controller."""
     vars(report)["kernelgate"] = text.encodable(dataclasses.asdict(record))
 
 

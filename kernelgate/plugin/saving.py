@@ -71,7 +71,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def _save(folder: Path, trial: Trial, error: Exception, where: Location, launched: bool) -> str:
-    """Says what became of it."""
+    """Saves a failure in `folder`, and returns a line that says where, or why not."""
     transcript, test = trial.transcript, trial.record.test
     assert transcript is not None
     if transcript.obstacle or not transcript.lines:

@@ -102,8 +102,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
 
     def command(dtype: str, case: str, mode: str) -> str:
         subject = item.stash[PLAN].subject
-        only = {} if Settings.of(item.config).impl else {"kernel": subject.spec.name, "impl": subject.impl.request}
-        return recording.command(item, **only, dtype=dtype, case=case, calling=mode)
+        selection = {"kernel": subject.spec.name, "impl": subject.impl.request, "dtype": dtype}
+        return recording.command(item, **selection, case=case, calling=mode)
 
     if PLAN not in item.stash:
         return (yield)

@@ -6,8 +6,6 @@ Each is registered as `--kernelgate-NAME`. The short `--NAME` is ours only if no
 import argparse
 import contextlib
 import dataclasses
-import os
-import shlex
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +23,7 @@ _claimed: set[str] = set()
 
 @dataclass(frozen=True)
 class Settings:
-    """Read these, not `config.option`, where a name such as `seed` may be the repository's own."""
+    """The values of our options. In `config.option`, a name such as `seed` may be the repository's own."""
 
     kernel: list[str]
     impl: list[str]
@@ -47,7 +45,7 @@ class Settings:
 
 
 def value(config: pytest.Config, name: str) -> Any:
-    """Of any option that `add_option` made."""
+    """The value of our option of this `name`."""
     return getattr(config.option, _DEST + name.replace("-", "_"))
 
 
@@ -57,6 +55,7 @@ def any_given(config: pytest.Config) -> bool:
 
 
 def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name: str, **attributes: Any) -> None:
+    """Registers our option of this `name`. `attributes` are those of argparse's `add_argument`."""
     group = parser.getgroup("kernelgate", f"kernelgate (--NAME is short for {_LONG}NAME, unless it is taken)")
     # Without the entry point, a plugin that a conftest.py loads has no later chance to claim the short spelling.
     last_chance = not plugins.has_plugin(_ENTRY_POINT) and any(
@@ -75,24 +74,6 @@ def word(config: pytest.Config, name: str, given: object) -> str:
     return f"{'--' if free else _LONG}{name}={given}"
 
 
-COMMAND_VARIABLE = "KERNELGATE_COMMAND"
-"""What stands for `pytest` in the commands that we print. `kernelgate run` sets it."""
-
-
-def command(config: pytest.Config, path: Path, test: str, kernel: str, device: str, *extra: str) -> str:
-    """Runs `test` in the module at `path`, or all of it, with this run's implementations, table and seed."""
-    settings = Settings.of(config)
-    # `kernelgate run` takes paths from its own suite, wherever it is started.
-    start = config.rootpath if COMMAND_VARIABLE in os.environ else config.invocation_params.dir
-    options: list[tuple[str, object]] = []
-    if settings.impl:
-        options += [("kernel", kernel), *(("impl", impl) for impl in settings.impl)]
-    options += [("device", device), ("tolerances", settings.tolerances), ("seed", settings.seed)]
-    words = [word(config, name, given) for name, given in options if given]
-    target = os.path.relpath(path, start) + (f"::{test}" if test else "")
-    return f"{os.environ.get(COMMAND_VARIABLE, 'pytest')} {shlex.join([target, *words, *extra])}"
-
-
 def _is_known(parser: pytest.Parser, option: str, args: list[str]) -> bool:
     try:
         return parser.parse_known_and_unknown_args([*args, option])[1][-1:] != [option]
@@ -102,7 +83,7 @@ def _is_known(parser: pytest.Parser, option: str, args: list[str]) -> bool:
 
 
 def respell(parser: pytest.Parser, args: list[str]) -> None:
-    """Once every early conftest.py has added its options, spells out those of ours that nobody else has claimed."""
+    """Rewrites each `--NAME` in `args` to our long spelling, unless a plugin or conftest.py has registered it."""
     for at in reversed(range(len(args))):
         if args[at].startswith("@"):
             with contextlib.suppress(OSError, UnicodeError):
@@ -118,6 +99,6 @@ def respell(parser: pytest.Parser, args: list[str]) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Generator[None, None, None]:
-    """For `-p kernelgate.plugin`. When a conftest.py loads us, this hook has begun, so the entry point does it."""
+    """Respells options under `-p kernelgate.plugin`. If a conftest.py loads us, `file_options` does it."""
     yield
     respell(parser, args)

@@ -16,7 +16,7 @@ _DIES_WITH_PARENT = "kernelgate_dies_with_parent"
 
 
 def use_by_default(option: argparse.Namespace) -> None:
-    """Even without -n, since a process can't outlive its own crash."""
+    """Makes a run use a worker even without -n, so that it survives a crash."""
     in_this_process = option.benchmark_only or option.usepdb or option.trace or option.capture == "no"
     if option.numprocesses is None and not option.tx and not in_this_process:
         option.numprocesses = 1
@@ -86,7 +86,7 @@ class _Replacements:
 
 
 def _pass_paths_to_remote_workers(config: pytest.Config) -> None:
-    """xdist raises for any argument that names a local file which it didn't copy. The workers have their own."""
+    """Passes paths on to remote workers as they are. xdist would refuse one to a local file that it didn't copy."""
     from xdist import workermanage
 
     relative_to_a_copy, here = workermanage.make_reltoroot, config.invocation_params.dir
@@ -103,7 +103,7 @@ def _pass_paths_to_remote_workers(config: pytest.Config) -> None:
 
 
 def _never_repeat_a_crash(scheduler: Any) -> None:
-    """loadscope, loadfile and loadgroup would hand the test that crashed to the next worker, for ever."""
+    """Marks a crashed test as done. loadscope, loadfile and loadgroup would hand it to the next worker, for ever."""
     remove_node = scheduler.remove_node
 
     def remove(node: object) -> str | None:
@@ -121,7 +121,7 @@ def _never_repeat_a_crash(scheduler: Any) -> None:
 
 
 def _let_replacements_crash(scheduler: Any) -> None:
-    """`each` forgets what a replacement collected, and then fails if that one crashes or has nothing left to do."""
+    """Keeps a replacement's list of tests. `--dist each` forgets it, and fails if that worker crashes or idles."""
     add_node_collection = scheduler.add_node_collection
 
     def add(node: Any, collection: list[str], *more: object) -> None:
@@ -138,7 +138,7 @@ def _let_replacements_crash(scheduler: Any) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
-    """A wrapper, so that it comes before xdist's, in whatever order the plugins were loaded."""
+    """Sets xdist's options. It is a wrapper so that it comes before xdist's hook, whichever was loaded first."""
     if not config.stash[WANTED]:
         return (yield)
     if is_worker(config):
