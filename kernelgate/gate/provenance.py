@@ -45,7 +45,8 @@ def _shadowed(tree: Tree, seen: PytestRun) -> dict[Path, tuple[str, Path]]:
     """The tree's packages and modules that were imported from elsewhere, each with a module's name and file."""
     by_file_name: dict[str, list[Path]] = {}
     for path in trees.files(tree.top):
-        if path.suffix == ".py" and path.parent not in (tree.root / "kernels", tree.root / "references"):
+        ours = path.parent in (tree.root / "kernels", tree.root / "references")
+        if path.suffix == ".py" and not ours and not trees.is_ignored_copy(path):
             by_file_name.setdefault(path.name, []).append(path)
     loaded = {file for _, file in seen.modules}
     found: dict[Path, tuple[str, Path]] = {}

@@ -59,8 +59,9 @@ def of_kernels(
 def projects(tree: Tree) -> list[Path]:
     """Where a user would start pytest: the suite, the top, and the outermost folders with settings of their own."""
     files = [path for path in trees.files(tree.top) if path.name in (*PYTEST_SETTINGS, tolerances.FILE_NAME)]
+    files = [path for path in files if path.is_file() and not trees.is_ignored_copy(path)]
     # A pyproject.toml or the like may say nothing about pytest.
-    folders = {p.parent for p in files if p.is_file() and (p.name not in _SHARED_FILES or b"pytest" in p.read_bytes())}
+    folders = {path.parent for path in files if path.name not in _SHARED_FILES or b"pytest" in path.read_bytes()}
     return list(dict.fromkeys([tree.root, tree.top, *sorted(f for f in folders if folders.isdisjoint(f.parents))]))
 
 
@@ -133,7 +134,7 @@ def _read(tree: Tree, finished: runs.Finished, notes: Path, kernels_only: bool) 
     if kernels_only:
         whole = bool(run.records) and finished.status == blamed
     else:
-        whole = finished.status in ((0, 1) if "failed" in dict(tests.values()) else (0, _NO_TESTS))
+        whole = finished.status in ((0, 1) if blamed or "failed" in dict(tests.values()) else (0, _NO_TESTS))
     loaded = [json.loads(path.read_bytes()) for path in notes.glob("*.json")]
     return PytestRun(
         run,

@@ -158,5 +158,7 @@ def test_pytest_starts_in_the_suite_the_top_and_each_outermost_project(tmp_path,
     repository = Repository.create(tmp_path / "user", "double", folder=suite)
     for name in settings:
         Repository(repository.top, repository.top).write(name, "[pytest]")
-    tree = trees.copy_working_tree(repository.root, tmp_path / "copy")
+    for name, text in {".gitignore": "dist/", "dist/pytest.ini": ""}.items():
+        Repository(repository.top, repository.top).write(name, text)
+    trees.add_ignored_files(tree := trees.copy_working_tree(repository.root, tmp_path / "copy"))
     assert [str(path.relative_to(tree.top)) for path in pytest_runs.projects(tree)] == projects
