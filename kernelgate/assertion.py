@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from kernelgate import interpreter
 from kernelgate.choices import Choice
@@ -17,7 +17,7 @@ from kernelgate.errors import Fault, suggest
 from kernelgate.expected import Rounding, is_float8
 from kernelgate.numerics import calling
 from kernelgate.records import Record
-from kernelgate.runtime import layouts, memory
+from kernelgate.runtime import guarding, layouts
 from kernelgate.spec import Function, Impl, Input, Output, Precision, Spec
 from kernelgate.suite.implementations import Implementation
 from kernelgate.suite.tolerances import Row
@@ -85,7 +85,11 @@ def assert_correct(
     trial = Trial(spec, impl, dtype, device, Row({**_LIMITS, **(limits or {})}, {}), seed, Record("", "", ""))
     try:
         with _ready(device):
-            _verify(trial, call, call.dtypes_of(reference) if check_dtype else {}, ordinary)
+            made = guarding.attempt(
+                trial, call.inputs, functools.partial(_gradients, trial), layouts.surrounded_as_it_is
+            )
+            trial.spec = _with_dtypes(spec, made.results, call.dtypes_of(reference) if check_dtype else {})
+            trial.assess(made, ordinary, float64=True)
         return
     except Fault as fault:
         message = str(fault)
@@ -105,28 +109,30 @@ class _FlatCall:
             parameters = []
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._positional = [names[at] if at < len(names) else f"arg{at}" for at in range(len(args))]
-        named = {**dict(zip(self._positional, args, strict=True)), **kwargs}
-        paths, self._structure = pytree.tree_flatten_with_path(named)
-        self._leaves = {f"{path[0].key}{pytree.keystr(path[1:])}": leaf for path, leaf in paths}  # type: ignore[attr-defined]
-        self.inputs = {name: leaf for name, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
+        self._args = {**dict(zip(self._positional, args, strict=True)), **kwargs}
+        self.inputs = calling.tensors(self._args)
         if not self.inputs:
             raise ValueError("there is no tensor among the arguments")
-        self._root = "result" if "out" in named else "out"
+        self._root = "result" if "out" in self._args else "out"
         self._returned: dict[str, str] = {}
         """The input that each output is, where the reference returns the new values in place of writing them."""
 
     def apply(self, function: Function, inputs: Mapping[str, Tensor]) -> Any:
-        named = pytree.tree_unflatten(list({**self._leaves, **inputs}.values()), self._structure)
+        """Calls `function` with the tensors `inputs` in the places of the original ones."""
+        named = calling.with_tensors(self._args, inputs)
         return function(*[named.pop(name) for name in self._positional], **named)
 
     def named(self, returned: Any) -> dict[str, Tensor]:
-        leaves = {f"{self._root}{pytree.keystr(path)}": x for path, x in pytree.tree_flatten_with_path(returned)[0]}
+        """Returns the tensors in what a function `returned`, by name."""
+        leaves = calling.flattened({self._root: returned})
         for name, leaf in leaves.items():
             if leaf is not None and not isinstance(leaf, Tensor):
                 raise TypeError(f"{name} is a {type(leaf).__name__}, but only tensors can be compared")
         return {self._returned.get(name, name): leaf for name, leaf in leaves.items() if leaf is not None}
 
     def flat(self, function: Function, names: Sequence[str]) -> Function:
+        """Wraps `function` to take the tensors by keyword, and to return a tuple of the outputs `names`."""
+
         def flattened(**inputs: Tensor) -> tuple[Tensor, ...]:
             found = self.named(self.apply(function, inputs)) or {name: inputs[name] for name in self._returned.values()}
             if found.keys() != set(names):
@@ -136,24 +142,25 @@ class _FlatCall:
         return flattened
 
     def outputs_of(self, reference: Function, updated: Collection[str]) -> dict[str, Tensor]:
+        """Returns what `reference` gives in float64, and notes whether those are the new values of `updated`."""
         wide = calling.map_floats(self.inputs, Tensor.double)
-        copies = {name: tensor.clone() for name, tensor in wide.items()}
+        copies = calling.cloned(wide)
         try:
             returned = self.apply(reference, copies)
         except RuntimeError as error:
             error.add_note("The reference is given float64 tensors, and must keep to the dtype of its inputs.")
             raise
-        outputs, new = self.named(returned), calling.among(copies, updated)
+        outputs, new = self.named(returned), calling.select(copies, updated)
         alike = [tensor.shape for tensor in outputs.values()] == [tensor.shape for tensor in new.values()]
         if alike and all(calling.is_untouched(tensor, wide[name]) for name, tensor in new.items()):
             self._returned = dict(zip(outputs, new, strict=True))
         return self.named(returned)
 
     def dtypes_of(self, reference: Function) -> dict[str, torch.dtype]:
-        """What it returns for the inputs as they are. Empty if PyTorch lacks an operator for their dtypes."""
+        """Returns the dtypes that `reference` gives for the inputs as they are, or none if PyTorch can't run that."""
         try:
             with torch.no_grad():
-                returned = self.apply(reference, {name: x.clone() for name, x in self.inputs.items()})
+                returned = self.apply(reference, calling.cloned(self.inputs))
         except RuntimeError:
             return {}
         return {name: tensor.dtype for name, tensor in self.named(returned).items()}
@@ -173,9 +180,9 @@ def _spec(
 ) -> Spec:
     def selected(option: str, names: Collection[str], known: Mapping[str, Tensor]) -> Collection[str]:
         for name in names:
-            if not calling.among(known, [name]):
+            if not calling.select(known, [name]):
                 raise ValueError(f"{option}: there is no tensor '{name}'; {suggest(name, known)}")
-        return calling.among(known, names)
+        return calling.select(known, names)
 
     in_place, write_only = (selected(option, changes[option], call.inputs) for option in ("in_place", "write_only"))
     used_up = selected("used_up", changes["used_up"], {**call.inputs, **wanted})
@@ -227,28 +234,19 @@ def _ready(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _verify(trial: Trial, call: _FlatCall, dtypes: Mapping[str, torch.dtype], ordinary: bool) -> None:
-    def make_grads(outputs: calling.Results) -> calling.Results:
-        # An output such as `lse` may be meant to carry no gradient. That none carries one is a fault.
-        grads = trial.gradients(outputs)
-        grads = {name: grad for name, grad in grads.items() if outputs[name].requires_grad} or grads
-        return calling.map_floats(grads, layouts.surrounded)
+def _gradients(trial: Trial, outputs: calling.Results) -> calling.Results:
+    """An output such as `lse` may be meant to carry no gradient. That none carries one is a fault."""
+    grads = trial.gradients(outputs)
+    return {name: grad for name, grad in grads.items() if outputs[name].requires_grad} or grads
 
-    args = {name: layouts.surrounded_as_it_is(tensor.detach()) for name, tensor in call.inputs.items()}
-    with memory.watched(trial):
-        made = trial.attempt(args, make_grads)
-    memory.check_surroundings(args, made.grads)
-    memory.check_written(trial, made.results)
-    outputs = []
-    for output in trial.spec.outputs:
-        got = made.results[output.name].dtype
-        if not _may_stand_for(got, want := dtypes.get(output.name, got), [x.dtype for x in call.inputs.values()]):
-            raise Fault(
-                f"{output.name} is {got}, but the reference's is {want}. If that is meant, pass check_dtype=False"
-            )
-        outputs.append(dataclasses.replace(output, dtype=got))
-    trial.spec = dataclasses.replace(trial.spec, outputs=outputs)
-    trial.assess(made, ordinary, float64=True)
+
+def _with_dtypes(spec: Spec, results: calling.Results, dtypes: Mapping[str, torch.dtype]) -> Spec:
+    """Returns `spec` with the dtypes of `results`, which must fit the reference's `dtypes`."""
+    outputs = [dataclasses.replace(output, dtype=results[output.name].dtype) for output in spec.outputs]
+    for name, want in calling.select(dtypes, results).items():
+        if not _may_stand_for(got := results[name].dtype, want, [each.dtype for each in spec.inputs if each.dtype]):
+            raise Fault(f"{name} is {got}, but the reference's is {want}. If that is meant, pass check_dtype=False")
+    return dataclasses.replace(spec, outputs=outputs)
 
 
 def _may_stand_for(got: torch.dtype, want: torch.dtype, inputs: Collection[torch.dtype]) -> bool:

@@ -17,7 +17,7 @@ class Unsupported(Exception):
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:
-    """The end of a message about a misspelt name: the nearest valid spelling, and the others."""
+    """Returns the end of a message about a misspelt `word`: the nearest of the `valid` names, and then all of them."""
     names = list(valid)
     if not names:
         return "there is none to choose from"

@@ -12,7 +12,7 @@ _FLOOR = {torch.float16: 2.0**-14, torch.float8_e4m3fn: 2.0**-6, torch.float8_e5
 
 
 def is_float8(dtype: torch.dtype) -> bool:
-    """PyTorch has hardly any operator for these but casts and copies."""
+    """Whether `dtype` is an FP8 one. PyTorch has hardly any operator for these but casts and copies."""
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
@@ -46,24 +46,38 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Sample:
-    """The part of a tensor of `shape` that a reference computed: the kept indices of each sampled dimension."""
+    """The part of a large result that a reference computed.
+
+    Args:
+        shape: the shape of the whole result.
+        indices: the indices that are kept, for each dimension that is sampled.
+    """
 
     shape: tuple[int, ...]
     indices: Mapping[int, Tensor]
 
     def take(self, whole: Tensor) -> Tensor:
+        """Returns this part of the tensor `whole`."""
         for dim, index in self.indices.items():
-            whole = whole.index_select(dim, index.to(whole.device, non_blocking=whole.is_cuda))
+            whole = whole.index_select(dim, index.to(whole.device))
         return whole
 
 
 @dataclass(frozen=True)
 class Expected:
-    """The true value of an output or gradient.
+    """What a reference says of one output or gradient.
 
-    `magnitude` is the root sum of squares of what a correct kernel must round, before it cancels, and `terms` is the
-    length of the longest sum behind an element. With a `sample`, both tensors cover only that part, and the rest of
-    the kernel's result only has to be free of NaN, and of infinities unless the sample holds some too.
+    Args:
+        value: the true value.
+        magnitude: for each element, the root sum of squares of what a correct kernel must round, before it cancels.
+        terms: the length of the longest sum behind an element.
+        sample: the part of the result that `value` and `magnitude` cover. The rest only has to be free of NaN, and of
+            infinities unless the sample holds some too.
+        scores: for a choice, the numbers that decide it. By default they come from the choice's function.
+        drift: the share of their magnitudes by which all elements may err in one direction, as a truncating sum does.
+        kept: for an input that is updated in place, a mask of what must keep its bits. By default, whatever has its
+            old value.
+        precision: the dtype in whose roundoffs errors are measured, if not the result's own. The spec sets it.
     """
 
     value: Tensor
@@ -72,10 +86,6 @@ class Expected:
     sample: Sample | None = None
     _: KW_ONLY
     scores: "Expected | None" = None
-    """For a choice, the numbers by which it is made. By default they come from perturbing the choice's function."""
     drift: float = 0.0
-    """The share of their magnitudes by which all elements may err in one direction, as a truncating sum does."""
     kept: Tensor | None = None
-    """For an input that is updated in place, a mask of what must keep its bits. By default, what has its old value."""
     precision: torch.dtype | None = None
-    """The dtype in whose roundoffs errors are measured, if not the result's own. A trial takes it from the spec."""

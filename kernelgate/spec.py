@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernelgate.choices import Choice
 from kernelgate.domain import Domain
+from kernelgate.draw import Draw
 from kernelgate.errors import suggest
 from kernelgate.expected import Expected
 
@@ -23,7 +24,7 @@ Precision = torch.dtype | Literal["inputs"] | None
 
 
 def declared_name(name: str) -> str:
-    """`xs` for `xs[0]`, which is one tensor of a list."""
+    """Returns the declared name behind a tensor's `name`: `xs` for `xs[0]`, which is one tensor of a list."""
     return name.partition("[")[0]
 
 
@@ -34,24 +35,32 @@ def _check_precision(name: str, precision: Precision) -> None:
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor argument, or a list of them. `grad` names its gradient in the table and in messages, if it has one."""
+    """Declares a tensor argument, or a list of them.
+
+    Args:
+        name: the kernel's parameter.
+        axes: a name for each axis. Axes that share a name have the same size. A tensor may lack the first ones.
+        grad: the name of its gradient in the table and in messages. Only a floating-point tensor has one.
+        dtype: its dtype and its gradient's, if that isn't the dtype under test.
+        in_place: the forward pass updates it. The new value is a result, and what isn't written must keep its bits.
+        write_only: the forward pass fills it, as with `out=`. The new value is a result; the old means nothing.
+        used_up_by: the pass from which on it may hold anything.
+        range: the least and the most that it may hold, or "fixed" for values that no check may alter.
+        precision: the coarser dtype whose rounding its gradient and its new value carry.
+        widened: False hands it to `Spec.expected` in its own dtype, as for a large cache of which little is read.
+    """
 
     name: str
     axes: tuple[str, ...]
     grad: str | None = None
     dtype: torch.dtype | None = None
-    """Its dtype and its gradient's, if that isn't the dtype under test."""
     _: KW_ONLY
     in_place: bool = False
-    """The forward pass updates it. The new value is a result of this name, and what isn't written keeps its bits."""
     write_only: bool = False
-    """The forward pass fills it, as with `out=`. The new value is a result of this name; the old means nothing."""
     used_up_by: Literal["forward", "backward"] | None = None
-    """From this pass on, it may hold anything."""
     range: tuple[float, float] | Literal["fixed"] | None = None
-    """The least and the most that it may hold. "fixed" is for values with a structure, which no check may alter."""
     precision: Precision = None
-    """Of its gradient and its new value."""
+    widened: bool = True
 
     def __post_init__(self) -> None:
         _check_precision(self.name, self.precision)
@@ -72,9 +81,18 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
-    """A returned tensor, in the input dtype unless `dtype` says otherwise.
+    """Declares a returned tensor.
 
-    One with the name of an input that is `in_place` or `write_only` is that input, returned.
+    Args:
+        name: its name in the table and in messages. With that of an updated input, it is that input, returned.
+        axes: a name for each axis.
+        dtype: its dtype, if that isn't the dtype under test.
+        differentiable: whether it carries a gradient.
+        only_if: the argument that asks for it, if it isn't always returned.
+        is_list: it is a list or tuple of such tensors, which are called `name[0]`, `name[1]` and so on.
+        precision: the coarser dtype whose rounding it carries. For a `choice`, that of the scores, or else float32.
+        choice: how an integer or boolean output is decided. Without one, it must equal the reference's.
+        grad_used_up: the backward pass may overwrite its incoming gradient.
     """
 
     name: str
@@ -82,16 +100,11 @@ class Output:
     dtype: torch.dtype | None = None
     differentiable: bool = False
     only_if: str | None = None
-    """The argument that asks for this output, if it isn't always returned."""
     _: KW_ONLY
     is_list: bool = False
-    """A list or tuple of such tensors, which are called `name[0]`, `name[1]` and so on."""
     precision: Precision = None
-    """For a `choice`, that of its scores, which is otherwise float32's."""
     choice: Choice | None = None
-    """How an integer or boolean output is decided. Without this, it must equal the reference's."""
     grad_used_up: bool = False
-    """The backward pass may overwrite the incoming gradient."""
 
     def __post_init__(self) -> None:
         _check_precision(self.name, self.precision)
@@ -105,7 +118,7 @@ class Output:
 
 
 class _ByName(dict[str, Output]):
-    """Each tensor of a list has the list's entry."""
+    """Looks up a tensor of a list, such as `xs[0]`, under the list's name."""
 
     def __missing__(self, name: str) -> Output:
         if declared_name(name) == name:
@@ -115,34 +128,48 @@ class _ByName(dict[str, Output]):
 
 @dataclass(frozen=True)
 class Case:
-    """One problem: `params` go to `Spec.make_inputs`. The id also seeds the inputs."""
+    """One problem to test or to time.
+
+    Args:
+        id: its name in the ids of tests. It also seeds the inputs.
+        params: the keyword arguments of `Spec.make_inputs`.
+        ordinary: it has random inputs and lengths of 63 or more, so that the limits on `rms` and `bias` apply too.
+        loose: it is also compared with the compiled low-precision formula. This is for logits of order 1 only.
+        probe: it is small and awkward, so the checks of layouts, memory, ranges and calling modes vary it.
+        gpu_only: it is too large for the interpreter.
+        many_programs: it has more than 65,535 tiny items. On a CPU its grids are checked without running them.
+        float64: its values are extreme, so the reference works in float64.
+        dtypes: limits it to these of the table's dtypes. A benchmark without any is timed in the table's first.
+        rivals: limits the peers that a benchmark times, `compiled` among them. Some take minutes to tune.
+    """
 
     id: str
     params: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     ordinary: bool = True
-    """Random inputs and lengths of 63 or more, so that errors are independent and `rms` and `bias` apply too."""
     loose: bool = False
-    """Also compared with the compiled low-precision reference. For logits of order 1 only."""
     probe: bool = False
-    """Small and awkward: the checks of layouts, memory, ranges, state and configurations vary this case."""
     gpu_only: bool = False
-    """Too large for the interpreter."""
     many_programs: bool = False
-    """Tiny items, more than 65,535 of them. On a CPU its grids are checked without running them."""
     float64: bool = False
-    """The values are extreme, so the reference works in float64."""
     dtypes: tuple[torch.dtype, ...] | None = None
-    """Limits the case to these among the table's dtypes. A benchmark without any is timed in the table's first."""
     rivals: tuple[str, ...] | None = None
-    """Limits the peers that a benchmark times, `compiled` among them: some take minutes to tune for each shape."""
+
+    @property
+    def small(self) -> bool:
+        """Whether the interpreter can run it."""
+        return not self.gpu_only and not self.many_programs
 
 
 @dataclass(frozen=True)
 class Invalid:
-    """A call that must raise `ValueError` or `TypeError`: the first probe's arguments, with those that `edit` returns.
+    """A call that must raise `ValueError` or `TypeError`.
 
-    Our own message must name `argument`. With `everyone`, outside implementations must refuse the call as well.
+    Args:
+        id: its name in the ids of tests.
+        argument: the argument that the suite's own kernel must name in its message.
+        edit: takes the first probe's arguments, and returns those to replace.
+        everyone: outside implementations must refuse the call as well, with any error.
     """
 
     id: str
@@ -153,45 +180,54 @@ class Invalid:
 
 @dataclass(frozen=True)
 class Impl:
-    """A named implementation. `load` returns the function, or raises `ImportError` with why it can't run here."""
+    """Declares a named implementation: a back end of the kernel, or a peer.
+
+    Args:
+        name: what `--impl` takes.
+        load: returns the function, or raises `ImportError` with why it can't run here.
+        partial: it may raise `NotImplementedError` for a call that it doesn't support.
+        repeatable: it gives the same bits on every call. False waives that, and the summary says so.
+        compile_for: the architectures for which a run without a GPU compiles this back end, such as (80, 90).
+        gpu_only: it can't run under the interpreter.
+        source: says which package or build stands behind the name, for saved runs.
+        approximate: why this peer is known to miss the strict limits. It is then timed after a coarser check.
+        waives: checks that it is excused from, each with the reason.
+    """
 
     name: str
     load: Callable[[], Function]
     _: KW_ONLY
     partial: bool = True
-    """May raise `NotImplementedError` for a call that it doesn't support."""
     repeatable: bool = True
-    """Gives the same bits on every call. False waives that, and the summary says so."""
     compile_for: tuple[int, ...] = ()
-    """The architectures for which a run without a GPU compiles this back end, such as (80, 90)."""
     gpu_only: bool = False
-    """Can't run under the interpreter."""
     source: Callable[[], str] | None = None
-    """Says which package or build stands behind the name, for saved results."""
     approximate: str | None = None
-    """Why this peer is known to miss the strict limits. It is then timed after a coarser check, and marked as such."""
     waives: Mapping[str, str] = field(default_factory=dict)
-    """Checks that it is excused from, each with the reason."""
 
 
 @dataclass(frozen=True)
 class Query:
-    """What `Spec.expected` is asked about. Floating-point tensors are float32, or float64 for an extreme case."""
+    """The call that `Spec.expected` is asked about.
+
+    Args:
+        args: the arguments. Floating-point tensors are float32, or float64 for an extreme case.
+        grads: the incoming gradients by output name. Empty if only the forward pass is checked.
+        dtype: the dtype in which the kernel got its inputs.
+        actual: the kernel's outputs as returned, for a contract that defines one output by another.
+        seed: for choosing a `Sample` of a large case.
+    """
 
     args: Arguments
     grads: Mapping[str, Tensor]
-    """Incoming gradients by output name. Empty if only the forward pass is checked."""
     dtype: torch.dtype
-    """The dtype in which the kernel got its inputs."""
     actual: Mapping[str, Tensor]
-    """The kernel's outputs as returned, for a contract that defines one output in terms of another."""
     seed: int
-    """For choosing a `Sample` of a large case."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """The least that a pass must do: tensor-core operations, and bytes read plus written."""
+    """The least that a pass must do: `flops` operations on tensor cores, and `bytes` read plus written."""
 
     flops: float
     bytes: float
@@ -199,45 +235,56 @@ class Work:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Spec:
-    """A kernel's contract. Its name is that of `kernel`, of its test module and of its rows in the table."""
+    """A kernel's contract, from which every generic check follows.
+
+    Args:
+        kernel: the public function. Its name is also that of its test module and of its rows in the table.
+        inputs: its tensor arguments.
+        outputs: what it returns, in order.
+        make_inputs: takes a `Draw` and a case's params, and returns the arguments by name. It must not read the values
+            of floating-point tensors, since they may be meta tensors.
+        cases: the problems to test. At least one is a probe.
+        reference: the formula in plain PyTorch, which is given float32 or float64 tensors.
+        expected: returns values and magnitudes by result name. By default they come from perturbing `reference`.
+        low_precision: the formula as a model author would write it, in the input dtype. By default, `reference`.
+        compiled: what the loose check calls. By default, `low_precision` under `torch.compile(fullgraph=True)`.
+        factors: two inputs whose product is a logit. The range check drives it far above and below zero.
+        invalid: calls that must be refused.
+        backends: the back ends among which `kernel` chooses. Without any, `kernel` is the back end `triton`.
+        backend_argument: the parameter that selects a back end, which therefore no case needs to vary.
+        peers: other people's kernels, for `--impl` and the benchmarks.
+        benchmarks: the problems to time.
+        work: takes the arguments, and whether the pass is backward. By default, one pass over every tensor.
+        domain: what the search draws from. Without one, the kernel isn't searched.
+        independent: axes along which items don't mix, so that a NaN in one must leave the others alone.
+        propagates_nan: inputs whose NaN must come out wherever the reference's does.
+        waives: checks that every implementation is excused from, each with the reason.
+        compile_for: the architectures for which a run without a GPU compiles `kernel`. A back end names its own.
+        rows_optional: a table without this kernel's rows leaves it out, unless `--kernel` names it.
+    """
 
     kernel: Function
     inputs: Sequence[Input]
     outputs: Sequence[Output]
     make_inputs: Callable[..., Arguments]
-    """Called as `make_inputs(draw, **case.params)`. It must not read tensor values: `draw` may be on `meta`."""
     cases: Sequence[Case]
     reference: Function
-    """The formula in plain PyTorch, given float32 or float64 tensors."""
     expected: Callable[[Query], Mapping[str, Expected]] | None = None
-    """Values and magnitudes by output and gradient name. By default they come from perturbing `reference`."""
     low_precision: Function | None = None
-    """The formula as a model author would write it, in the input dtype. By default, `reference` given that dtype."""
     compiled: Function | None = None
-    """What the loose check calls. By default, `low_precision` under `torch.compile(fullgraph=True)`."""
     factors: tuple[str, str] | None = None
-    """Two inputs whose product is a logit. The range check drives it far above and below zero."""
     invalid: Sequence[Invalid] = ()
     backends: Sequence[Impl] = ()
-    """Our back ends, if `kernel` chooses among several. Otherwise `kernel` itself is the back end `triton`."""
     backend_argument: str | None = None
-    """The parameter that selects among `backends`, which therefore no case needs to vary."""
     peers: Sequence[Impl] = ()
     benchmarks: Sequence[Case] = ()
     work: Callable[[Arguments, bool], Work] | None = None
-    """Called as `work(args, backward)`. By default, no operations and one pass over every tensor."""
     domain: Domain | None = None
-    """What the search draws from. Without one, the kernel isn't searched."""
     independent: Sequence[str] = ()
-    """Axes along which an input's items reach only the same items of the results, so that a NaN must stay there."""
     propagates_nan: Sequence[str] = ()
-    """Inputs whose NaN must come out wherever the reference's does."""
     waives: Mapping[str, str] = field(default_factory=dict)
-    """Checks that every implementation is excused from, each with the reason."""
     compile_for: tuple[int, ...] = (80, 90)
-    """The architectures for which a run without a GPU compiles `kernel`. Each of `backends` names its own."""
     rows_optional: bool = False
-    """For a kernel that is newer than tables in use: one without its rows leaves it out, unless it is asked for."""
 
     def __post_init__(self) -> None:
         known = {
@@ -254,14 +301,17 @@ class Spec:
 
     @property
     def name(self) -> str:
+        """The kernel's name."""
         return self.kernel.__name__
 
     @property
     def differentiable(self) -> bool:
+        """Whether any output carries a gradient."""
         return any(output.differentiable for output in self.outputs)
 
     @property
     def probes(self) -> list[Case]:
+        """The small, awkward cases that checks vary."""
         return [case for case in self.cases if case.probe]
 
     @property
@@ -270,18 +320,14 @@ class Spec:
         return [tensor.name for tensor in self.inputs if tensor.in_place or tensor.write_only]
 
     @property
-    def in_place(self) -> list[str]:
+    def changed_by_forward(self) -> list[str]:
         """The inputs that the forward pass may change."""
         return self.updated + [tensor.name for tensor in self.inputs if tensor.used_up_by == "forward"]
 
     @property
     def used_up_inputs(self) -> list[str]:
+        """The inputs that may hold anything after a call."""
         return [tensor.name for tensor in self.inputs if tensor.used_up_by]
-
-    @property
-    def used_up(self) -> list[str]:
-        """The inputs that the backward pass may destroy, and the outputs whose incoming gradients it may."""
-        return self.used_up_inputs + [output.name for output in self.outputs if output.grad_used_up]
 
     @property
     def writable(self) -> list[str]:
@@ -290,13 +336,17 @@ class Spec:
 
     @property
     def results(self) -> dict[str, Output]:
-        """Every output, new value of an input, and gradient by name."""
+        """The declaration of every output, new value of an input, and gradient, by name."""
         results = _ByName({output.name: output for output in self.outputs})
         for tensor in self.inputs:
             for name in filter(None, [(tensor.in_place or tensor.write_only) and tensor.name, tensor.grad]):
                 results.setdefault(str(name), Output(str(name), tensor.axes, tensor.dtype, precision=tensor.precision))
         return results
 
+    def meta_inputs(self, dtype: torch.dtype, params: Mapping[str, Any]) -> Arguments:
+        """Returns the arguments for `params` in `dtype` as meta tensors, which have shapes but take no memory."""
+        return self.make_inputs(Draw(dtype, "meta", 0), **params)
+
     def input(self, name: str) -> Input | None:
-        """The declaration of an argument, or of the list that holds a tensor such as `xs[0]`."""
+        """Returns the declaration of the argument `name`, or of the list that holds a tensor such as `xs[0]`."""
         return next((tensor for tensor in self.inputs if tensor.name in (name, declared_name(name))), None)

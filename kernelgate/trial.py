@@ -1,24 +1,22 @@
-"""One implementation in one dtype, put to the test: inputs → call → comparison → record."""
+"""Tests one implementation in one dtype: it makes the call, asks the reference, compares, and records the errors."""
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelgate.draw import Draw, stable_seed
-from kernelgate.errors import Fault, Unsupported
+from kernelgate.errors import Fault
 from kernelgate.expected import Expected
-from kernelgate.numerics import calling, compare, expecting, in_place, judging, summary
+from kernelgate.numerics import calling, compare, expecting, in_place, judging, locate, partial, summary
 from kernelgate.numerics.calling import Results
-from kernelgate.numerics.judging import Rule, Screen
 from kernelgate.numerics.transcript import Transcript
 from kernelgate.records import Record
-from kernelgate.spec import Arguments, Case, Query, Spec
+from kernelgate.spec import Arguments, Case, Function, Query, Spec
 from kernelgate.suite import Suite
 from kernelgate.suite.implementations import Implementation
 from kernelgate.suite.tolerances import Row, dtype_name
@@ -31,21 +29,36 @@ _NO_BACKWARD = "backward is unsupported"
 
 @dataclass(frozen=True)
 class Call:
+    """One forward call of a trial, with its backward pass if there was one.
+
+    Args:
+        args: the arguments, with the values from before the call.
+        grads: the incoming gradients by output name. Empty without a backward pass.
+        results: the outputs, the new values of updated inputs, and the gradients, by name.
+    """
+
     args: Arguments
-    """With the values from before the call."""
     grads: Grads
     results: Results
-    _unread_checks: list[Callable[[], None]] = field(default_factory=list, repr=False, compare=False)
-
-    def require_unchanged(self) -> None:
-        """Waits for the device, the first time, and raises if the call changed what it may only read."""
-        while self._unread_checks:
-            self._unread_checks.pop(0)()
 
 
 @dataclass
 class Trial:
-    """The `trial` fixture."""
+    """One implementation in one dtype, within one test. This is the `trial` fixture.
+
+    Args:
+        spec: the kernel's contract.
+        impl: the implementation under test.
+        dtype: the dtype under test.
+        device: where its tensors lie.
+        row: the limits from tolerances.toml.
+        seed: decides the values of the inputs and incoming gradients.
+        record: receives the errors that are measured, and notes on what was left out.
+        observers: each takes a call's arguments, and returns a context manager to put around the call.
+        spoiled_process: true while a failure would leave this process unfit for further tests.
+        transcript: writes the calls down, for `--save-failures`.
+        summarises: whether the record gets figures on each reference, which the gate reads.
+    """
 
     spec: Spec
     impl: Implementation
@@ -55,13 +68,9 @@ class Trial:
     seed: int
     record: Record
     observers: list[Callable[[Arguments], contextlib.AbstractContextManager[Any]]] = field(default_factory=list)
-    """Entered around each call of the implementation, with its arguments."""
     spoiled_process: bool = False
-    """Set while a failure would leave this process unfit for further tests."""
     transcript: Transcript | None = None
-    """For `--save-failures`."""
     summarises: bool = False
-    """Whether the record gets figures on each reference, which only the gate reads."""
 
     @classmethod
     def of(
@@ -75,14 +84,18 @@ class Trial:
         seed: int = 0,
         record: Record | None = None,
     ) -> "Trial":
-        """The values depend on the kernel, on `inputs`, such as a case's id, and on `seed` alone."""
-        name = dtype_name(str(dtype))
-        record = record or Record("", kernel, "", impl.name, name)
-        row = suite.rows(kernel)[name]
+        """Returns a trial of `impl` in `dtype` on `device`, with the spec and limits that `suite` has for `kernel`.
+
+        Its values depend only on `kernel`, `seed` and the label `inputs`, such as a case's id. `record` is by default
+        a new one.
+        """
+        record = record or Record("", kernel, "", impl.name, dtype_name(dtype))
+        row = suite.rows(kernel)[dtype_name(dtype)]
         return cls(suite.specs[kernel], impl, dtype, device, row, stable_seed(kernel, inputs, seed), record)
 
     @functools.cached_property
     def draw(self) -> Draw:
+        """The source of this trial's random tensors."""
         return Draw(self.dtype, self.device, self.seed)
 
     @property
@@ -90,102 +103,171 @@ class Trial:
         """The checks from which the spec or the implementation is excused, each with its reason."""
         return {**self.spec.waives, **self.impl.declared.waives}
 
+    def with_function(self, function: Function) -> "Trial":
+        """Returns a copy that calls `function`, a wrapper around the implementation, and shares this one's record."""
+        return replace(self, impl=replace(self.impl, function=function))
+
     def start_over(self) -> None:
-        """The same values are drawn again."""
+        """Forgets the calls so far, so that the same values are drawn again."""
         vars(self).pop("draw", None)
         if self.transcript:
             self.transcript.clear()
 
     def inputs(self, **params: Any) -> Arguments:
+        """Returns new arguments from the spec's `make_inputs`, which is given `params`."""
         return self.spec.make_inputs(self.draw, **params)
 
     def gradients(self, results: Results) -> dict[str, Tensor]:
-        """Random incoming gradients for the differentiable outputs."""
-        outputs = calling.among(results, [output.name for output in self.spec.outputs if output.differentiable])
+        """Returns a random incoming gradient for each differentiable output in `results`, the same each time."""
         grads = {
             name: Draw(tensor.dtype, self.device, stable_seed(self.seed, name)).normal(*tensor.shape)
-            for name, tensor in outputs.items()
+            for name, tensor in calling.differentiable_outputs(self.spec, results).items()
         }
-        return calling.lacking(grads, calling.absent_from(results))
+        return calling.with_missing(grads, calling.missing_from(results))
+
+    def verify(self, args: Arguments, ordinary: bool = False, float64: bool = False) -> Call:
+        """Calls the implementation, forward and backward, and raises Fault unless every result passes the strict rule.
+
+        Args:
+            args: the arguments by name.
+            ordinary: whether errors are independent, so that the limits on `rms` and `bias` apply too.
+            float64: whether the reference works in float64, as extreme values need.
+        """
+        call = self.attempt(args, self.gradients)
+        self.assess(call, ordinary, float64)
+        return call
+
+    def verify_case(self, case: Case) -> Call:
+        """Verifies a call on new inputs of `case`."""
+        return self.verify(self.inputs(**case.params), case.ordinary, case.float64)
 
     def run(self, args: Arguments, grads: Grads | None = None) -> Results:
-        """The outputs, and with `grads` also the gradients."""
+        """Returns the outputs for `args` without judging them. With incoming `grads`, it returns the gradients too."""
         return self.attempt(args, (lambda _: grads) if grads else None).results
 
     def attempt(
         self, args: Arguments, make_grads: Callable[[Results], Grads] | None, trainable: Collection[str] | None = None
     ) -> Call:
-        """One forward call, then one backward call if `make_grads` gives gradients for its outputs.
+        """Calls the implementation, and raises Fault if it changes a tensor that it may only read.
 
-        All differentiable inputs ask for a gradient, or those that are `trainable`. Whatever the call may change has
-        its old values again afterwards.
+        Tensors that it may change have their old values again afterwards.
+
+        Args:
+            args: the arguments by name.
+            make_grads: takes the outputs, and returns their incoming gradients. With None there is no backward pass.
+            trainable: the inputs that require a gradient. By default, all that have one.
         """
-        call = self._start_call(args, make_grads, trainable)
-        call.require_unchanged()
-        return call
-
-    def _start_call(
-        self, args: Arguments, make_grads: Callable[[Results], Grads] | None, trainable: Collection[str] | None = None
-    ) -> Call:
         spec = self.spec
-        given = leaves = in_place.without_overlap(spec, args)
-        differentiate = make_grads is not None and spec.differentiable
-        if differentiate:
-            leaves = calling.with_leaves(spec, given, trainable)
-            differentiate = any(leaf.requires_grad for leaf in calling.differentiable_inputs(spec, leaves).values())
+        given = in_place.without_overlap(spec, args)
+        leaves = calling.with_leaves(spec, given, trainable) if make_grads and spec.differentiable else given
+        training = spec.differentiable and bool(calling.wanted_gradients(spec, leaves))
         grads: Grads = {}
-        with (
-            in_place.lending_inputs(spec, given) as inputs,
-            contextlib.ExitStack() as loans,
-            contextlib.ExitStack() as observers,
-        ):
+        with in_place.lending_inputs(spec, given) as inputs, contextlib.ExitStack() as observers:
             for observer in self.observers:
                 observers.enter_context(observer(given))
-            outputs, lent = self.forward(leaves), [inputs]
-            results, absent = inputs.after_forward(outputs), dict(calling.absent_from(outputs))
-            if make_grads is not None and differentiate:
+            outputs = self.forward(leaves)
+            inputs.check_forward(outputs)
+            results, missing = inputs.keep(outputs), calling.missing_from(outputs)
+            if make_grads and training:
                 grads = make_grads(outputs)
-                incoming = loans.enter_context(in_place.lending_gradients(spec, grads))
-                lent.insert(0, incoming)
-                found = self.backward(leaves, outputs, grads)
-                results = results | inputs.apart(incoming.apart(found))
-                if not found:
-                    absent |= calling.absent_from(found)
-                    grads = calling.lacking({}, dict.fromkeys(spec.results, _NO_BACKWARD))
-            observers.close()
-            checks = [loan.start_last_check() for loan in lent]
-        return Call(args, grads, calling.lacking(results, absent), checks)
+                with in_place.lending_gradients(spec, grads) as incoming:
+                    found = inputs.keep(incoming.keep(self._backward(leaves, outputs, grads)))
+                results |= found
+        if make_grads and training and not found:
+            missing = {**missing, **calling.missing_from(self._excuse_backward(leaves, outputs, grads))}
+            grads = calling.with_missing({}, dict.fromkeys(spec.results, _NO_BACKWARD))
+        return Call(args, grads, calling.with_missing(results, missing))
 
     def forward(self, args: Arguments) -> Results:
-        """The bare call, which may change inputs and never waits for the device.
-
-        Someone else's function that declines is asked again without its optional outputs.
-        """
-        asked = [] if self.impl.own else [out for out in calling.asked_outputs(self.spec, args) if out.only_if]
-        options = list(dict.fromkeys(output.only_if for output in asked))
+        """Returns the outputs of a bare forward call on `args`: nothing is watched or restored, and nothing waits."""
         function = self.impl.function
         if self.transcript:
             function = self.transcript.watching(function, {id(x): name for name, x in calling.tensors(args).items()})
-        for dropped in (some for count in range(len(options) + 1) for some in itertools.combinations(options, count)):
-            fewer = {name: False if name in dropped else value for name, value in args.items()}
-            try:
-                results = calling.call(self.spec, function, fewer, self.impl.cannot_ask)
-            except NotImplementedError as error:
-                if not self.impl.partial:
-                    raise
-                reason = str(error) or "no reason given"
-                continue
-            if self.transcript:
-                self.transcript.note_outputs(results)
-            missing = [output.name for output in asked if not calling.among(results, [output.name])]
-            absent = {name: f"{name} is unsupported" for name in missing}
-            for note in absent.values():
-                self.record.note(note)
-            return calling.lacking(results, absent)
-        raise Unsupported(reason)
+        outputs = partial.forward(self.spec, self.impl, function, args)
+        if self.transcript:
+            self.transcript.note_outputs(outputs)
+        for reason in calling.missing_from(outputs).values():
+            self.record.note(reason)
+        return outputs
 
     def backward(self, leaves: Arguments, outputs: Results, grads: Grads, retain: bool = False) -> Results:
-        """The bare backward pass. Empty, with a note in the record, if the implementation has none."""
+        """Returns the gradients of a bare backward pass, or none if the implementation is forward-only.
+
+        Args:
+            leaves: the forward call's arguments, some of which require a gradient.
+            outputs: what it returned.
+            grads: the incoming gradients.
+            retain: whether another backward pass may follow.
+        """
+        return self._backward(leaves, outputs, grads, retain) or self._excuse_backward(leaves, outputs, grads)
+
+    def assess(self, call: Call, ordinary: bool = False, float64: bool = False) -> None:
+        """Raises Fault unless each result of `call` passes the strict rule. `ordinary` and `float64` are `verify`'s."""
+        try:
+            expected = self.expect(call.args, call.results, call.grads, float64)
+        except (RuntimeError, LookupError, ValueError) as error:
+            if call.grads and not isinstance(error, torch.OutOfMemoryError):
+                # The incoming gradients were made like the outputs, so it may be an output that is misshapen.
+                self.assess(Call(call.args, {}, self._outputs(call.results)), False, float64)
+            raise
+        for name in (output.name for output in self.spec.outputs if output.is_list):
+            got, wanted = len(calling.select(call.results, [name])), len(calling.select(expected, [name]))
+            if got != wanted and name not in calling.missing_from(call.results):
+                raise Fault(f"{name} holds {got} tensors, but should hold {wanted}")
+        self.judge(call.results, expected, ordinary)
+
+    def expect(
+        self, args: Arguments, results: Results, grads: Grads | None = None, float64: bool = False
+    ) -> Mapping[str, Expected]:
+        """Returns the reference's value and magnitude for each result.
+
+        Args:
+            args: the call's arguments.
+            results: what the implementation returned, for a contract that defines one output by another.
+            grads: the incoming gradients, if the inputs' gradients are wanted too.
+            float64: whether the reference works in float64, and not in float32.
+        """
+
+        def widened(tensors: Mapping[str, Any]) -> Arguments:
+            return calling.map_floats(tensors, lambda tensor: tensor.to(torch.float64 if float64 else torch.float32))
+
+        narrow = [each.name for each in self.spec.inputs if self.spec.expected and not each.widened]
+        wide = args | widened({name: value for name, value in args.items() if name not in narrow})
+        query = Query(wide, widened(grads or {}), self.dtype, self._outputs(results), self.seed)
+        return expecting.answer(self.spec, query)
+
+    def judge(
+        self,
+        results: Results,
+        expected: Mapping[str, Expected],
+        ordinary: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Records the errors of `results`, and raises Fault unless each passes the strict rule.
+
+        Args:
+            results: the tensors to judge, by name.
+            expected: what each should be, as `expect` returns it.
+            ordinary: whether the limits on `rms` and `bias` apply too.
+            dtype: the dtype that all results must have, in place of the spec's.
+        """
+        self.judge_by(functools.partial(compare.strict, ordinary=ordinary), results, expected, dtype)
+
+    def judge_by(
+        self, rule: judging.Rule, results: Results, expected: Mapping[str, Expected], dtype: torch.dtype | None = None
+    ) -> None:
+        """Does what `judge` does with `results`, `expected` and `dtype`, by another `rule` than the strict one."""
+        if unknown := [name for name in results if name not in expected]:
+            raise ValueError(f"`expected` gives no value for {', '.join(unknown)}")
+        problems = [
+            self._wrong_form(name, actual, expected[name], dtype)
+            or self._wrong_values(rule, name, actual, expected[name])
+            for name, actual in results.items()
+        ]
+        if any(problems):
+            raise Fault("\n".join(filter(None, problems)))
+
+    def _backward(self, leaves: Arguments, outputs: Results, grads: Grads, retain: bool = False) -> Results:
         if self.transcript:
             self.transcript.before_backward(calling.wanted_gradients(self.spec, leaves), outputs, grads, retain)
         try:
@@ -196,114 +278,72 @@ class Trial:
             found = {}
         if self.transcript:
             self.transcript.note_gradients(found)
-        if not found:
-            if not self.impl.partial:
-                raise Fault(f"{' and '.join(grads) or 'the result'} carries no gradient")
-            self.record.note(_NO_BACKWARD)
-            return calling.lacking({}, {tensor.grad: _NO_BACKWARD for tensor in self.spec.inputs if tensor.grad})
         return found
 
-    def expect(
-        self, args: Arguments, results: Results, grads: Grads | None = None, float64: bool = False
-    ) -> Mapping[str, Expected]:
-        def widened(tensors: Mapping[str, Any]) -> Arguments:
-            return calling.map_floats(tensors, lambda tensor: tensor.to(torch.float64 if float64 else torch.float32))
-
-        actual = calling.lacking(self._outputs(results), calling.absent_from(results))
-        return expecting.answer(self.spec, Query(widened(args), widened(grads or {}), self.dtype, actual, self.seed))
-
-    def judge(
-        self,
-        results: Results,
-        expected: Mapping[str, Expected],
-        ordinary: bool = False,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        """Applies the strict rule to each of `results`, which are in `dtype` if that is given."""
-        rule = functools.partial(compare.strict, ordinary=ordinary)
-        self.judge_by(rule, results, expected, dtype, screen=functools.partial(compare.screen, ordinary=ordinary))
-
-    def judge_by(
-        self,
-        rule: Rule,
-        results: Results,
-        expected: Mapping[str, Expected],
-        dtype: torch.dtype | None = None,
-        *,
-        screen: Screen | None = None,
-    ) -> None:
-        if unknown := [name for name in results if name not in expected]:
-            raise ValueError(f"`expected` gives no value for {', '.join(unknown)}")
-        started = [self._start(rule, screen, name, actual, expected[name], dtype) for name, actual in results.items()]
-        problems = [problem() for problem in started]
-        if any(problems):
-            raise Fault("\n".join(filter(None, problems)))
-
-    def assess(self, call: Call, ordinary: bool = False, float64: bool = False) -> None:
-        try:
-            try:
-                expected = self.expect(call.args, call.results, call.grads, float64)
-            finally:
-                # Only now, so that the device had work meanwhile. A changed input outranks the reference's error.
-                call.require_unchanged()
-        except (RuntimeError, LookupError, ValueError) as error:
-            if call.grads and not isinstance(error, torch.OutOfMemoryError):
-                # The incoming gradients were made like the outputs, so it may be an output that is misshapen.
-                absent = calling.absent_from(call.results)
-                self.assess(Call(call.args, {}, calling.lacking(self._outputs(call.results), absent)), False, float64)
-            raise
-        for name in (output.name for output in self.spec.outputs if output.is_list):
-            got, wanted = len(calling.among(call.results, [name])), len(calling.among(expected, [name]))
-            if got != wanted and name not in calling.absent_from(call.results):
-                raise Fault(f"{name} holds {got} tensors, but should hold {wanted}")
-        self.judge(call.results, expected, ordinary)
-
-    def verify(self, args: Arguments, ordinary: bool = False, float64: bool = False) -> Call:
-        """Runs forward and backward, and applies the strict rule to everything."""
-        call = self._start_call(args, self.gradients)
-        if not all(tensor.is_floating_point() for tensor in calling.tensors(args).values()):
-            # A changed index could lead the reference out of bounds.
-            call.require_unchanged()
-        self.assess(call, ordinary, float64)
-        return call
-
-    def verify_case(self, case: Case) -> Call:
-        return self.verify(self.inputs(**case.params), case.ordinary, case.float64)
+    def _excuse_backward(self, leaves: Arguments, outputs: Results, grads: Grads) -> Results:
+        """Notes that a call gave no gradients. That is a fault unless it said so, or never gives any."""
+        complaint = f"{' and '.join(grads) or 'the result'} carries no gradient"
+        if not self.impl.partial:
+            raise Fault(complaint)
+        silent = bool(grads) and not any(outputs[name].requires_grad for name in grads)
+        # With an empty tensor there may be no gradient to lose.
+        filled = all(x.numel() for x in [*grads.values(), *calling.wanted_gradients(self.spec, leaves).values()])
+        if silent and filled and (other := partial.call_with_backward(self.spec, self.impl, self.dtype, self.device)):
+            raise Fault(
+                f"{complaint}, although the implementation has a backward pass for {other}. "
+                "Where it has none, it must raise NotImplementedError for inputs that require a gradient"
+            )
+        self.record.note(_NO_BACKWARD)
+        return calling.with_missing({}, {tensor.grad: _NO_BACKWARD for tensor in self.spec.inputs if tensor.grad})
 
     def _outputs(self, results: Results) -> Results:
-        return calling.among(results, [*(output.name for output in self.spec.outputs), *self.spec.updated])
+        """Returns `results` without the gradients."""
+        names = [*(output.name for output in self.spec.outputs), *self.spec.updated]
+        return calling.with_missing(calling.select(results, names), calling.missing_from(results))
 
-    def _start(
-        self,
-        rule: Rule,
-        screen: Screen | None,
-        name: str,
-        actual: Tensor,
-        expected: Expected,
-        dtype: torch.dtype | None,
-    ) -> Callable[[], str]:
-        result, sample = self.spec.results[name], expected.sample
-        shape = tuple(sample.shape if sample else expected.value.shape)
+    def _wrong_form(self, name: str, actual: Tensor, expected: Expected, dtype: torch.dtype | None) -> str:
+        """Says what is wrong with a result's shape, dtype or device, if anything."""
+        shape = tuple(expected.sample.shape if expected.sample else expected.value.shape)
         if actual.shape != shape:
             if self.transcript:
                 self.transcript.demand(name, actual, "shape", shape)
-            return lambda: f"{name} has shape {tuple(actual.shape)}, but should have {shape}"
-        if actual.dtype != (dtype := dtype or result.dtype or self.dtype):
+            return f"{name} has shape {tuple(actual.shape)}, but should have {shape}"
+        result = self.spec.results[name]
+        # Autograd gives a gradient the dtype of its input, which may differ from case to case.
+        is_gradient = any(each.grad == result.name for each in self.spec.inputs)
+        if actual.dtype != (dtype := dtype or (actual.dtype if is_gradient else result.dtype or self.dtype)):
             if self.transcript:
                 self.transcript.demand(name, actual, "dtype", dtype)
-            return lambda: f"{name} is {actual.dtype}, but should be {dtype}"
+            return f"{name} is {actual.dtype}, but should be {dtype}"
         if actual.device.type != self.device.type:
-            return lambda: f"{name} is on {actual.device}, but the inputs are on {self.device}"
+            return f"{name} is on {actual.device}, but the inputs are on {self.device}"
+        return ""
+
+    def _wrong_values(self, rule: judging.Rule, name: str, actual: Tensor, expected: Expected) -> str:
+        """Compares a result and records its errors. Says what is wrong with its values, if anything."""
+        result = self.spec.results[name]
         expected = judging.with_precision(expected, result, actual.dtype, self.dtype)
         if self.summarises and name not in self.record.references:
             self.record.references[name] = summary.of(expected, actual.dtype)
-        limits = self.row.for_output(result.name)
-        return judging.start(rule, screen, name, result, actual, expected, limits, self.record, self.transcript)
+        if problem := judging.stray_writes(name, result, actual, expected):
+            return problem
+        comparison = judging.compare_result(rule, name, result, actual, expected, self.row.for_output(result.name))
+        for measure in comparison.measures:
+            self.record.add(measure)
+        if not comparison.passed:
+            if self.transcript:
+                self.transcript.compare(name, actual, expected.sample, comparison)
+            axes = locate.axes_of(result.axes, actual.shape, expected.sample)
+            self.record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
+            return locate.explain(name, axes, comparison)
+        if judging.is_spoilt_outside_sample(actual, expected):
+            return f"{name} holds NaN or ±∞ outside the part that was compared"
+        return ""
 
 
 @contextlib.contextmanager
 def explaining(context: str | Callable[[], str]) -> Iterator[None]:
-    """Says under which conditions a failure came about. A function is asked only then."""
+    """Adds `context`, the conditions of a check, to any error inside. A function is called only if there is one."""
     try:
         yield
     except Exception as error:

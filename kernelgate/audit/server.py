@@ -113,7 +113,7 @@ def _baselines(session: pytest.Session, context: Context) -> Iterator[tuple[Test
 
 def _regularity(subject: Subject, case: Case) -> tuple[bool, int]:
     """Greatest for a case named regular-..., else for the one whose inputs' sizes are the largest powers of 2."""
-    sizes = [size for tensor in calling.tensors(subject.sketch(case)).values() for size in tensor.shape]
+    sizes = [size for tensor in calling.tensors(subject.meta_inputs(case)).values() for size in tensor.shape]
     return case.id.startswith("regular"), sum(size.bit_length() for size in sizes if size.bit_count() == 1)
 
 

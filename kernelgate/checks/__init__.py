@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import pytest
 import torch
 
-from kernelgate.draw import Draw
 from kernelgate.errors import Unsupported
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.numerics import calling
@@ -35,28 +34,34 @@ class RunContext(Protocol):
 
 @dataclass(frozen=True)
 class Subject:
-    """What is being tested."""
+    """What is being tested: an implementation of a spec in a dtype, which may be the first in the table."""
 
     spec: Spec
     impl: Implementation
     dtype: torch.dtype
     first_dtype: bool
-    """This is the kernel's first dtype in the table."""
 
     def cases(self, wanted: Callable[[Case], bool]) -> list[Case]:
+        """Returns the cases in this dtype for which `wanted` is true."""
         return [case for case in self.spec.cases if wanted(case) and self.dtype in (case.dtypes or [self.dtype])]
 
     @property
     def probes(self) -> list[Case]:
+        """The probes in this dtype."""
         return self.cases(lambda case: case.probe)
 
-    def sketch(self, case: Case) -> Arguments:
-        """A case's arguments on the meta device: shapes without memory."""
-        return self.spec.make_inputs(Draw(self.dtype, "meta", 0), **case.params)
+    @property
+    def in_full(self) -> bool:
+        """Whether this dtype gets the checks that don't depend on one. An outside kernel may take only one."""
+        return self.first_dtype or not self.impl.own
+
+    def meta_inputs(self, case: Case) -> Arguments:
+        """Returns the arguments of `case` as meta tensors, which have shapes but take no memory."""
+        return self.spec.meta_inputs(self.dtype, case.params)
 
     def traffic(self, case: Case, backward: bool = False) -> float:
-        """About how many bytes a pass reads and writes."""
-        args = self.sketch(case)
+        """Returns about how many bytes the forward or `backward` pass of `case` reads and writes."""
+        args = self.meta_inputs(case)
         if self.spec.work:
             return self.spec.work(args, backward).bytes
         return 2 * sum(tensor.nbytes for tensor in calling.tensors(args).values())
@@ -77,6 +82,7 @@ class Variant:
 
     @property
     def id(self) -> str:
+        """Its part of the test's id."""
         return "-".join(filter(None, [self.case.id, self.label]))
 
 
@@ -88,6 +94,8 @@ StandIn = Callable[[Limits, Case], Case | None]
 
 @dataclass(frozen=True)
 class Check:
+    """A registered check. `check` explains the fields."""
+
     function: Callable[..., None]
     variants: Variants
     needs: str | None
@@ -96,10 +104,11 @@ class Check:
 
     @property
     def name(self) -> str:
+        """The name by which tests and waivers know it."""
         return self.function.__name__
 
     def run(self, trial: Trial, variant: Variant, context: RunContext | None = None) -> None:
-        """If the implementation declines the case, one of the same kind that it accepts takes its place."""
+        """Does what `call` does. If the implementation declines the case, one that it accepts takes its place."""
         try:
             self.call(trial, variant, context)
         except Unsupported:
@@ -110,6 +119,7 @@ class Check:
                 self.call(trial, dataclasses.replace(variant, case=case), context)
 
     def call(self, trial: Trial, variant: Variant, context: RunContext | None = None) -> None:
+        """Runs one `variant` of the check on `trial`, and passes `context` on if the check takes it."""
         wants_context = "context" in calling.signature(self.function).parameters
         self.function(trial, variant.case, **variant.options, **({"context": context} if wants_context else {}))
 
@@ -124,7 +134,7 @@ class Check:
 
 
 def skip_if_waived(trial: Trial, check: str) -> None:
-    """`check` is the name of a generic check, or that of a kernel's own test without `test_`."""
+    """Skips the test if `trial` is excused from `check`: a generic check, or a kernel's own test without `test_`."""
     if reason := trial.waives.get(check):
         trial.record.skip_cause = "waived"
         pytest.skip(f"waived: {reason}")
@@ -136,9 +146,13 @@ _registered: list[Check] = []
 def check(
     variants: Variants, *, needs: str | None = None, interface: bool = False, stand_in: StandIn | None = None
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Registers a check that runs once for each variant, and only on the device that it `needs`, if it names one.
+    """Returns a decorator that registers a check. The check takes a trial, a case, and its variant's options.
 
-    A function that merely picks among back ends gets only the checks that concern its `interface`.
+    Args:
+        variants: lists the check's tests for a subject.
+        needs: "cuda" or "cpu", if it runs on only one of them.
+        interface: whether it also applies to a public function that merely picks among back ends.
+        stand_in: finds a case to run in place of one that the implementation declines.
     """
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
@@ -149,22 +163,23 @@ def check(
 
 
 def each_probe(subject: Subject) -> list[Variant]:
+    """Returns a variant for each of `subject`'s probes."""
     return [Variant(case) for case in subject.probes]
 
 
 def first_probe(subject: Subject) -> list[Variant]:
-    """For what doesn't depend on the shape or the dtype. Someone else's kernel may take one dtype only."""
-    return each_probe(subject)[:1] if subject.first_dtype or not subject.impl.own else []
+    """Returns the variants of a check that depends on neither `subject`'s shapes nor its dtype."""
+    return each_probe(subject)[:1] if subject.in_full else []
 
 
 def each_probe_of_public_function(subject: Subject) -> list[Variant]:
-    """For what concerns our own code alone, and doesn't depend on the dtype."""
+    """Returns `subject`'s variants of a check that concerns only a suite's own public function, in one dtype."""
     return each_probe(subject) if subject.impl.public and subject.first_dtype else []
 
 
 @functools.cache
 def all_checks() -> list[Check]:
-    """With `strict` first: it is the likeliest to fail, and the easiest to read."""
+    """Returns every check, with `strict` first: it is the likeliest to fail, and the easiest to read."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
     return sorted(_registered, key=lambda check: (check.name != "strict", check.function.__module__))

@@ -13,7 +13,7 @@ from kernelgate.trial import Trial, explaining
 
 
 def _alike(spec: Spec, args: Arguments) -> list[list[Input]]:
-    """The sets of inputs that could be one tensor."""
+    """Returns the sets of inputs that could be one tensor."""
     tensors = calling.floats(args)
     free = [each for each in spec.inputs if each.name not in spec.writable and each.range != "fixed"]
     inputs = [each for each in free if each.name in tensors and tensors[each.name].numel()]
@@ -23,20 +23,21 @@ def _alike(spec: Spec, args: Arguments) -> list[list[Input]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def variants(subject: Subject) -> list[Variant]:
+def _variants(subject: Subject) -> list[Variant]:
     """The probe, and the first small case in which even more inputs have one shape."""
 
     def roles(case: Case) -> int:
-        return sum(map(len, _alike(subject.spec, subject.sketch(case))))
+        return sum(map(len, _alike(subject.spec, subject.meta_inputs(case))))
 
     probes = [variant.case for variant in first_probe(subject)]
-    small = subject.cases(lambda case: case.ordinary and not case.gpu_only and not case.many_programs)
+    small = subject.cases(lambda case: case.ordinary and case.small)
     best = [max([*probes, *small], key=roles)] if probes else []
     return [Variant(case) for case in {case.id: case for case in [*probes, *best]}.values() if roles(case)]
 
 
-@check(variants)
+@check(_variants)
 def shared_tensor(trial: Trial, case: Case) -> None:
+    """Passes one tensor as all inputs of its shape, and requires the sum of their gradients."""
     args = trial.inputs(**case.params)
     if not (groups := _alike(trial.spec, args)):
         pytest.skip("no two inputs have one shape")
@@ -46,10 +47,9 @@ def shared_tensor(trial: Trial, case: Case) -> None:
 
     with explaining(f"with one tensor as {', and one as '.join(' and '.join(e.name for e in g) for g in groups)}"):
         # The other inputs and the incoming gradients may be changed by the call.
-        copies = {name: x.clone() for name, x in calling.among(calling.tensors(args), trial.spec.writable).items()}
-        leaves = shared(calling.with_leaves(trial.spec, calling.with_tensors(args, copies)))
+        leaves = shared(calling.with_leaves(trial.spec, calling.cloned(args, trial.spec.writable)))
         outputs = trial.forward(leaves)
-        results = {name: tensor.detach().clone() for name, tensor in outputs.items()}
+        results = calling.cloned(calling.detached(outputs))
         grads = trial.gradients(outputs)
         found = trial.backward(leaves, outputs, trial.gradients(outputs)) if grads else {}
         results |= calling.detached(found)

@@ -13,7 +13,7 @@ from kernelgate.suite.overrides import SHARED_MEMORY
 from kernelgate.trial import Trial
 
 
-def variants(subject: Subject) -> Iterator[Variant]:
+def _variants(subject: Subject) -> Iterator[Variant]:
     """The headline shape in the first dtype, and a probe in the others. The tightest card also gets the widest rows."""
     cases = [*subject.spec.benchmarks, *subject.probes] if subject.first_dtype else subject.probes
     capabilities = subject.impl.declared.compile_for if subject.impl.own and cases else ()
@@ -33,12 +33,16 @@ def _variant(case: Case, capability: int) -> Variant:
 
 
 def _width(subject: Subject, case: Case) -> int:
-    rows = calling.floats(subject.sketch(case)).values()
+    """Returns the longest row among the inputs whose last axis is the first input's, such as the head dimension."""
+    inputs = subject.spec.inputs
+    names = [each.name for each in inputs if each.axes[-1:] == inputs[0].axes[-1:]]
+    rows = calling.select(calling.floats(subject.meta_inputs(case)), names).values()
     return max((tensor.shape[-1] for tensor in rows if tensor.dim() and tensor.numel()), default=0)
 
 
-@check(variants, needs="cpu")
+@check(_variants, needs="cpu")
 def compiles(trial: Trial, case: Case, capability: int, context: RunContext) -> None:
+    """Compiles what `case` launches for the architecture `capability`, and requires it to fit its shared memory."""
     job = (context.suite.location, trial.spec.name, trial.impl.name, trial.dtype, case.id, capability)
     kernels = context.sidecar.call(compiling.compile_case, *job)
     if not kernels:

@@ -11,7 +11,7 @@ from kernelgate.spec import Case, Invalid
 from kernelgate.trial import Trial
 
 
-def invalid_variants(subject: Subject) -> list[Variant]:
+def _invalid_variants(subject: Subject) -> list[Variant]:
     own, public = subject.impl.own, subject.impl.public
     calls = [
         invalid for invalid in subject.spec.invalid if (public and subject.first_dtype if own else invalid.everyone)
@@ -19,8 +19,9 @@ def invalid_variants(subject: Subject) -> list[Variant]:
     return [Variant(case, invalid.id, {"invalid": invalid}) for case in subject.probes[:1] for invalid in calls]
 
 
-@check(invalid_variants, interface=True)
+@check(_invalid_variants, interface=True)
 def refusal(trial: Trial, case: Case, invalid: Invalid) -> None:
+    """Requires the call that `invalid` describes to raise."""
     args = trial.inputs(**case.params)
     if not trial.impl.own:
         # Whatever declines the valid call would seem to refuse the invalid one.
@@ -40,19 +41,19 @@ def refusal(trial: Trial, case: Case, invalid: Invalid) -> None:
     raise Fault(f"the call must be refused because of {invalid.argument} ({invalid.id}), but it returned")
 
 
-def option_variants(subject: Subject) -> list[Variant]:
+def _option_variants(subject: Subject) -> list[Variant]:
     return [Variant(Case("all"), options={"subject": subject})] if subject.impl.public and subject.first_dtype else []
 
 
-@check(option_variants, interface=True)
+@check(_option_variants, interface=True)
 def options_varied(trial: Trial, _: Case, subject: Subject) -> None:
-    """Some case that runs on a CPU too gives each optional argument a value other than its default."""
+    """Requires each optional argument to differ from its default in some small case."""
     parameters = calling.signature(trial.spec.kernel).parameters.values()
     options = [option for option in parameters if option.default is not option.empty]
     options = [option for option in options if option.name != trial.spec.backend_argument]
     if not options:
         pytest.skip("the kernel has no optional arguments")
-    calls = [subject.sketch(case) for case in trial.spec.cases if not case.gpu_only and not case.many_programs]
+    calls = [subject.meta_inputs(case) for case in trial.spec.cases if case.small]
     for option in options:
         if all(repr(args.get(option.name, option.default)) == repr(option.default) for args in calls):
             raise Fault(f"no small case varies {option.name}: add one in which it isn't {option.default!r}")

@@ -1,6 +1,5 @@
-"""The ways in which a model drives autograd: frozen inputs, inference, several calls and passes, a scaled loss."""
+"""Drives autograd as models do: frozen inputs, inference, several calls and passes, a scaled loss."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import pytest
@@ -9,37 +8,38 @@ import torch
 from kernelgate.checks import Subject, Variant, check, each_probe, first_probe
 from kernelgate.errors import Unsupported
 from kernelgate.numerics import calling
-from kernelgate.spec import Arguments, Case
+from kernelgate.spec import Arguments, Case, declared_name
 from kernelgate.trial import Call, Trial, explaining
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
-def training_variants(subject: Subject) -> list[Variant]:
-    names = [tensor.name for tensor in subject.spec.inputs if tensor.grad]
-    alone = names if subject.spec.differentiable and len(names) > 1 else []
-    return [Variant(probe.case, name, {"name": name}) for probe in first_probe(subject) for name in alone]
+def _training_variants(subject: Subject) -> list[Variant]:
+    """Returns a variant for each differentiable input, on the first probe that has it."""
+    probes: dict[str, Case] = {}
+    for case in subject.probes if subject.spec.differentiable and subject.in_full else []:
+        for name in calling.differentiable_inputs(subject.spec, subject.meta_inputs(case)):
+            probes.setdefault(declared_name(name), case)
+    return [Variant(case, name, {"name": name}) for name, case in probes.items() if len(probes) > 1]
 
 
-@check(training_variants)
+@check(_training_variants)
 def frozen_inputs(trial: Trial, case: Case, name: str) -> None:
-    """One input alone requires a gradient."""
-    inputs = [each if each.name == name else dataclasses.replace(each, grad=None) for each in trial.spec.inputs]
-    narrowed = dataclasses.replace(trial, spec=dataclasses.replace(trial.spec, inputs=inputs))
+    """Judges a call in which only the input `name` requires a gradient."""
     with explaining(f"when {name} alone requires a gradient"):
-        call = narrowed.attempt(trial.inputs(**case.params), trial.gradients)
+        call = trial.attempt(trial.inputs(**case.params), trial.gradients, trainable=[name])
         trial.assess(call, case.ordinary, case.float64)
 
 
-def inference_variants(subject: Subject) -> Iterator[Variant]:
+def _inference_variants(subject: Subject) -> Iterator[Variant]:
     modes = ["none", "no_grad", "inference_mode"] if subject.spec.differentiable else ["inference_mode"]
     for probe in first_probe(subject):
         yield from (Variant(probe.case, mode, {"mode": mode}) for mode in modes)
 
 
-@check(inference_variants)
+@check(_inference_variants)
 def inference(trial: Trial, case: Case, mode: str) -> None:
-    """Under `no_grad` the inputs do require gradients. Under `inference_mode` they have no version counters."""
+    """Judges a call without gradients. In the `mode` "no_grad", its inputs do require them."""
     scope = {"none": torch.enable_grad, "no_grad": torch.no_grad, "inference_mode": torch.inference_mode}[mode]
     with explaining("when no input requires a gradient" if mode == "none" else f"under torch.{mode}"):
         with scope():
@@ -49,7 +49,7 @@ def inference(trial: Trial, case: Case, mode: str) -> None:
             trial.assess(call, case.ordinary, case.float64)
 
 
-def differentiable_probe(subject: Subject) -> list[Variant]:
+def _differentiable_probe(subject: Subject) -> list[Variant]:
     return first_probe(subject) if subject.spec.differentiable else []
 
 
@@ -58,25 +58,25 @@ class _Graph:
 
     def __init__(self, trial: Trial, args: Arguments) -> None:
         self._trial = trial
-        self._args = calling.with_tensors(args, {name: t.clone() for name, t in calling.tensors(args).items()})
+        self._args = calling.cloned(args)
         self._leaves = calling.with_leaves(trial.spec, args)
         self._outputs = trial.forward(self._leaves)
         # A result may lie in an input that the backward pass uses up.
-        self._results = calling.map_floats(self._outputs, torch.clone) if trial.spec.used_up else self._outputs
+        self._results = calling.cloned(self._outputs) if trial.spec.used_up_inputs else self._outputs
 
     def backward(self, sign: int = 1, retain: bool = False) -> Call:
         grads = self._trial.gradients(self._outputs)
         if sign < 0:
             grads = {name: -grad for name, grad in grads.items()}
-        kept = {name: grad.clone() for name, grad in grads.items()}
+        kept = calling.cloned(grads)
         if not (found := self._trial.backward(self._leaves, self._outputs, grads, retain)):
             raise Unsupported("it has no backward pass")
         return Call(self._args, kept, calling.detached(self._results | found))
 
 
-@check(differentiable_probe)
+@check(_differentiable_probe)
 def backward_twice(trial: Trial, case: Case) -> None:
-    """The passes get different gradients, and the first is judged last: neither may spoil the other or the outputs."""
+    """Runs two backward passes of one call, and judges the first last: neither may spoil the other."""
     if used_up := trial.spec.used_up_inputs:
         pytest.skip(f"one backward pass may use up {' and '.join(used_up)}")
     graph = _Graph(trial, trial.inputs(**case.params))
@@ -92,9 +92,9 @@ def backward_twice(trial: Trial, case: Case) -> None:
         trial.assess(first, case.ordinary, case.float64)
 
 
-@check(differentiable_probe)
+@check(_differentiable_probe)
 def two_calls(trial: Trial, case: Case) -> None:
-    """As two layers of one shape do: both forward passes, then both backward passes."""
+    """Runs two forward passes and then both backward passes, as two layers of one shape do."""
     graphs = [_Graph(trial, trial.inputs(**case.params)) for _ in range(2)]
     calls = [graph.backward(sign) for graph, sign in zip(graphs, (1, -1), strict=True)]
     for which, call in zip(("first", "second"), calls, strict=True):
@@ -102,19 +102,19 @@ def two_calls(trial: Trial, case: Case) -> None:
             trial.assess(call, case.ordinary, case.float64)
 
 
-def float16_probes(subject: Subject) -> list[Variant]:
+def _float16_probes(subject: Subject) -> list[Variant]:
     return each_probe(subject) if subject.spec.differentiable and subject.dtype == torch.float16 else []
 
 
-@check(float16_probes)
+@check(_float16_probes)
 def scaled_loss(trial: Trial, case: Case) -> None:
-    """A loss scaler grows until gradients overflow, so a kernel that overflows before its results do costs range."""
+    """Scales the incoming gradients as a loss scaler does, until the true gradients fill half of float16's range."""
     args = trial.inputs(**case.params)
     plain = trial.attempt(args, trial.gradients)
     if not plain.grads:
         raise Unsupported("it has no backward pass")
     expected = trial.expect(plain.args, plain.results, plain.grads, case.float64)
-    names = list(calling.among(plain.results, [tensor.grad for tensor in trial.spec.inputs if tensor.grad]))
+    names = list(calling.select(plain.results, [tensor.grad for tensor in trial.spec.inputs if tensor.grad]))
     if any(expected[name].sample for name in names):
         pytest.skip("the reference covers only a part of the gradients, so their largest is unknown")
     # What a correct kernel may round on the way, before it cancels, has to fit as well.

@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from kernelgate.checks import RunContext, Subject, Variant, check, first_probe
-from kernelgate.draw import Draw
 from kernelgate.errors import Unsupported
 from kernelgate.numerics import calling
 from kernelgate.runtime import layouts
@@ -23,7 +22,7 @@ _MOST_GROWTH = 4
 
 @check(first_probe)
 def changed_option(trial: Trial, case: Case) -> None:
-    """The same tensors, with each argument that isn't a tensor changed in turn."""
+    """Calls again on the same tensors, with each argument that isn't a tensor changed in turn."""
     args = trial.inputs(**case.params)
     trial.verify(args, case.ordinary, case.float64)
     tensors = {name: value for name, value in args.items() if calling.tensors({name: value})}
@@ -46,16 +45,16 @@ def changed_option(trial: Trial, case: Case) -> None:
 
 
 def _other_options(trial: Trial, case: Case) -> Iterator[tuple[set[str], Arguments]]:
-    """Through `make_inputs`, which knows what goes together: those that leave every tensor as it is."""
+    """Yields options that `make_inputs` gives beside the same tensors, each with the names of those that changed."""
     spec, domain = trial.spec, trial.spec.domain
-    tensors, options = _sketch(trial, case.params)
+    tensors, options = _described(trial, case.params)
     for params in _other_params(trial, case):
         try:
             if domain and not domain.allows(params):
                 continue
             if domain and domain.cost and domain.cost(**params) > _MOST_GROWTH * domain.cost(**case.params):
                 continue
-            other_tensors, others = _sketch(trial, params)
+            other_tensors, others = _described(trial, params)
         except Exception:
             # Not every mixture of two cases has a meaning.
             continue
@@ -67,9 +66,9 @@ def _other_options(trial: Trial, case: Case) -> Iterator[tuple[set[str], Argumen
 
 
 def _other_params(trial: Trial, case: Case) -> Iterator[dict[str, Any]]:
-    """With one param changed. Without a domain to say what is allowed, only a number or a default takes its place."""
+    """Yields the params with one changed or left out. Without a domain to say what is allowed, only floats change."""
     params = dict(case.params)
-    small = [other for other in trial.spec.cases if not other.gpu_only and not other.many_programs]
+    small = [other for other in trial.spec.cases if other.small]
     values = {(name, repr(value)): value for other in small for name, value in other.params.items()}
     for (name, _), value in values.items():
         if trial.spec.domain or isinstance(value, float):
@@ -78,9 +77,9 @@ def _other_params(trial: Trial, case: Case) -> Iterator[dict[str, Any]]:
         yield {other: value for other, value in params.items() if other != name}
 
 
-def _sketch(trial: Trial, params: Any) -> tuple[str, Arguments]:
-    """All that tells the tensors apart before they have values, and the other arguments."""
-    args = trial.spec.make_inputs(Draw(trial.dtype, "meta", 0), **params)
+def _described(trial: Trial, params: Any) -> tuple[str, Arguments]:
+    """Returns a description of the tensors for `params`, without their random values, and the other arguments."""
+    args = trial.spec.meta_inputs(trial.dtype, params)
     facts = [(name, t.shape, t.dtype, t.is_meta or _digest(t)) for name, t in calling.tensors(args).items()]
     return repr(facts), {name: value for name, value in args.items() if not calling.tensors({name: value})}
 
@@ -92,7 +91,7 @@ def _digest(tensor: torch.Tensor) -> bytes:
 
 @check(first_probe)
 def changed_strides(trial: Trial, case: Case) -> None:
-    """One shape, dense and then with a gap after every row."""
+    """Calls on one shape twice: dense, and then with a gap after every row."""
     trial.verify(trial.inputs(**case.params), case.ordinary, case.float64)
     args = trial.inputs(**case.params)
     rows = {name: layouts.padded(tensor) for name, tensor in calling.floats(args).items() if tensor.dim() > 1}
@@ -100,20 +99,20 @@ def changed_strides(trial: Trial, case: Case) -> None:
         trial.verify(calling.with_tensors(args, rows), case.ordinary, case.float64)
 
 
-def dtype_variants(subject: Subject) -> list[Variant]:
+def _dtype_variants(subject: Subject) -> list[Variant]:
     return [variant for variant in first_probe(subject) if subject.first_dtype]
 
 
-@check(dtype_variants)
+@check(_dtype_variants)
 def changed_dtype(trial: Trial, case: Case, context: RunContext) -> None:
-    """One shape, in this dtype and then in the table's next."""
+    """Calls on one shape twice: in this dtype, and then in the table's next."""
     rows = context.suite.rows(trial.spec.name)
-    allowed = [getattr(torch, name) for name in rows if name != dtype_name(str(trial.dtype))]
+    allowed = [getattr(torch, name) for name in rows if name != dtype_name(trial.dtype)]
     if not (others := [dtype for dtype in allowed if dtype in (case.dtypes or allowed)]):
         pytest.skip("the kernel is tested in one dtype only")
     trial.verify_case(case)
     # Its errors belong to another row of the table, and so stay out of this record.
     record = dataclasses.replace(trial.record, measures=[])
-    other = dataclasses.replace(trial, dtype=others[0], row=rows[dtype_name(str(others[0]))], record=record)
+    other = dataclasses.replace(trial, dtype=others[0], row=rows[dtype_name(others[0])], record=record)
     with explaining(f"in a later call of the same shape in {others[0]}"):
         other.verify_case(case)

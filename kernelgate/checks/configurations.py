@@ -1,4 +1,4 @@
-"""Every launch configuration, whichever would have won."""
+"""Forces each launch configuration in turn, whichever would have won."""
 
 import contextlib
 
@@ -16,17 +16,18 @@ from kernelgate.trial import Trial, explaining
 _EMULATED = (Gpu(capability=90, multiprocessors=3), Gpu(capability=80, multiprocessors=3))
 
 
-def variants(subject: Subject) -> list[Variant]:
+def _variants(subject: Subject) -> list[Variant]:
     if not subject.impl.own:
         return each_probe(subject)
     # Our tables depend on the shape, so every small case is asked which configurations it would reach.
-    cases = subject.cases(lambda case: not case.gpu_only and not case.many_programs)
+    cases = subject.cases(lambda case: case.small)
     cases.sort(key=lambda case: (not case.probe, not case.ordinary))
     return [Variant(Case("all"), options={"cases": cases})]
 
 
-@check(variants)
+@check(_variants)
 def configurations(trial: Trial, probe: Case, cases: list[Case] | None = None) -> None:
+    """Judges each configuration that `cases` reach, or for an outside kernel each that its `probe` reaches."""
     covered: set[launches.Pick] = set()
     emulate = trial.impl.own and trial.device.type == "cpu"
     for gpu in _EMULATED if emulate else [None]:

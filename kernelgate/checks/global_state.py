@@ -17,12 +17,12 @@ from kernelgate.trial import Call, Trial, explaining
 _OTHER_HALF = {torch.bfloat16: torch.float16}
 
 
-def first_probe_in_each_dtype(subject: Subject) -> list[Variant]:
+def _first_probe_in_each_dtype(subject: Subject) -> list[Variant]:
     return each_probe(subject)[:1]
 
 
 class _OperatorsExempt(TorchFunctionMode):
-    """Code still finds autocast enabled, but PyTorch's own operators cast nothing."""
+    """A mode in which code still finds autocast enabled, but PyTorch's own operators cast nothing."""
 
     def __init__(self, device_type: str) -> None:
         super().__init__()
@@ -35,9 +35,9 @@ class _OperatorsExempt(TorchFunctionMode):
             return function(*args, **kwargs or {})
 
 
-@check(first_probe_in_each_dtype)
+@check(_first_probe_in_each_dtype)
 def autocast(trial: Trial, case: Case) -> None:
-    """Around the forward pass alone, as PyTorch advises."""
+    """Judges a call under autocast, which covers only the forward pass, as PyTorch advises."""
     args = trial.inputs(**case.params)
 
     def attempt(inner: Callable[[], contextlib.AbstractContextManager[Any]]) -> Call:
@@ -45,8 +45,7 @@ def autocast(trial: Trial, case: Case) -> None:
             with torch.autocast(trial.device.type, torch.bfloat16), inner():
                 return trial.impl.function(*args, **kwargs)
 
-        wrapped = dataclasses.replace(trial, impl=dataclasses.replace(trial.impl, function=function))
-        return wrapped.attempt(args, trial.gradients)
+        return trial.with_function(function).attempt(args, trial.gradients)
 
     with explaining("under torch.autocast to bfloat16"):
         with counting_launches() as launches:
@@ -61,7 +60,7 @@ def autocast(trial: Trial, case: Case) -> None:
 
 
 def _passes(trial: Trial, call: Call, case: Case) -> bool:
-    """Leaves nothing in the record."""
+    """Whether `call` passes the strict rule. This leaves nothing in the record."""
     unrecorded = dataclasses.replace(trial, record=dataclasses.replace(trial.record, measures=[], heat_maps=[]))
     with contextlib.suppress(Fault):
         unrecorded.assess(call, case.ordinary, case.float64)
@@ -69,9 +68,9 @@ def _passes(trial: Trial, call: Call, case: Case) -> bool:
     return False
 
 
-@check(first_probe_in_each_dtype)
+@check(_first_probe_in_each_dtype)
 def default_dtype(trial: Trial, case: Case) -> None:
-    """A 16-bit one that isn't the inputs', so that a buffer without a dtype of its own shows."""
+    """Sets a 16-bit default dtype other than the inputs', which exposes a buffer that has no dtype of its own."""
     dtype = _OTHER_HALF.get(trial.dtype, torch.bfloat16)
 
     @contextlib.contextmanager

@@ -15,19 +15,21 @@ from kernelgate.spec import Arguments, Case, declared_name
 from kernelgate.trial import Call, Grads, Trial, explaining
 
 
-def variants(subject: Subject) -> Iterator[Variant]:
+def _variants(subject: Subject) -> Iterator[Variant]:
     names = [output.name for output in subject.spec.outputs if output.differentiable]
     for case in subject.probes if len(names) > 1 else []:
         yield from (Variant(case, name, {"output": name}) for name in names)
 
 
-@check(variants)
+@check(_variants)
 def single_gradient(trial: Trial, case: Case, output: str) -> None:
+    """Judges a backward pass in which only `output` has an incoming gradient."""
+
     def alone(results: calling.Results) -> Grads:
         grads = trial.gradients(results)
-        if reason := calling.absent_from(results).get(output):
+        if reason := calling.missing_from(results).get(output):
             raise Unsupported(reason)
-        if not (own := calling.among(grads, [output])):
+        if not (own := calling.select(grads, [output])):
             pytest.skip(f"this case doesn't ask for {output}")
         return own
 
@@ -41,7 +43,7 @@ def single_gradient(trial: Trial, case: Case, output: str) -> None:
 
 @check(each_probe_of_public_function, interface=True)
 def gradient_contract(trial: Trial, case: Case) -> None:
-    """Exactly the outputs that the spec calls differentiable pass a gradient on."""
+    """Requires that exactly the outputs which the spec calls differentiable carry a gradient."""
     leaves = calling.map_floats(trial.inputs(**case.params), lambda tensor: tensor.requires_grad_())
     try:
         results = trial.forward(leaves)
@@ -51,7 +53,7 @@ def gradient_contract(trial: Trial, case: Case) -> None:
         # Refusing inputs that want a gradient, as `out=` does, is one way to say so, if the plain call works.
         trial.run(calling.map_floats(leaves, torch.Tensor.detach))
         return
-    for name, tensor in calling.among(results, [output.name for output in trial.spec.outputs]).items():
+    for name, tensor in calling.select(results, [output.name for output in trial.spec.outputs]).items():
         if trial.spec.results[name].differentiable:
             if not tensor.requires_grad:
                 raise Fault(f"{name} must carry a gradient, since the spec calls it differentiable")
@@ -68,7 +70,7 @@ def gradient_contract(trial: Trial, case: Case) -> None:
 
 
 def _require_right_gradients(trial: Trial, args: Arguments, output: str) -> None:
-    """Plain PyTorch is differentiable whether it is meant to be or not. That does harm only if a part is missing."""
+    """Checks undeclared gradients coarsely. Plain PyTorch has them anyway, which is harmless if they are right."""
     spec = trial.spec
     wide = {declared_name(name) for name, tensor in calling.floats(args).items() if not is_float8(tensor.dtype)}
     inputs = [
@@ -81,5 +83,5 @@ def _require_right_gradients(trial: Trial, args: Arguments, output: str) -> None
     spec = dataclasses.replace(spec, inputs=inputs, outputs=outputs, expected=None)
     derived = dataclasses.replace(trial, spec=spec, record=Record("", spec.name, ""))
     call = derived.attempt(args, derived.gradients)
-    gradients = calling.among(call.results, [each.grad for each in inputs if each.grad])
+    gradients = calling.select(call.results, [each.grad for each in inputs if each.grad])
     derived.judge_by(compare.coarse, gradients, derived.expect(args, call.results, call.grads))

@@ -7,12 +7,13 @@ from kernelgate.spec import Case
 from kernelgate.trial import Trial
 
 
-def variants(subject: Subject) -> list[Variant]:
+def _variants(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.cases(lambda case: case.many_programs)]
 
 
-@check(variants, stand_in=Limits.with_many_items)
+@check(_variants, stand_in=Limits.with_many_items)
 def huge_grid(trial: Trial, case: Case) -> None:
+    """Judges the case on a GPU. On a CPU, it holds each launch's grid to CUDA's limits without running it."""
     if trial.device.type == "cuda":
         trial.verify_case(case)
         return

@@ -1,4 +1,4 @@
-"""Can this replace what a model does today? `allclose` against the compiled formula in the input dtype."""
+"""Whether the kernel can replace a model's own code: `allclose` against the compiled formula in the input dtype."""
 
 import functools
 
@@ -15,25 +15,26 @@ from kernelgate.trial import Trial
 
 
 @functools.cache
-def compiled_reference(spec: Spec) -> Function:
+def _compiled_reference(spec: Spec) -> Function:
     return spec.compiled or Compiled(spec.low_precision or spec.reference)
 
 
-def variants(subject: Subject) -> list[Variant]:
+def _variants(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.cases(lambda case: case.loose)]
 
 
 def _plain_case(limits: Limits, _: Case) -> Case | None:
-    """Without options such as a scale, which could make the logits large."""
+    """Returns a case without options such as a scale, which could make the logits large."""
     return limits.plainest
 
 
-@check(variants, stand_in=_plain_case)
+@check(_variants, stand_in=_plain_case)
 def loose(trial: Trial, case: Case) -> None:
+    """Compares the floating-point outputs with those of the compiled formula."""
     args = trial.inputs(**case.params)
     with torch.no_grad(), true_float32():
         results = trial.run(args)
-        theirs = calling.call_reference(trial.spec, compiled_reference(trial.spec), args)
+        theirs = calling.call_reference(trial.spec, _compiled_reference(trial.spec), args)
     # A rounded intermediate rightly tips a choice, or an FP8 value to its neighbour, which is up to 25% away.
     results = {name: tensor for name, tensor in calling.floats(results).items() if not is_float8(tensor.dtype)}
     if not results:

@@ -1,4 +1,4 @@
-"""A NaN stays on its own side of each independent axis, and isn't swallowed where the contract says that it shows."""
+"""A NaN must not spread along an independent axis, nor vanish where the contract says that it comes out."""
 
 import dataclasses
 import math
@@ -16,26 +16,27 @@ from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Trial, explaining
 
 
-def axis_variants(subject: Subject) -> Iterator[Variant]:
+def _axis_variants(subject: Subject) -> Iterator[Variant]:
     for probe in first_probe(subject):
         yield from (Variant(probe.case, axis, {"axis": axis}) for axis in subject.spec.independent)
 
 
-@check(axis_variants)
+@check(_axis_variants)
 def nan_stays(trial: Trial, case: Case, axis: str) -> None:
-    """One item along the axis is NaN in every input that has it. Masking by multiplication lets it through."""
+    """Fills one item along `axis` with NaN, and judges the others. Masking by multiplication lets the NaN through."""
     args = trial.inputs(**case.params)
     tensors = calling.floats(args)
     dims = {
-        name: each.axes.index(axis)
+        name: each.axes.index(axis) - len(each.axes)
         for each in trial.spec.inputs
         if axis in each.axes and not each.write_only
-        for name in calling.among(tensors, [each.name])
+        for name in calling.select(tensors, [each.name])
+        if tensors[name].dim() >= len(each.axes) - each.axes.index(axis)
     }
     if (size := min((tensors[name].shape[dim] for name, dim in dims.items()), default=0)) < 2:
         pytest.skip(f"no input has two items along {axis}")
     item = size // 2
-    clean = calling.with_tensors(args, {name: tensor.clone() for name, tensor in calling.tensors(args).items()})
+    clean = calling.cloned(args)
     for name, dim in dims.items():
         tensors[name].select(dim, item).fill_(math.nan)
     with explaining(f"with NaN in {axis} {item} of {' and '.join(dims)}, which must leave every other {axis} alone"):
@@ -43,8 +44,9 @@ def nan_stays(trial: Trial, case: Case, axis: str) -> None:
         expected = dict(trial.expect(clean, call.results, call.grads, case.float64))
         others = {}
         for name, actual in call.results.items():
+            axes = [each.name for each in locate.axes_of(trial.spec.results[name].axes, actual.shape)]
             # A choice is judged as a whole.
-            if axis in (axes := trial.spec.results[name].axes) and not trial.spec.results[name].choice:
+            if axis in axes and not trial.spec.results[name].choice:
                 spoilt = torch.zeros(actual.shape, dtype=torch.bool, device=actual.device)
                 spoilt.select(axes.index(axis), item).fill_(True)
                 others[name] = compare.bits(actual).masked_fill(spoilt, 0).view(actual.dtype)
@@ -60,17 +62,17 @@ def _without(expected: Expected, spoilt: torch.Tensor) -> Expected:
     return dataclasses.replace(expected, value=value, magnitude=magnitude)
 
 
-def input_variants(subject: Subject) -> Iterator[Variant]:
+def _input_variants(subject: Subject) -> Iterator[Variant]:
     for probe in first_probe(subject):
         yield from (Variant(probe.case, name, {"name": name}) for name in subject.spec.propagates_nan)
 
 
-@check(input_variants)
+@check(_input_variants)
 def nan_shows(trial: Trial, case: Case, name: str) -> None:
-    """A kernel that turns NaN into a number hides a diverging model from its owner."""
+    """Puts a NaN into the input `name`, and requires it in the outputs: swallowing it hides a diverging model."""
     for place, fraction in {"last": 1, "middle": 0.5, "first": 0}.items():
         args = trial.inputs(**case.params)
-        for tensor in calling.among(calling.floats(args), [name]).values():
+        for tensor in calling.select(calling.floats(args), [name]).values():
             if tensor.numel():
                 tensor[tuple(int((size - 1) * fraction) for size in tensor.shape)].fill_(math.nan)
         if spoilt := _nans_of_reference(trial, args):

@@ -1,6 +1,5 @@
 """The kernel works inside a model: its operators are registered properly, and it compiles without a graph break."""
 
-import dataclasses
 from typing import Any
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelgate.checks import Subject, Variant, check, each_probe_of_public_function
+from kernelgate.numerics.precision import Compiled
 from kernelgate.runtime.memory import OperatorMode
 from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Trial
@@ -32,12 +32,13 @@ def _operator_calls(trial: Trial, args: Arguments) -> list[tuple[Any, Any, Any]]
     return seen.calls
 
 
-def variants(subject: Subject) -> list[Variant]:
+def _variants(subject: Subject) -> list[Variant]:
     return each_probe_of_public_function(subject)[:1]
 
 
-@check(variants, interface=True)
+@check(_variants, interface=True)
 def opcheck(trial: Trial, case: Case) -> None:
+    """Runs `torch.library.opcheck` on each custom operator that a call uses."""
     for number, (operator, args, kwargs) in enumerate(_operator_calls(trial, trial.inputs(**case.params))):
         # Only the forward operator is differentiable: there is no gradient of a gradient.
         if number:
@@ -45,12 +46,11 @@ def opcheck(trial: Trial, case: Case) -> None:
         torch.library.opcheck(operator, args, kwargs)
 
 
-@check(variants, interface=True)
+@check(_variants, interface=True)
 def torch_compile(trial: Trial, case: Case) -> None:
+    """Judges a kernel that has custom operators under `torch.compile(fullgraph=True)`."""
     args = trial.inputs(**case.params)
     _operator_calls(trial, args)
     # Inductor would add nothing on a CPU but a minute of start-up.
     backend = "inductor" if trial.device.type == "cuda" else "aot_eager"
-    compiled = torch.compile(trial.impl.function, fullgraph=True, backend=backend)
-    trial.impl = dataclasses.replace(trial.impl, function=compiled)
-    trial.verify(args, case.ordinary)
+    trial.with_function(Compiled(trial.impl.function, dynamic=False, backend=backend)).verify(args, case.ordinary)

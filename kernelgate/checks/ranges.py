@@ -20,9 +20,9 @@ Change = Callable[[Arguments], Arguments]
 
 
 def _altered(spec: Spec, args: Arguments, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> Arguments:
-    """An input that would leave its range stays as it was drawn: clamping might break what else holds for it."""
+    """Applies `changes` by input name. One that would leave its range stays: clamping might break its structure."""
     new = {}
-    for name, tensor in calling.among(calling.floats(args), changes).items():
+    for name, tensor in calling.select(calling.floats(args), changes).items():
         bounds = declared.range if (declared := spec.input(name)) else None
         if bounds == "fixed":
             continue
@@ -35,7 +35,7 @@ def _altered(spec: Spec, args: Arguments, changes: Mapping[str, Callable[[Tensor
 
 
 def _within(tensor: Tensor, least: float, most: float) -> bool:
-    """A value at a bound may have been rounded past it."""
+    """Whether all values lie within the bounds, which may have been rounded outward to the tensor's dtype."""
     ends = torch.tensor([least, most], dtype=torch.float64)
     rounded = ends.to(tensor.dtype).double().tolist()
     return not bool(((tensor.double() < min(least, rounded[0])) | (tensor.double() > max(most, rounded[1]))).any())
@@ -53,7 +53,7 @@ def _everywhere(spec: Spec, args: Arguments, factor: float = 1, shift: float = 0
 
 
 def _tiny(spec: Spec, args: Arguments) -> Arguments:
-    """The squares are about float32's epsilon. Numeric options go back to their defaults, since one may be an eps."""
+    """Makes the inputs' squares about float32's epsilon, and resets float options, since one may be an eps."""
     parameters = calling.signature(spec.kernel).parameters
     optional = {name for name, parameter in parameters.items() if parameter.default is not parameter.empty}
     kept = {name: value for name, value in args.items() if not (name in optional and isinstance(value, float))}
@@ -74,14 +74,15 @@ def _changes(spec: Spec) -> dict[str, Change]:
     return changes
 
 
-def variants(subject: Subject) -> Iterator[Variant]:
+def _variants(subject: Subject) -> Iterator[Variant]:
     for case in subject.probes:
         for label, change in _changes(subject.spec).items():
             yield Variant(case, label, {"change": change})
 
 
-@check(variants)
+@check(_variants)
 def value_range(trial: Trial, case: Case, change: Change) -> None:
+    """Judges a call on inputs that `change` has scaled or shifted."""
     drawn = trial.inputs(**case.params)
     args = change(drawn)
     if all(tensor is calling.tensors(drawn)[name] for name, tensor in calling.tensors(args).items()):

@@ -4,7 +4,6 @@ A kernel that remembers what it did in one call, and does it again in the next, 
 """
 
 import contextlib
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,7 @@ from torch import Tensor
 from kernelgate.checks import Subject, Variant, check, first_probe, skip_if_waived
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.numerics import calling
-from kernelgate.numerics.compiled import Compiled
+from kernelgate.numerics.precision import Compiled
 from kernelgate.runtime import layouts
 from kernelgate.runtime.redrawing import redrawn, refill
 from kernelgate.spec import Arguments, Case
@@ -50,14 +49,14 @@ _MODES = (
 )
 
 
-def variants(subject: Subject) -> list[Variant]:
+def _variants(subject: Subject) -> list[Variant]:
     modes = [mode for mode in _MODES if subject.spec.differentiable or not (mode.backward and mode.compiled)]
     return [Variant(probe.case, mode.name, {"mode": mode}) for probe in first_probe(subject) for mode in modes]
 
 
-@check(variants, interface=True)
+@check(_variants, interface=True)
 def repeated_calls(trial: Trial, case: Case, mode: CallingMode) -> None:
-    """Every call of one shape and strides is right, and not only the first."""
+    """Judges several calls of one shape and strides in the calling `mode`, for each arrangement of the inputs."""
     if mode.name == "inference_mode":
         skip_if_waived(trial, "inference")
     accepted = False
@@ -80,7 +79,7 @@ def _arrangements(trial: Trial, case: Case, mode: CallingMode) -> Iterator[Arran
     tests ran before.
     """
     gap = _MODES.index(mode) + 2
-    tensors = calling.tensors(Subject(trial.spec, trial.impl, trial.dtype, first_dtype=True).sketch(case))
+    tensors = calling.tensors(trial.spec.meta_inputs(trial.dtype, case.params))
     yield dict.fromkeys(tensors, functools.partial(layouts.with_gaps, gap=gap, dense_rows=False))
     if mode.compiled and mode.backward:
         # Each arrangement would take seconds to compile.
@@ -145,7 +144,7 @@ def _compiled(trial: Trial, backend: str) -> Trial:
         eager(*args, **kwargs)
         pytest.skip(f"torch.compile can't make one graph of it ({kind})")
 
-    return dataclasses.replace(trial, impl=dataclasses.replace(trial.impl, function=function))
+    return trial.with_function(function)
 
 
 def _judge_calls(trial: Trial, case: Case, mode: CallingMode, arrangement: Arrangement) -> None:
@@ -164,6 +163,7 @@ def _judge_calls(trial: Trial, case: Case, mode: CallingMode, arrangement: Arran
                 trial.assess(call, case.ordinary and not _has_broadcast(args), case.float64)
 
     def arranged(values: Arguments) -> Arguments:
+        values = calling.without_nan(values)
         tensors = calling.tensors(values)
         with mode.scope(trial.device):
             return calling.with_tensors(values, {name: place(tensors[name]) for name, place in arrangement.items()})

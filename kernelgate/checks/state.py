@@ -8,7 +8,7 @@ import torch
 
 from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Fault
-from kernelgate.numerics import calling, compare, fetching, locate
+from kernelgate.numerics import calling, compare, locate
 from kernelgate.runtime import launches
 from kernelgate.runtime.redrawing import redrawn, refill
 from kernelgate.spec import Case
@@ -17,12 +17,12 @@ from kernelgate.trial import Call, Trial, explaining
 
 @check(each_probe)
 def first_call(trial: Trial, case: Case) -> None:
-    """The call that tunes is the one that is checked, and the second gives the same bits."""
+    """Judges the call in which autotuning happens, and requires the same bits of the second call."""
     args = trial.inputs(**case.params)
     with launches.tuning_afresh():
         with explaining("in the first call, during which any autotuning happens"):
             first = trial.verify(args, case.ordinary)
-        kept = {name: tensor.clone() for name, tensor in first.results.items()}
+        kept = calling.cloned(first.results)
         second = trial.attempt(args, trial.gradients)
     if not trial.impl.declared.repeatable:
         trial.record.note("repeatability is waived")
@@ -31,13 +31,13 @@ def first_call(trial: Trial, case: Case) -> None:
     _require_same(trial, kept, second.results, "differs between two calls with the same inputs")
 
 
-def large_cases(subject: Subject) -> list[Variant]:
+def _large_cases(subject: Subject) -> list[Variant]:
     return [Variant(case) for case in subject.cases(lambda case: case.gpu_only) if subject.impl.declared.repeatable]
 
 
-@check(large_cases, stand_in=lambda limits, _: limits.largest)
+@check(_large_cases, stand_in=lambda limits, _: limits.largest)
 def same_bits(trial: Trial, case: Case) -> None:
-    """A race needs a busy GPU, and may spoil one row in a million, which a sampled reference would miss."""
+    """Runs a large case twice. A race needs a busy GPU, and may spoil one row that a sampled reference misses."""
     args = trial.inputs(**case.params)
     first, second = (trial.attempt(args, trial.gradients).results for _ in range(2))
     _require_same(trial, first, second, "differs between two calls with the same inputs")
@@ -45,10 +45,10 @@ def same_bits(trial: Trial, case: Case) -> None:
 
 @check(each_probe)
 def new_values(trial: Trial, case: Case) -> None:
-    """Later calls see their own values: in the same buffers, and in new tensors where freed ones lay."""
+    """Judges later calls on new values: in the same buffers, and in new tensors where freed ones lay."""
     args = trial.inputs(**case.params)
     first = trial.attempt(args, trial.gradients).results
-    kept = {name: tensor.clone() for name, tensor in first.items()}
+    kept = calling.cloned(first)
     refill(args, redrawn(trial, case.params, args, step=1))
     with explaining("in a second call, with new values in the same buffers"):
         trial.verify(args, case.ordinary)
@@ -58,7 +58,7 @@ def new_values(trial: Trial, case: Case) -> None:
     for step, make_grads in ((1, trial.gradients), (0, None)):
         values = redrawn(trial, case.params, args, step)
         del args
-        args = calling.with_tensors(values, {name: tensor.clone() for name, tensor in calling.tensors(values).items()})
+        args = calling.cloned(values)
         with explaining("in a later call, with new tensors made after the earlier ones were freed"):
             trial.assess(trial.attempt(args, make_grads), case.ordinary)
     _require_same(trial, kept, first, "of an earlier call was overwritten by a later one")
@@ -66,6 +66,7 @@ def new_values(trial: Trial, case: Case) -> None:
 
 @check(each_probe, needs="cuda", interface=True)
 def cuda_graph(trial: Trial, case: Case) -> None:
+    """Captures both passes in a CUDA graph, and judges a replay on new values."""
     args = trial.inputs(**case.params)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     grads = trial.attempt(args, trial.gradients).grads
@@ -108,9 +109,7 @@ def _no_waiting() -> Iterator[None]:
 
 
 def _require_same(trial: Trial, before: calling.Results, after: calling.Results, complaint: str) -> None:
-    def differences(name: str) -> torch.Tensor:
-        return compare.other_bits(before[name], after[name])
-
-    for name in fetching.marked(before, differences)():
-        axes = locate.axes_of(trial.spec.results[name].axes, before[name].shape)
-        raise Fault(f"{name} {complaint}: {locate.whereabouts(axes, differences(name))}")
+    for name, tensor in before.items():
+        if (differs := compare.other_bits(tensor, after[name])).any():
+            axes = locate.axes_of(trial.spec.results[name].axes, tensor.shape)
+            raise Fault(f"{name} {complaint}: {locate.whereabouts(axes, differs)}")

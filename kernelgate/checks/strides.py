@@ -1,6 +1,5 @@
 """Each input and each incoming gradient in turn, in a layout that isn't contiguous or lies past 2³¹ elements."""
 
-import functools
 from collections.abc import Iterator
 
 import pytest
@@ -16,23 +15,24 @@ from kernelgate.trial import Trial, explaining
 
 
 def _operands(subject: Subject, case: Case) -> Iterator[tuple[str, tuple[str, ...], Tensor]]:
-    """The name, axes and sketch of each tensor that goes in. An incoming gradient has its output's name."""
-    args = subject.sketch(case)
+    """Yields the name, axes and meta tensor of each input and each incoming gradient, such as `grad_out`."""
+    args = subject.meta_inputs(case)
     sizes: dict[str, int] = {}
     declared = {tensor.name: tensor.axes for tensor in subject.spec.inputs}
-    for name, sketch in calling.tensors(args).items():
-        axes = declared.get(declared_name(name), tuple(f"axis{dim}" for dim in range(sketch.dim())))
-        if len(axes) != sketch.dim():
+    for name, meta in calling.tensors(args).items():
+        axes = declared.get(declared_name(name), tuple(f"axis{dim}" for dim in range(meta.dim())))
+        if len(axes) < meta.dim():
             raise SetupError(
-                f"{subject.spec.name}: {name} has {sketch.dim()} axes in {case.id}, but is declared with {axes}"
+                f"{subject.spec.name}: {name} has {meta.dim()} axes in {case.id}, but is declared with {axes}"
             )
-        sizes |= dict(zip(axes, sketch.shape, strict=True))
-        yield name, axes, sketch
+        axes = axes[len(axes) - meta.dim() :]
+        sizes |= dict(zip(axes, meta.shape, strict=True))
+        yield name, axes, meta
     for output in calling.asked_outputs(subject.spec, args):
         if output.differentiable:
             like = next(iter(calling.floats(args).values()))
-            sketch = like.new_empty([sizes.get(axis, 2) for axis in output.axes], dtype=output.dtype)
-            yield f"grad_{output.name}", output.axes, sketch
+            meta = like.new_empty([sizes.get(axis, 2) for axis in output.axes], dtype=output.dtype)
+            yield f"grad_{output.name}", output.axes, meta
 
 
 def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordinary: bool) -> None:
@@ -48,6 +48,8 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
         return {name: place(f"grad_{name}", grad) for name, grad in trial.gradients(results).items()}
 
     args = trial.inputs(**case.params)
+    if layouts.repeats_values(layout) and not operand.startswith("grad_"):
+        args = calling.without_nan(args)
     inputs = {name: place(name, tensor) for name, tensor in calling.tensors(args).items()}
     with explaining(f"with {operand} in another layout"):
         call = trial.attempt(calling.with_tensors(args, inputs), make_grads)
@@ -59,41 +61,39 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
         trial.assess(call, ordinary)
 
 
-def _structural(subject: Subject) -> list[Case]:
-    """One probe will do for our further dtypes. Someone else's kernel may take one dtype only."""
-    return subject.probes if subject.first_dtype or not subject.impl.own else subject.probes[:1]
-
-
-def layout_variants(subject: Subject) -> Iterator[Variant]:
-    for case in _structural(subject):
-        for name, _, sketch in _operands(subject, case):
+def _layout_variants(subject: Subject) -> Iterator[Variant]:
+    for case in subject.probes if subject.in_full else subject.probes[:1]:
+        for name, _, meta in _operands(subject, case):
             extra = [layouts.constant] if name.startswith("grad_") else []
-            for arrange in [*layouts.allowed_layouts(subject.spec, name, sketch), *extra]:
-                if subject.first_dtype or not subject.impl.own or arrange in (layouts.fused, layouts.odd_offset):
+            for arrange in [*layouts.allowed_layouts(subject.spec, name, meta), *extra]:
+                if subject.in_full or arrange in (layouts.fused, layouts.odd_offset):
                     yield Variant(case, f"{name}-{arrange.__name__}", {"operand": name, "arrange": arrange})
 
 
-@check(layout_variants)
+@check(_layout_variants)
 def layout(trial: Trial, case: Case, operand: str, arrange: layouts.Layout) -> None:
+    """Judges a call with the tensor `operand` in the layout that `arrange` makes."""
     # Repeated values round in a correlated way.
     _verify(trial, case, operand, arrange, case.ordinary and not layouts.repeats_values(arrange))
 
 
-def huge_variants(subject: Subject) -> Iterator[Variant]:
-    for case in subject.probes if subject.first_dtype or not subject.impl.own else []:
-        for name, axes, sketch in _operands(subject, case):
+def _huge_variants(subject: Subject) -> Iterator[Variant]:
+    for case in subject.probes if subject.in_full else []:
+        for name, axes, meta in _operands(subject, case):
             for dim, axis in enumerate(axes[:-1]):
-                if sketch.is_floating_point() and sketch.shape[dim] > 1:
-                    nbytes = span(sketch.shape, layouts.huge_strides(sketch.shape, dim)) * sketch.element_size()
+                if meta.is_floating_point() and meta.shape[dim] > 1:
+                    nbytes = span(meta.shape, layouts.huge_strides(meta.shape, dim)) * meta.element_size()
                     yield Variant(case, f"{name}-{axis}", {"operand": name, "dim": dim}, extra_bytes=nbytes)
 
 
-@check(huge_variants)
+@check(_huge_variants)
 def huge_offsets(trial: Trial, case: Case, operand: str, dim: int) -> None:
-    _verify(trial, case, operand, functools.partial(spread_out_or_skip, dim=dim), case.ordinary)
+    """Judges a call in which the axis `dim` of the tensor `operand` reaches past 2³¹ elements."""
+    _verify(trial, case, operand, lambda tensor: spread_out_or_skip(tensor, dim), case.ordinary)
 
 
 def spread_out_or_skip(tensor: Tensor, dim: int) -> Tensor:
+    """Does what `layouts.spread_out` does with `tensor` and `dim`, or skips the test if that can't be done."""
     if tensor.shape[dim] < 2:
         raise Unsupported("it accepts only one item along this axis")
     try:

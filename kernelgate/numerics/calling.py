@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.numerics import compare
@@ -19,67 +20,84 @@ Results = dict[str, Tensor]
 signature = functools.cache(inspect.signature)
 
 
-class Incomplete(Results):
-    """Results without some that the implementation may leave out. A test that needs one of those is unsupported."""
-
-    def __init__(self, present: Mapping[str, Tensor], absent: Mapping[str, str]) -> None:
+class _Incomplete(Results):
+    def __init__(self, present: Mapping[str, Tensor], missing: Mapping[str, str]) -> None:
         super().__init__(present)
-        self.absent = absent
-        """The reason for each."""
+        self.missing = missing
 
     def __missing__(self, name: str) -> Tensor:
-        raise Unsupported(reason) if (reason := self.absent.get(declared_name(name))) else KeyError(name)
+        raise Unsupported(reason) if (reason := self.missing.get(declared_name(name))) else KeyError(name)
 
 
-def lacking(present: Results, absent: Mapping[str, str]) -> Results:
-    return Incomplete(present, absent) if absent else present
+def with_missing(present: Results, missing: Mapping[str, str]) -> Results:
+    """Returns the results `present`, in which looking up a name in `missing` raises Unsupported with its reason."""
+    return _Incomplete(present, missing) if missing else present
 
 
-def absent_from(results: Mapping[str, Tensor]) -> Mapping[str, str]:
-    return results.absent if isinstance(results, Incomplete) else {}
+def missing_from(results: Mapping[str, Tensor]) -> Mapping[str, str]:
+    """Returns the names that the implementation left out of `results`, each with the reason."""
+    return results.missing if isinstance(results, _Incomplete) else {}
 
 
-def tensors(args: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Those in a list or tuple have names such as `xs[0]`."""
+def flattened(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns all that `args` holds, with what is in a list, tuple or dict named as in `xs[0]` or `state['k']`."""
     found = {}
     for name, value in args.items():
-        if isinstance(value, Tensor):
+        if pytree.tree_is_leaf(value):
             found[name] = value
-        elif type(value) in (list, tuple):
-            found |= tensors(items(name, value))
+        else:
+            found |= {f"{name}{pytree.keystr(path)}": leaf for path, leaf in pytree.tree_leaves_with_path(value)}
     return found
 
 
-def with_tensors(args: Mapping[str, Any], new: Mapping[str, Any]) -> Arguments:
-    """`args` with some of its `tensors` replaced."""
-    return {name: _replaced(name, value, new) for name, value in args.items()}
-
-
-def _replaced(name: str, value: Any, new: Mapping[str, Any]) -> Any:
-    if name in new or type(value) not in (list, tuple):
-        return new.get(name, value)
-    return type(value)(with_tensors(items(name, value), new).values())
-
-
-def items(name: str, values: Sequence[Any]) -> dict[str, Any]:
-    return {f"{name}[{index}]": value for index, value in enumerate(values)}
-
-
-def among(named: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
-    """Those that have one of `names`, or belong to a list that has."""
-    return {name: value for name, value in named.items() if name in names or declared_name(name) in names}
+def tensors(args: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the tensors in `args`, under their `flattened` names."""
+    return {name: value for name, value in flattened(args).items() if isinstance(value, Tensor)}
 
 
 def floats(args: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns the floating-point `tensors` in `args`."""
     return {name: tensor for name, tensor in tensors(args).items() if tensor.is_floating_point()}
 
 
+def with_tensors(args: Mapping[str, Any], new: Mapping[str, Any]) -> Arguments:
+    """Returns `args` with the values in `new` in place of those that have the same `flattened` names."""
+
+    def replaced(name: str, value: Any) -> Any:
+        if name in new or pytree.tree_is_leaf(value):
+            return new.get(name, value)
+        return pytree.tree_map_with_path(lambda path, leaf: new.get(f"{name}{pytree.keystr(path)}", leaf), value)
+
+    return {name: replaced(name, value) for name, value in args.items()}
+
+
 def map_floats(args: Mapping[str, Any], change: Callable[[Tensor], Tensor]) -> Arguments:
+    """Returns `args` with `change` applied to each floating-point tensor."""
     return with_tensors(args, {name: change(tensor) for name, tensor in floats(args).items()})
 
 
+def without_nan(args: Mapping[str, Any]) -> Arguments:
+    """Returns `args` with 1 for each NaN. A spec may put NaN in unused slots, which a broadcast brings into use."""
+    spoilt = {name: tensor for name, tensor in floats(args).items() if tensor.isnan().any()}
+    return with_tensors(args, {name: x.double().masked_fill(x.isnan(), 1).to(x.dtype) for name, x in spoilt.items()})
+
+
+def cloned(args: Mapping[str, Any], names: Collection[str] | None = None) -> Arguments:
+    """Returns `args` with a copy of each tensor, or only of those that have one of `names`."""
+    chosen = tensors(args) if names is None else select(tensors(args), names)
+    return with_tensors(args, {name: tensor.clone() for name, tensor in chosen.items()})
+
+
+def select(named: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
+    """Returns the entries of `named` that have one of `names`, or that belong to a list which has."""
+    return {name: value for name, value in named.items() if name in names or declared_name(name) in names}
+
+
 def split(spec: Spec, args: Arguments) -> tuple[list[Any], Arguments]:
-    """Passes by position as far as possible, so that someone else's function may name its tensors as it likes."""
+    """Splits `args` into positional and keyword arguments of `spec`'s kernel.
+
+    As many as possible go by position, so that someone else's function may name its tensors as it likes.
+    """
     positional, keywords = [], dict(args)
     for name, parameter in signature(spec.kernel).parameters.items():
         if name not in keywords or parameter.kind is parameter.KEYWORD_ONLY:
@@ -89,7 +107,7 @@ def split(spec: Spec, args: Arguments) -> tuple[list[Any], Arguments]:
 
 
 class _Writable(torch.autograd.Function):
-    """The same memory as a leaf, which autograd itself lets nobody change."""
+    """Gives a tensor that shares a leaf's memory and may be changed in place, which autograd forbids for a leaf."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
@@ -101,22 +119,32 @@ class _Writable(torch.autograd.Function):
 
 
 def call(spec: Spec, function: Function, args: Arguments, cannot_ask: Collection[str] = ()) -> Results:
-    """The outputs, and the new values of updated inputs. `cannot_ask` is as for `name_outputs`."""
-    if changed := spec.in_place:
-        trained = {name: tensor for name, tensor in among(tensors(args), changed).items() if tensor.requires_grad}
+    """Calls a function, and returns its outputs and the new values of updated inputs, by name.
+
+    Args:
+        spec: names the outputs.
+        function: has the signature of the spec's kernel.
+        args: the arguments by name.
+        cannot_ask: options that ask for an output, and that `function` lacks. Those outputs come always or never.
+    """
+    if changed := spec.changed_by_forward:
+        trained = {name: tensor for name, tensor in select(tensors(args), changed).items() if tensor.requires_grad}
         args = with_tensors(args, {name: _Writable.apply(tensor) for name, tensor in trained.items()})
     positional, keywords = split(spec, args)
-    outputs = name_outputs(spec, args, function(*positional, **keywords), cannot_ask)
+    outputs = _name_outputs(spec, args, function(*positional, **keywords), cannot_ask)
     if changed:
-        outputs |= {name: x.detach() for name, x in among(tensors(args), spec.updated).items() if name not in outputs}
+        outputs |= {name: x.detach() for name, x in select(tensors(args), spec.updated).items() if name not in outputs}
     return outputs
 
 
 def call_reference(spec: Spec, reference: Function, args: Arguments) -> Results:
-    """Leaves `args` alone. A reference changes its own copies, or returns their new values after the outputs."""
-    if not spec.in_place:
+    """Calls `reference` as `call` does, but leaves `args` as they are.
+
+    For the inputs that `spec` calls updated, it may change its own copies, or return new values after the outputs.
+    """
+    if not spec.changed_by_forward:
         return call(spec, reference, args)
-    copies = with_copies(spec, args)
+    copies = cloned(args, spec.changed_by_forward)
     positional, keywords = split(spec, copies)
     returned = reference(*positional, **keywords)
     outputs = asked_outputs(spec, args)
@@ -125,8 +153,8 @@ def call_reference(spec: Spec, reference: Function, args: Arguments) -> Results:
     values = [returned] if as_list and returned is not None else _values(returned, outputs, alone=not others)
     if others and len(values) == len(outputs) + len(others):
         return tensors(dict(zip([*(output.name for output in outputs), *others], values, strict=True)))
-    results, new = name_outputs(spec, args, returned), detached(among(tensors(copies), others))
-    for name, tensor in among(new, [each.name for each in spec.inputs if each.write_only]).items():
+    results, new = _name_outputs(spec, args, returned), detached(select(tensors(copies), others))
+    for name, tensor in select(new, [each.name for each in spec.inputs if each.write_only]).items():
         if tensor.numel() and is_untouched(tensor, tensors(args)[name]):
             # The formula for `out=` needn't write to it, if only one output can be meant.
             alike = [output for output in results.values() if output.shape == tensor.shape]
@@ -137,23 +165,18 @@ def call_reference(spec: Spec, reference: Function, args: Arguments) -> Results:
 
 
 def is_untouched(copy: Tensor, original: Tensor) -> bool:
-    """`copy` was a fresh clone."""
+    """Whether nothing has written to `copy`, which was a fresh clone of `original`."""
     return (copy.is_inference() or not copy._version) and bool(
         compare.same_bits(copy.detach(), original.detach()).all()
     )
 
 
-def with_copies(spec: Spec, args: Arguments) -> Arguments:
-    """Of the inputs that the forward pass may change."""
-    return with_tensors(args, {name: tensor.clone() for name, tensor in among(tensors(args), spec.in_place).items()})
-
-
 def asked_outputs(spec: Spec, args: Arguments) -> list[Output]:
+    """Returns those of `spec`'s outputs that a call with `args` must return."""
     return [output for output in spec.outputs if output.only_if is None or args.get(output.only_if)]
 
 
-def name_outputs(spec: Spec, args: Arguments, returned: Any, cannot_ask: Collection[str] = ()) -> Results:
-    """The function has no parameters `cannot_ask`, so the outputs that those ask for come always or never."""
+def _name_outputs(spec: Spec, args: Arguments, returned: Any, cannot_ask: Collection[str] = ()) -> Results:
     asked = asked_outputs(spec, args)
     values = _values(returned, asked)
     never = [output for output in asked if output.only_if not in cannot_ask]
@@ -185,33 +208,39 @@ def _fits(output: Output, value: Any, asked: bool, cannot_ask: bool) -> bool:
     return (asked or cannot_ask) and isinstance(value, Tensor)
 
 
+def differentiable_outputs(spec: Spec, results: Results) -> Results:
+    """Returns the outputs in `results` that `spec` calls differentiable."""
+    return select(results, [output.name for output in spec.outputs if output.differentiable])
+
+
 def differentiable_inputs(spec: Spec, args: Arguments) -> dict[str, Tensor]:
-    return among(tensors(args), [tensor.name for tensor in spec.inputs if tensor.grad])
+    """Returns the floating-point tensors in `args` for which `spec` names a gradient."""
+    return select(floats(args), [tensor.name for tensor in spec.inputs if tensor.grad])
 
 
-def gradient_name(spec: Spec, name: str) -> str:
-    """`dxs[0]` for `xs[0]`."""
+def _gradient_name(spec: Spec, name: str) -> str:
+    """Returns `dxs[0]` for `xs[0]`."""
     declared = spec.input(name)
     assert declared is not None
     return f"{declared.grad}{name.removeprefix(declared.name)}"
 
 
 def with_leaves(spec: Spec, args: Arguments, trainable: Collection[str] | None = None) -> Arguments:
-    """The same memory, with each differentiable input asking for a gradient, or only those that are `trainable`."""
+    """Returns `args` with `spec`'s differentiable inputs requiring a gradient: all, or those that are `trainable`."""
     inputs = differentiable_inputs(spec, args)
-    trained = inputs if trainable is None else among(inputs, trainable)
+    trained = inputs if trainable is None else select(inputs, trainable)
     return with_tensors(args, {name: x.detach().requires_grad_(name in trained) for name, x in inputs.items()})
 
 
 def wanted_gradients(spec: Spec, leaves: Arguments) -> dict[str, Tensor]:
-    """The inputs that ask for a gradient, by its name."""
-    return {gradient_name(spec, name): x for name, x in differentiable_inputs(spec, leaves).items() if x.requires_grad}
+    """Returns the tensors in `leaves` that require a gradient, under the name that `spec` gives that gradient."""
+    return {_gradient_name(spec, name): x for name, x in differentiable_inputs(spec, leaves).items() if x.requires_grad}
 
 
 def backward(
     spec: Spec, leaves: Arguments, outputs: Results, grads: Mapping[str, Tensor], retain: bool = False
 ) -> Results:
-    """The gradients of the inputs that ask for one. Empty if no output in `grads` carries one."""
+    """Returns the gradients of `leaves` by name, or none if no output carries one. See `Trial.backward`."""
     connected = [name for name in grads if outputs[name].requires_grad]
     wanted = wanted_gradients(spec, leaves)
     if not connected or not wanted:
@@ -227,10 +256,12 @@ def backward(
 
 
 def call_with_gradients(spec: Spec, function: Function, args: Arguments, grads: Mapping[str, Tensor]) -> Results:
+    """Returns the outputs of the reference `function` for `args`, and its gradients if there are incoming `grads`."""
     leaves = with_leaves(spec, args) if grads else args
     outputs = call_reference(spec, function, leaves)
     return detached(outputs | backward(spec, leaves, outputs, grads))
 
 
 def detached(results: Results) -> Results:
-    return lacking({name: tensor.detach() for name, tensor in results.items()}, absent_from(results))
+    """Returns `results` without their autograd history."""
+    return with_missing({name: tensor.detach() for name, tensor in results.items()}, missing_from(results))

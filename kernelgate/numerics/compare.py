@@ -1,27 +1,23 @@
 """Measures a result against its reference: the strict rule, and the loose one. See docs/tolerances.md."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, is_float8
-from kernelgate.numerics import fetching
 from kernelgate.records import HUGE, Measure
 from kernelgate.suite.tolerances import Limits
 
 # The mean square of the relative error of rounding, in roundoffs, for values that are spread over whole binades.
 _USUAL_SQUARE = 1 / (8 * math.log(2))
 
-Screening = Callable[[], list[Measure] | None]
-"""Gives the measures of a result that passes, or None if only the full rule can tell."""
-
 
 @dataclass
 class Comparison:
+    """The outcome of comparing one result with its reference."""
+
     actual: Tensor
     reference: Tensor
     excess: Tensor
@@ -32,70 +28,61 @@ class Comparison:
     allowed: Tensor | None = None
     """The error that each element may have, unless that depends on the others."""
     count: int = 0
-    """The elements that the averages cover."""
+    """The number of elements that the averages cover."""
 
     @property
     def passed(self) -> bool:
+        """Whether nothing is misplaced, and each measure is within its limit."""
         return not self.misplaced and all(measure.share <= 1 for measure in self.measures)
 
 
-class _Figures(NamedTuple):
-    """Of one result, with z its errors in roundoffs, and w its values as shares of their magnitudes."""
-
-    least_magnitude: float
-    most_magnitude: float
-    least_z: float
-    most_z: float
-    unmasked: float
-    norm_z: float = 0.0
-    sum_zw: float = 0.0
-    norm_w: float = 0.0
-
-
 def strict(name: str, actual: Tensor, expected: Expected, limits: Limits, ordinary: bool) -> Comparison:
-    """`actual` is the part that `expected` covers. `rms` and `bias` apply to ordinary cases alone."""
-    rounding, reference, magnitude = _yardsticks(actual, expected)
-    (error, misplaced), finite = _error(actual, reference), reference.isfinite()
-    z, scale, found = _measured(error, reference.where(finite, 0), magnitude.where(finite, 0), rounding, ordinary)
-    figures, drift = _Figures(*found.tolist()), expected.drift / rounding.unit
-    if not 0 <= figures.least_magnitude <= figures.most_magnitude < math.inf:
+    """Measures each error in roundoffs of its magnitude, and holds it to the limits.
+
+    Args:
+        name: the result's name.
+        actual: the part of the result that `expected` covers.
+        expected: the true values and their magnitudes.
+        limits: `max`, `rms` and `bias`.
+        ordinary: whether `rms` and `bias` apply.
+    """
+    rounding = Rounding(expected.precision or actual.dtype, expected.terms)
+    reference, drift = expected.value.to(actual.device), expected.drift / rounding.unit
+    finite = reference.isfinite()
+    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape).where(finite, 0)
+    (error, misplaced), scale = _error(actual, reference), magnitude + rounding.floor
+    z = error / (rounding.unit * scale)
+    # Masked elements, whose magnitude is 0, are exact in any kernel. They would dilute the averages.
+    figures = [*_extremes(magnitude), magnitude.count_nonzero(), largest_of(z.abs())]
+    least, most, unmasked, largest = torch.stack(figures).tolist()
+    if not 0 <= least <= most < math.inf:
         raise ValueError(f"the reference gave {name} a magnitude that is NaN, infinite or negative")
-    largest, *averages = _measures(name, figures, limits, drift, ordinary)
-    if figures.norm_w and any(average.share > 1 for average in averages):
-        # Values that lie within a step of each other round alike, so that even the nearest results may fail.
-        (rms, bias), root = averages, math.sqrt(figures.unmasked)
-        own_norm, own_lean = _rounded_once(reference, actual.dtype, scale, rounding)
-        unusual = math.sqrt(max(own_norm**2 - _USUAL_SQUARE * figures.norm_w**2, 0)) / root
-        own_bias = own_lean * math.copysign(1, figures.sum_zw) / (root * figures.norm_w)
-        averages = [
-            replace(rms, slack=max(rms.slack, math.hypot(rms.limit, drift, unusual) - rms.limit)),
-            replace(bias, slack=max(bias.slack, own_bias + drift)),
-        ]
-    comparison = _comparison(actual, reference, _share(z, limits["max"] + drift), [largest, *averages], misplaced)
+    measures = [Measure(name, "max", _bounded(largest), limits["max"], drift)]
+    if ordinary and unmasked:
+        # Values that underflow are all drawn toward zero, which is no fault.
+        w = reference.where(finite & (reference.abs() >= rounding.floor), 0) / scale
+        norm_z, sum_zw, norm_w = torch.stack([z.norm(), (z * w).sum(), w.norm()]).tolist()
+        root = math.sqrt(unmasked)
+        slope = sum_zw / (root * norm_w) if norm_w else 0.0
+        rms_slack = 2 / root + (math.hypot(limits["rms"], drift) - limits["rms"])
+        rms = Measure(name, "rms", _bounded(norm_z / root), limits["rms"], rms_slack)
+        bias = Measure(name, "bias", _bounded(abs(slope)), limits["bias"], 2 / root + drift)
+        if norm_w and max(rms.share, bias.share) > 1:
+            # Values that lie within a step of each other round alike, so that even the nearest results may fail.
+            own_norm, own_lean = _rounded_once(reference, actual.dtype, scale, rounding)
+            unusual = math.sqrt(max(own_norm**2 - _USUAL_SQUARE * norm_w**2, 0)) / root
+            own_bias = own_lean * math.copysign(1, sum_zw) / (root * norm_w)
+            rms = replace(rms, slack=max(rms.slack, math.hypot(rms.limit, drift, unusual) - rms.limit))
+            bias = replace(bias, slack=max(bias.slack, own_bias + drift))
+        measures += [rms, bias]
+    comparison = _comparison(actual, reference, _share(z, limits["max"] + drift), measures, misplaced)
     if not comparison.passed:
-        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(figures.unmasked)
+        comparison.allowed, comparison.count = (limits["max"] + drift) * rounding.unit * scale, int(unmasked)
     return comparison
 
 
-def screen(name: str, actual: Tensor, expected: Expected, limits: Limits, ordinary: bool) -> Screening:
-    """A short cut past `strict`, most of whose passes allow for NaN, ±∞ and the ends of a range. It doesn't wait."""
-    if is_float8(actual.dtype):
-        return lambda: None
-    rounding, reference, magnitude = _yardsticks(actual, expected)
-    found = fetching.start(_measured(actual - reference.double(), reference, magnitude, rounding, ordinary)[2])
-
-    def measures_if_passed() -> list[Measure] | None:
-        figures = _Figures(*found())
-        if not all(map(math.isfinite, figures)) or figures.least_magnitude < 0:
-            return None
-        measures = _measures(name, figures, limits, expected.drift / rounding.unit, ordinary)
-        return measures if all(measure.share <= 1 for measure in measures) else None
-
-    return measures_if_passed
-
-
 def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Comparison:
-    """`allclose`, with the error given as a share of atol + rtol·|reference|."""
+    """Compares `actual` with `reference` as `allclose` does. Errors are shares of atol + rtol·|reference|."""
     error, misplaced = _error(actual, reference)
     allowed = limits["atol"] + limits["rtol"] * reference.double().abs().nan_to_num(0, 0, 0)
     excess = _share(error, allowed)
@@ -104,7 +91,7 @@ def loose(name: str, actual: Tensor, reference: Tensor, limits: Limits) -> Compa
 
 
 def coarse(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comparison:
-    """The whole error within `rtol` of the whole magnitude: enough to time a peer that is known to be less precise."""
+    """Holds the norm of `actual`'s error to `rtol` times that of the magnitudes. This finds only gross faults."""
     reference = expected.value.to(actual.device)
     error, misplaced = _error(actual, reference)
     allowed = limits["rtol"] * float(expected.magnitude.to(actual.device).where(reference.isfinite(), 0).norm())
@@ -113,75 +100,42 @@ def coarse(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Com
 
 
 def largest_of(errors: Tensor) -> Tensor:
-    """0 if there are none."""
+    """Returns the largest of `errors`, or 0 if there are none."""
     return _extremes(errors)[1]
 
 
 def bits(tensor: Tensor) -> Tensor:
+    """Returns a view of `tensor` as integers of the same width."""
     return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
-    """Elementwise, so that a NaN equals itself and 0 differs from −0."""
+    """Returns where `first` and `second` have the same bits: a NaN equals itself, and 0 differs from −0."""
     return bits(first) == bits(second)
 
 
 def other_bits(first: Tensor, second: Tensor) -> Tensor:
+    """Returns where the bits of `first` and `second` differ."""
     return bits(first) != bits(second)
 
 
 def same_values(first: Tensor, second: Tensor) -> Tensor:
-    """As `same_bits`, for tensors whose dtypes may differ. All NaN are alike."""
+    """Does what `same_bits` does for a `first` and `second` whose dtypes may differ. All NaN are alike."""
     if not first.is_floating_point() and not second.is_floating_point():
         return first.long() == second.long()
     first, second = first.double(), second.double()
     return same_bits(first, second) | (first.isnan() & second.isnan())
 
 
-def _yardsticks(actual: Tensor, expected: Expected) -> tuple[Rounding, Tensor, Tensor]:
-    reference = expected.value.to(actual.device)
-    magnitude = expected.magnitude.to(actual.device, torch.float64).expand(reference.shape)
-    return Rounding(expected.precision or actual.dtype, expected.terms), reference, magnitude
-
-
-def _measured(
-    error: Tensor, value: Tensor, magnitude: Tensor, rounding: Rounding, ordinary: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """z, the magnitudes with their floor, and the `_Figures`."""
-    scale = magnitude + rounding.floor
-    z = error / (rounding.unit * scale)
-    # Masked entries are exact in any kernel, and would dilute the averages.
-    figures = [*_extremes(magnitude), *_extremes(z), torch.linalg.vector_norm(magnitude, ord=0)]
-    if ordinary:
-        # Values that underflow are all drawn toward zero, which is no fault.
-        w = value * (value.abs() >= rounding.floor) / scale
-        figures += [torch.linalg.vector_norm(z), (z * w).sum(), torch.linalg.vector_norm(w)]
-    return z, scale, torch.stack(figures)
-
-
-def _measures(name: str, figures: _Figures, limits: Limits, drift: float, ordinary: bool) -> list[Measure]:
-    largest = Measure(name, "max", _bounded(max(abs(figures.least_z), abs(figures.most_z))), limits["max"], drift)
-    if not (ordinary and figures.unmasked):
-        return [largest]
-    root = math.sqrt(figures.unmasked)
-    rms_slack = 2 / root + math.hypot(limits["rms"], drift) - limits["rms"] if drift else 2 / root
-    slope = figures.sum_zw / (root * figures.norm_w) if figures.norm_w else 0.0
-    return [
-        largest,
-        Measure(name, "rms", _bounded(figures.norm_z / root), limits["rms"], rms_slack),
-        Measure(name, "bias", _bounded(abs(slope)), limits["bias"], 2 / root + drift),
-    ]
-
-
 def _rounded_once(reference: Tensor, dtype: torch.dtype, scale: Tensor, rounding: Rounding) -> list[float]:
-    """The norm of z and the sum of z·w for the nearest values of `dtype`, without those beyond its normal range."""
+    """Returns ‖z‖ and Σ z·w for the reference rounded to `dtype`, without the values beyond its normal range."""
     z = (reference.to(dtype).double() - reference) / (rounding.unit * scale)
     normal = (reference.abs() >= rounding.floor) & (reference.abs() <= torch.finfo(dtype).max)
     return torch.stack([z.where(normal, 0).norm(), (z * reference / scale).where(normal, 0).sum()]).tolist()
 
 
 def _error(actual: Tensor, reference: Tensor) -> tuple[Tensor, Tensor]:
-    """The difference where both are finite, and where NaN or ±∞ is out of place."""
+    """Returns the difference where both are finite, and a mask of where NaN or ±∞ is out of place."""
     got, want = actual.double(), reference.double()
     if is_float8(actual.dtype):
         # Beyond the range, a GPU's cast saturates, where PyTorch's gives NaN or infinity.

@@ -17,6 +17,7 @@ Flaws = dict[str, Tensor]
 
 
 def exact(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comparison:
+    """Requires `actual` to equal the `expected` value. The arguments are those of `compare.strict`."""
     got, want = _numbers(actual), _numbers(expected.value).to(actual.device)
     flaws = {"unlike the reference, which must be met exactly": got != want}
     nothing = torch.zeros_like(got, dtype=torch.float64)
@@ -24,7 +25,7 @@ def exact(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comp
 
 
 def chosen(name: str, actual: Tensor, expected: Expected, limits: Limits, choice: Choice) -> Comparison:
-    """Passes if the answer would be right with each score moved by at most `max` roundoffs of its magnitude."""
+    """Requires `actual` to be a right `choice` once each score is moved by at most `max` roundoffs."""
     assert expected.scores is not None
     got, want = _numbers(actual), _numbers(expected.value).to(actual.device)
     scores = expected.scores.value.to(actual.device, torch.float64)
@@ -92,7 +93,7 @@ def _top_k(
 
 
 def _numbers(tensor: Tensor) -> Tensor:
-    """A boolean that was never written holds another byte than 0 or 1."""
+    """Returns the values in 64 bits. Booleans are read as bytes, since one that was never written isn't 0 or 1."""
     if tensor.is_floating_point():
         return tensor.double()
     return (tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor).long()

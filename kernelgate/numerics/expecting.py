@@ -1,8 +1,6 @@
 """Asks a spec what a call should have given, and fills in what its own `expected` leaves to the defaults."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 from kernelgate.expected import Expected
 from kernelgate.numerics import calling, compare
@@ -13,11 +11,13 @@ from kernelgate.spec import Query, Spec
 
 @true_float32()
 def answer(spec: Spec, query: Query) -> dict[str, Expected]:
+    """Returns the expected value of each of `spec`'s results, for the call that `query` describes."""
     if spec.expected:
-        found = _flat(spec.expected(dataclasses.replace(query, args=calling.with_copies(spec, query.args))))
+        copies = calling.cloned(query.args, spec.changed_by_forward)
+        found = calling.flattened(spec.expected(dataclasses.replace(query, args=copies)))
     else:
         found = expected_by_perturbation(spec, query)
-    before = calling.among(calling.tensors(query.args), [tensor.name for tensor in spec.inputs if tensor.in_place])
+    before = calling.select(calling.tensors(query.args), [tensor.name for tensor in spec.inputs if tensor.in_place])
     for name, old in before.items():
         if name in found and (new := found[name]).kept is None:
             old = new.sample.take(old) if new.sample else old
@@ -28,10 +28,3 @@ def answer(spec: Spec, query: Query) -> dict[str, Expected]:
                 raise ValueError(f"`expected` gives a sample of {output.name}, so it must give the `scores` as well")
             found[output.name] = dataclasses.replace(each, scores=scores_by_perturbation(spec, output.choice, query))
     return found
-
-
-def _flat(answers: Mapping[str, Any]) -> dict[str, Expected]:
-    flat: dict[str, Expected] = {}
-    for name, value in answers.items():
-        flat |= calling.items(name, value) if isinstance(value, list | tuple) else {name: value}
-    return flat

@@ -20,6 +20,8 @@ _UNITS = {"max": "roundoffs", "rms": "roundoffs", "bias": "roundoffs", "loose": 
 
 @dataclass(frozen=True)
 class Axis:
+    """One axis of a result, for messages and heat maps."""
+
     name: str
     size: int
     indices: Sequence[int]
@@ -27,23 +29,25 @@ class Axis:
 
 
 def axes_of(names: Sequence[str], shape: Sequence[int], sample: Sample | None = None) -> list[Axis]:
-    if len(names) != len(shape):
-        names = [f"axis {dim}" for dim in range(len(shape))]
+    """Returns the axes of a tensor of `shape`, or of a `sample` of it. They have the last of `names`, or numbers."""
+    names = names[len(names) - len(shape) :] if len(names) >= len(shape) else [f"axis {n}" for n in range(len(shape))]
     sampled = {dim % len(shape): index.tolist() for dim, index in sample.indices.items()} if sample else {}
     return [Axis(names[dim], size, sampled.get(dim, range(size))) for dim, size in enumerate(shape)]
 
 
 def position(axes: Sequence[Axis], index: Sequence[int]) -> str:
+    """Spells an `index` along `axes`, as in "[row=3, column=7]"."""
     return "[" + ", ".join(f"{axis.name}={axis.indices[at]}" for axis, at in zip(axes, index, strict=True)) + "]"
 
 
 def whereabouts(axes: Sequence[Axis], wrong: Tensor) -> str:
-    """How many elements of a mask are set, the first of them, and their clusters."""
+    """Says how many elements of the mask `wrong` are set, which is the first, and where along `axes` they cluster."""
     first = position(axes, _argmax(wrong.byte()))
     return "; ".join([f"{int(wrong.sum()):,} of {wrong.numel():,} elements, first at {first}", *_clusters(axes, wrong)])
 
 
 def explain(name: str, axes: Sequence[Axis], comparison: Comparison) -> str:
+    """Returns the message of a failed `comparison` of the result `name`: its errors, and where along `axes`."""
     problems = [comparison.misplaced] if comparison.misplaced else []
     if comparison.actual.is_floating_point():
         problems += [_over_limit(measure) for measure in comparison.measures if measure.share > 1]
@@ -59,11 +63,11 @@ def explain(name: str, axes: Sequence[Axis], comparison: Comparison) -> str:
 
 
 def heat_map(name: str, axes: Sequence[Axis], excess: Tensor) -> HeatMap:
-    """Over the two axes along which the error is least evenly spread."""
+    """Returns the heat map of the errors `excess` of `name`, over the two `axes` where they are least even."""
     axes = [*axes, *[Axis("", 1, [0])] * (2 - len(axes))]
     excess = excess.reshape([len(axis.indices) for axis in axes]).clamp(max=HUGE)
     weights = _weights(excess)
-    ranked = sorted(range(len(axes)), key=lambda dim: _telling(_profile(weights, dim)), reverse=True)
+    ranked = sorted(range(len(axes)), key=lambda dim: _unevenness(_profile(weights, dim)), reverse=True)
     kept = sorted(ranked[:2])
     plane = excess.amax(ranked[2:]) if ranked[2:] else excess
     # Blocks are powers of two, so that their edges fall on those of tiles.
@@ -92,7 +96,7 @@ def _argmax(values: Tensor) -> tuple[int, ...]:
 
 
 def _weights(excess: Tensor) -> Tensor:
-    """The elements that fail on their own if there are any, else the squared errors."""
+    """Returns a mask of the elements that fail on their own if there are any, else the squared errors."""
     failing = excess > 1
     return failing if bool(failing.any()) else excess.square()
 
@@ -101,7 +105,7 @@ def _profile(weights: Tensor, dim: int) -> Tensor:
     return weights.movedim(dim, 0).reshape(weights.shape[dim], -1).sum(1, dtype=torch.float64).cpu()
 
 
-def _telling(profile: Tensor) -> float:
+def _unevenness(profile: Tensor) -> float:
     """How far the profile is from flat, in nats. Length breaks ties, since a long axis shows more."""
     flat = math.log(len(profile))
     return flat - float(torch.special.entr(profile / profile.sum().clamp(min=1e-300)).sum()) + 0.02 * flat

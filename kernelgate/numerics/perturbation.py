@@ -23,12 +23,15 @@ _Evaluate = Callable[[Arguments, Mapping[str, Tensor]], Results]
 
 
 def expected_by_perturbation(spec: Spec, query: Query) -> dict[str, Expected]:
+    """Returns the value and default magnitude of each of `spec`'s results for `query`."""
     evaluate = functools.partial(calling.call_with_gradients, spec, spec.reference)
     found = _perturbed(evaluate, query, [tensor.name for tensor in spec.inputs if tensor.in_place])
     return _with_underflow(evaluate, query, found) if query.dtype == torch.float16 else found
 
 
 def scores_by_perturbation(spec: Spec, choice: Choice, query: Query) -> Expected:
+    """Returns the scores of a `choice` of `spec` for `query`, with their default magnitudes."""
+
     def evaluate(args: Arguments, _: Mapping[str, Tensor]) -> Results:
         positional, keywords = calling.split(spec, args)
         return {"scores": choice.scores(*positional, **keywords).detach()}
@@ -40,9 +43,9 @@ def scores_by_perturbation(spec: Spec, choice: Choice, query: Query) -> Expected
 
 
 def _with_underflow(evaluate: _Evaluate, query: Query, found: dict[str, Expected]) -> dict[str, Expected]:
-    """A float16 intermediate may underflow and then be multiplied by an input, as in silu(a)·b. No nudge shows that.
+    """Widens the magnitudes for a float16 intermediate that underflows and is then multiplied, as in silu(a)·b.
 
-    It is allowed for only where the formula itself errs in float16, and only up to one underflow of the largest input.
+    It does so only where the formula itself errs in float16, and only up to one underflow of the largest input.
     """
     sizes = [
         x.abs().nan_to_num(0, 0).amax() for x in (*floats(query.args).values(), *query.grads.values()) if x.numel()
@@ -70,7 +73,7 @@ def _perturbed(evaluate: _Evaluate, query: Query, in_place: Collection[str]) -> 
         return tensor.double() * (1 + _STEP * signs.double())
 
     def unchanged(args: Arguments, results: Results) -> dict[str, Tensor]:
-        before = calling.among(calling.tensors(args), in_place)
+        before = calling.select(calling.tensors(args), in_place)
         return {name: compare.same_values(old, results[name]) for name, old in before.items()}
 
     # Float64 keeps the reference's own noise, which is divided by h, out of the magnitudes.

@@ -8,7 +8,10 @@ from kernelgate.expected import Expected, Rounding
 
 
 def of(expected: Expected, stored: torch.dtype) -> dict[str, float]:
-    """`size` and `pattern` follow the values. `mean roundoff` and `typical roundoff` are shares of the values."""
+    """Returns the figures of the reference's answer `expected`, for a result that is `stored` in that dtype.
+
+    `size` and `pattern` follow the values. `mean roundoff` and `typical roundoff` are shares of the values.
+    """
     value = expected.value.detach().double().flatten().nan_to_num(0, 0, 0)
     if not (norm := float(value.norm())) or not math.isfinite(norm):
         return {}

@@ -1,7 +1,7 @@
 """Writes a trial's calls and failed comparisons down as lines of plain PyTorch, with copies of their tensors."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.expected import Sample
-from kernelgate.numerics import compare
+from kernelgate.numerics import calling, compare
 from kernelgate.spec import Function
 from kernelgate.suite import signatures
 
@@ -18,7 +18,10 @@ MOST_BYTES = 2**30
 
 @dataclass
 class Transcript:
-    """The lines use `kernel`, and `saved`, which is `tensors`. It holds on to none of the trial's own tensors."""
+    """The body of the script that `--save-failures` writes.
+
+    Its `lines` call the function `kernel`, and read the dict `saved`, which is `tensors`. Those are all copies.
+    """
 
     lines: list[str] = field(default_factory=list)
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -29,17 +32,18 @@ class Transcript:
     _bytes: int = 0
     _calls: int = 0
     _buffers: dict[tuple[Any, ...], tuple[str, Tensor]] = field(default_factory=dict)
-    """By place and layout, each input's variable and its last values."""
+    """Each input's variable and its last values, by its address and layout."""
     _variables: dict[int, str] = field(default_factory=dict)
-    """By `id`, what stands for a tensor that a later backward pass may need."""
+    """The expression for each tensor that a later backward pass may need, by its `id`."""
     _results: list[tuple[str, str, Tensor]] = field(default_factory=list)
-    """Each result's name, what stands for it, and its values."""
+    """Each result's name, its expression, and its values."""
 
     def clear(self) -> None:
+        """Forgets all that was written."""
         vars(self).update(vars(Transcript()))
 
     def watching(self, function: Function, names: Mapping[int, str]) -> Function:
-        """`names` are those of the tensors among the arguments, by `id`."""
+        """Returns `function` wrapped to write its calls down. `names` has the name of each input tensor by its `id`."""
 
         def watched(*given: Any, **options: Any) -> Any:
             args, kwargs = signatures.translated(function, given, options)
@@ -54,12 +58,15 @@ class Transcript:
             except NotImplementedError:
                 del self.lines[before:]
                 raise
-            self._variables |= dict(_items(f"returned{self._calls}", returned))
+            self._variables |= {
+                id(x): name for name, x in calling.tensors({f"returned{self._calls}": returned}).items()
+            }
             return returned
 
         return watched
 
     def note_outputs(self, outputs: Mapping[str, Tensor]) -> None:
+        """Remembers which variable holds each of the last call's `outputs`."""
         for name, tensor in outputs.items():
             updated = self._buffers.get(_place(tensor), ("", None))[0]
             if variable := self._variables.get(id(tensor), updated):
@@ -68,7 +75,7 @@ class Transcript:
     def before_backward(
         self, leaves: Mapping[str, Tensor], outputs: Mapping[str, Tensor], grads: Mapping[str, Tensor], retain: bool
     ) -> None:
-        """`leaves` go by the names of their gradients."""
+        """Writes a backward pass down. The arguments are `Trial.backward`'s, but `leaves` go by gradient name."""
         connected = [name for name in grads if outputs[name].requires_grad]
         if self.obstacle or not connected or not leaves:
             return
@@ -83,19 +90,20 @@ class Transcript:
         self.lines.append(f"gradients{self._calls} = torch.autograd.grad({lists}, {options})")
 
     def note_gradients(self, found: Mapping[str, Tensor]) -> None:
-        """None were found if the backward pass was declined."""
+        """Remembers which variable holds each gradient in `found`. With none, it takes the backward pass back."""
         if not found and self.lines and self.lines[-1].startswith("gradients"):
             self.lines.pop()
         for index, (name, tensor) in enumerate(found.items()):
             self._note(name, f"gradients{self._calls}[{index}]", tensor)
 
     def demand(self, name: str, actual: Tensor, attribute: str, wanted: Any) -> None:
-        """That a result have this `shape` or `dtype`."""
+        """Writes an assertion that the `attribute` of the result `actual`, called `name`, is `wanted`."""
         if result := self._result(name, actual):
             self.lines.append(f"assert {result[0]}.{attribute} == {wanted}, ({name!r}, {result[0]}.{attribute})")
             self.asserts = True
 
     def compare(self, name: str, actual: Tensor, sample: Sample | None, comparison: compare.Comparison) -> None:
+        """Writes down a failed `comparison` of the result `actual`, called `name`, or of a `sample` of it."""
         if not (result := self._result(name, actual)) or comparison.allowed is None:
             return
         variable, values = result
@@ -116,7 +124,7 @@ class Transcript:
         self.asserts = True
 
     def _result(self, name: str, actual: Tensor) -> tuple[str, Tensor] | None:
-        """Of the calls that gave such a result, the last of those that are most like it."""
+        """Returns the variable and values of the recorded result that is most like `actual`, and the last of those."""
         alike = [
             (variable, values)
             for other, variable, values in reversed(self._results)
@@ -154,7 +162,7 @@ class Transcript:
         return f"float('{value}')" if isinstance(value, float) and value - value != 0 else repr(value)
 
     def _variable(self, name: str, tensor: Tensor) -> str:
-        """Memory that an earlier call was given is the same variable again, since a cache may go by its address."""
+        """Returns an input's variable. Memory that an earlier call got keeps its own, as a cache may go by address."""
         if not self._has_room(tensor.untyped_storage().nbytes(), tensor):
             return name
         with torch.inference_mode(False), torch.no_grad():
@@ -176,14 +184,6 @@ class Transcript:
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _items(variable: str, value: Any) -> Iterator[tuple[int, str]]:
-    if isinstance(value, Tensor):
-        yield id(value), variable
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _items(f"{variable}[{index}]", item)
 
 
 def _in_global_state(line: str) -> list[str]:

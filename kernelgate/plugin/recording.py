@@ -135,7 +135,9 @@ def _elements(item: pytest.Item) -> int:
     # Some variants stand for many cases, and the failure may be that the inputs can't be made.
     with contextlib.suppress(Exception):
         if plan and plan.variant:
-            return sum(tensor.numel() for tensor in calling.tensors(plan.subject.sketch(plan.variant.case)).values())
+            return sum(
+                tensor.numel() for tensor in calling.tensors(plan.subject.meta_inputs(plan.variant.case)).values()
+            )
     return 0
 
 

@@ -51,7 +51,7 @@ def _case(context: Context, spec: Spec, text: str) -> Case:
     subject = Subject(spec, context.implementations[spec.name][0], context.dtypes(spec.name)[0], first_dtype=True)
     try:
         case = notation.case_of(spec, params)
-        sizes = [tensor.numel() for tensor in calling.tensors(subject.sketch(case)).values()]
+        sizes = [tensor.numel() for tensor in calling.tensors(subject.meta_inputs(case)).values()]
     except Exception as error:
         raise SetupError(f"--case {text!r}: making its inputs raised {type(error).__name__}: {error}") from None
     large = context.on_gpu and max(sizes, default=0) > 16 * CPU_BUDGET

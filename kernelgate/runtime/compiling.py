@@ -17,7 +17,6 @@ from kernelgate.numerics import calling
 from kernelgate.runtime import launches
 from kernelgate.spec import Arguments, Case, Spec
 from kernelgate.suite import implementations
-from kernelgate.suite.overrides import SHARED_MEMORY as SHARED_MEMORY
 from kernelgate.suite.overrides import Gpu, overrides
 
 _MULTIPROCESSORS = {80: 108, 90: 132}
@@ -25,6 +24,8 @@ _MULTIPROCESSORS = {80: 108, 90: 132}
 
 @dataclass(frozen=True)
 class Resources:
+    """What one compiled kernel needs."""
+
     kernel: str
     shared_bytes: int
 
@@ -47,7 +48,7 @@ class _AbsentGpu:
 
 @contextlib.contextmanager
 def compile_only(capability: int) -> Iterator[list[Any]]:
-    """Launches on CPU tensors compile their kernels, add them to the list, and run nothing."""
+    """Makes launches on CPU tensors compile for the architecture `capability`, and yields the list of the kernels."""
     compiled: list[Any] = []
     with (
         mock.patch.object(triton.runtime.driver, "_active", _AbsentGpu(capability)),
@@ -58,24 +59,29 @@ def compile_only(capability: int) -> Iterator[list[Any]]:
         yield compiled
 
 
-def resources(kernel: Any) -> Resources:
-    return Resources(kernel.name, kernel.metadata.shared)
-
-
 def _stand_ins(spec: Spec, case: Case, dtype: torch.dtype) -> Arguments:
-    """Floating-point tensors are left empty. Integers are valid, since a launcher may check them or size by them."""
-    args = spec.make_inputs(Draw(dtype, "meta", 0), **case.params)
-    sketches = {name: tensor for name, tensor in calling.tensors(args).items() if tensor.is_meta}
-    if not all(tensor.is_floating_point() for tensor in sketches.values()):
+    """Returns arguments with empty floating-point tensors. Integers are valid, since a launcher may read them."""
+    args = spec.meta_inputs(dtype, case.params)
+    metas = {name: tensor for name, tensor in calling.tensors(args).items() if tensor.is_meta}
+    if not all(tensor.is_floating_point() for tensor in metas.values()):
         # These integers were worked out from random values.
         return spec.make_inputs(Draw(dtype, "cpu", 0), **case.params)
-    return calling.with_tensors(args, {name: torch.empty_like(x, device="cpu") for name, x in sketches.items()})
+    return calling.with_tensors(args, {name: torch.empty_like(x, device="cpu") for name, x in metas.items()})
 
 
 def compile_case(
     where: suite.Location, kernel: str, name: str, dtype: torch.dtype, case_id: str, capability: int
 ) -> list[Resources]:
-    """Compiles what one case launches, forward and backward. No kernel runs, so any size will do."""
+    """Compiles what one case launches, forward and backward. No kernel runs, so any size will do.
+
+    Args:
+        where: the suite.
+        kernel: the kernel's name.
+        name: the implementation's name.
+        dtype: the dtype of the inputs.
+        case_id: the id of a case or benchmark.
+        capability: the architecture, such as 90.
+    """
     spec = where.load(kernel).specs[kernel]
     impl = implementations.load(spec, name)
     case = next(case for case in (*spec.benchmarks, *spec.cases) if case.id == case_id)
@@ -87,6 +93,6 @@ def compile_case(
             if not impl.partial:
                 raise
             raise Unsupported(str(error)) from None
-        names = calling.among(outputs, [output.name for output in spec.outputs if output.differentiable])
-        calling.backward(spec, leaves, outputs, {name: torch.empty_like(outputs[name]) for name in names})
-    return [resources(kernel) for kernel in compiled]
+        grads = calling.map_floats(calling.differentiable_outputs(spec, outputs), torch.empty_like)
+        calling.backward(spec, leaves, outputs, grads)
+    return [Resources(kernel.name, kernel.metadata.shared) for kernel in compiled]

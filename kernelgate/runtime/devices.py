@@ -16,7 +16,7 @@ VARIABLE = "KERNELGATE_DEVICE"
 
 
 def choose(request: str | None) -> str:
-    """'cuda' or 'cpu'. A machine whose GPU is broken never falls back on its CPU."""
+    """Returns 'cuda' or 'cpu' for `--device request`. A machine whose GPU is broken never falls back on its CPU."""
     request = request or os.environ.get(VARIABLE) or "auto"
     if request not in CHOICES:
         raise SetupError(f"{VARIABLE}={request}: unknown device; {suggest(request, CHOICES)}")
@@ -37,7 +37,7 @@ def choose(request: str | None) -> str:
 
 
 def nvidia_present() -> bool:
-    """Looks at the bus as well, since a broken driver leaves no device files."""
+    """Whether the machine has an NVIDIA GPU. This looks at the bus too, since a broken driver leaves no files."""
     if any(Path("/dev").glob("nvidia[0-9]*")):
         return True
     return any(
@@ -47,7 +47,10 @@ def nvidia_present() -> bool:
 
 
 def activate(kind: str, worker: int = 0) -> torch.device:
-    """Readies this process, before any kernel is imported. Workers spread over the visible GPUs."""
+    """Readies this process for a device of that `kind`, and returns it. Call it before any kernel is imported.
+
+    `worker` is the process's number, by which workers spread over the visible GPUs.
+    """
     if kind == "cpu":
         if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
             raise SetupError(
@@ -78,10 +81,12 @@ def activate(kind: str, worker: int = 0) -> torch.device:
 
 
 def name(device: torch.device) -> str:
+    """Returns what reports call `device`."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU (Triton's interpreter)"
 
 
 def environment(device: torch.device) -> dict[str, str]:
+    """Returns the name of `device` and the versions that a run on it depends on."""
     facts = {"device": name(device), "torch": str(torch.__version__), "triton": importlib.metadata.version("triton")}
     if device.type == "cuda":
         facts |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}

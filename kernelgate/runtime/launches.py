@@ -47,17 +47,18 @@ def tuning_afresh() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def forcing(config_index: int = 0, gpu: Gpu | None = None, *, turn: int | None = None) -> Iterator[list[Pick]]:
-    """Every `choose` and every `triton.autotune` takes that candidate, modulo their number.
+def forcing(config_index: int = 0, gpu: Gpu | None = None) -> Iterator[list[Pick]]:
+    """Makes each `choose` and `triton.autotune` take one candidate, and yields the list of what they picked.
 
-    `turn` is the released name of `config_index`.
+    Args:
+        config_index: the candidate, modulo their number.
+        gpu: the card that launchers should take themselves to be on, if not the real one.
     """
-    index = config_index if turn is None else turn
     picks: list[Pick] = []
     run = Autotuner.run
 
     def take(candidates: Sequence[Any]) -> Any:
-        chosen = candidates[index % len(candidates)]
+        chosen = candidates[config_index % len(candidates)]
         picks.append((", ".join(map(str, candidates)), len(candidates), str(chosen)))
         return chosen
 
@@ -72,7 +73,7 @@ def forcing(config_index: int = 0, gpu: Gpu | None = None, *, turn: int | None =
 
 
 def compiling_instead(then: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
-    """Launches compile their Triton kernels, hand them to `then`, and run none."""
+    """Makes launches compile their Triton kernels and hand them to `then`, without running them."""
     run = JITFunction.run
 
     def compile_instead(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -106,7 +107,7 @@ def compiling_once(claims: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def not_running(device: torch.device) -> Iterator[None]:
-    """Launchers do their work, but no Triton kernel is compiled or run."""
+    """Lets launchers do their work on `device`, but compiles and runs no Triton kernel."""
     stopped = memcheck.grids_only() if device.type == "cpu" else mock.patch.object(JITFunction, "run")
     with stopped:
         yield

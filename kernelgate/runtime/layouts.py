@@ -1,4 +1,4 @@
-"""The same values in other places in memory. Whatever lies between and around them is NaN."""
+"""Layouts: functions that copy a tensor's values to other strides, with NaN between and around them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,18 +30,18 @@ def _placed(tensor: Tensor, strides: Sequence[int], offset: int = 0) -> Tensor:
 
 
 def surrounded(tensor: Tensor) -> Tensor:
-    """Contiguous, so that a kernel that copies other layouts works on this very memory."""
+    """Lays `tensor` out contiguously, so that even a kernel that copies other layouts works on this very memory."""
     return _placed(tensor, _dense(tensor.shape))
 
 
 def surrounded_as_it_is(tensor: Tensor) -> Tensor:
-    """With its own strides and alignment."""
+    """Lays `tensor` out with the strides and the alignment that it has."""
     once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     return _placed(once, tensor.stride(), tensor.data_ptr() % 256 // tensor.element_size()).expand(tensor.shape)
 
 
 def fused(tensor: Tensor) -> Tensor:
-    """The middle third of a wider buffer, as k is of a fused QKV projection, with a gap after every axis."""
+    """Lays `tensor` out as the middle third of a wider buffer, like k in a fused QKV, with a gap after every axis."""
     *outer, inner = tensor.shape
     if not outer:
         return _placed(tensor, [3], 1)
@@ -50,7 +50,7 @@ def fused(tensor: Tensor) -> Tensor:
 
 
 def padded(tensor: Tensor) -> Tensor:
-    """A gap after each row alone, so that a kernel can flatten the outer axes without a copy."""
+    """Lays `tensor` out with a gap only after each row, so that its outer axes can be flattened without a copy."""
     *outer, inner = tensor.shape
     return _placed(tensor, _dense([*outer, inner + _ALIGNMENT]))
 
@@ -68,24 +68,25 @@ def with_gaps(tensor: Tensor, gap: int, dense_rows: bool) -> Tensor:
 
 
 def permuted(tensor: Tensor) -> Tensor:
-    """Dense rows, with the two axes before them swapped: [B,H,S,D] in memory for [B,S,H,D]."""
+    """Lays `tensor` out with the two axes before its dense rows swapped: [B,H,S,D] in memory for [B,S,H,D]."""
     order = list(range(tensor.dim()))
     order[-3:-1] = reversed(order[-3:-1])
     return _placed(tensor, _dense(tensor.shape, order))
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    """Every axis in reverse order, so that not even the last is dense."""
+    """Lays `tensor` out with its axes in reverse order, so that not even the last is dense."""
     return _placed(tensor, _dense(tensor.shape, range(tensor.dim())[::-1]))
 
 
 def odd_offset(tensor: Tensor) -> Tensor:
+    """Lays `tensor` out contiguously, one element past an aligned address."""
     return _placed(tensor, _dense(tensor.shape), 1)
 
 
 @functools.cache
 def broadcast_along(dim: int) -> Layout:
-    """The first slice, repeated with a stride of 0. This changes the values."""
+    """Returns the layout that repeats the first slice along `dim` with a stride of 0. This changes the values."""
 
     def layout(tensor: Tensor) -> Tensor:
         return surrounded(tensor.narrow(dim, 0, min(1, tensor.shape[dim]))).expand(tensor.shape)
@@ -98,16 +99,17 @@ broadcast = broadcast_along(0)
 
 
 def constant(tensor: Tensor) -> Tensor:
-    """One value with every stride 0, as the gradient of `out.sum()` has."""
+    """Repeats `tensor`'s first value with every stride 0, like the gradient of `out.sum()`."""
     return surrounded(tensor.flatten()[:1])[0].expand(tensor.shape) if tensor.numel() else tensor
 
 
 def repeats_values(layout: Layout) -> bool:
+    """Whether `layout` broadcasts, and so changes the values."""
     return layout.__name__.startswith(("broadcast", "constant"))
 
 
 def distinct_layouts(tensor: Tensor) -> list[Layout]:
-    """Those that differ from each other for this shape. An integer tensor keeps its values."""
+    """Returns the layouts that differ from each other for `tensor`'s shape. Integers are never broadcast."""
     least_rank = {fused: 1, padded: 2, permuted: 3, transposed: 2, odd_offset: 1}
     found: list[Layout] = [layout for layout, rank in least_rank.items() if tensor.dim() >= rank]
     if tensor.is_floating_point():
@@ -116,20 +118,20 @@ def distinct_layouts(tensor: Tensor) -> list[Layout]:
 
 
 def allowed_layouts(spec: Spec, name: str, tensor: Tensor) -> list[Layout]:
-    """Of the `distinct_layouts`. Nobody can write to a broadcast input, and one with fixed values can't be one."""
+    """Returns the `distinct_layouts` of the input `name`, without broadcasts if `spec` calls it writable or fixed."""
     declared = spec.input(name)
     own_values = declared is not None and (declared.name in spec.writable or declared.range == "fixed")
     return [layout for layout in distinct_layouts(tensor) if not (own_values and repeats_values(layout))]
 
 
 def huge_strides(shape: Sequence[int], dim: int) -> list[int]:
-    """Puts the last index of `dim` past 2³¹ elements, with a stride that itself fits 32 bits if there are three."""
+    """Returns strides for `shape` that put the last index of `dim` past 2³¹. From three items on, each fits 32 bits."""
     strides = _dense([1 if axis == dim else size for axis, size in enumerate(shape)])
     strides[dim] = (2**31 // (shape[dim] - 1) // _ALIGNMENT + 1) * _ALIGNMENT
     return strides
 
 
 def spread_out(tensor: Tensor, dim: int) -> Tensor:
-    """With `huge_strides`. The gaps are left untouched, so on a CPU they cost address space alone."""
+    """Lays `tensor` out with `huge_strides` for `dim`. The gaps aren't touched, so on a CPU they take no memory."""
     strides = huge_strides(tensor.shape, dim)
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -1,9 +1,9 @@
-"""Poisoned and guarded memory, on any device."""
+"""Memory that is filled with poison, a bit pattern that reads as NaN, and allocations between guard bands of it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,26 +12,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kernelgate.errors import Fault
 from kernelgate.interpreter import memcheck
 from kernelgate.interpreter.shadow import POISON
-from kernelgate.numerics import calling, compare, fetching, locate
-
-if TYPE_CHECKING:
-    from kernelgate.trial import Trial
+from kernelgate.numerics import calling
+from kernelgate.trial import Trial
 
 GUARD_BYTES = 2**16
 _SIGNED_POISON = POISON - 2**16
 
 
 def poisoned(nbytes: int, device: torch.device) -> Tensor:
-    """Bytes of poison, rounded up to a whole number of any dtype."""
+    """Returns `nbytes` of poison on `device`, rounded up to a whole number of elements of any dtype."""
     return torch.full((-(-nbytes // 8) * 4,), _SIGNED_POISON, dtype=torch.int16, device=device).view(torch.uint8)
 
 
-def is_poison(tensor: Tensor) -> Tensor:
-    return compare.same_bits(tensor, poisoned(8, tensor.device).view(tensor.dtype)[0])
-
-
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The elements from a tensor's first to its last."""
+    """Returns how many elements of memory a tensor of `shape` and `strides` reaches over, gaps included."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -42,13 +36,10 @@ class _Allocation:
     nbytes: int
     width: int
 
-    def damage(self) -> Tensor:
+    def check(self) -> None:
         damaged = self.whole != poisoned(len(self.whole), self.whole.device)
         damaged[GUARD_BYTES : GUARD_BYTES + self.nbytes] = False
-        return damaged
-
-    def check(self) -> None:
-        if (damaged := self.damage()).any():
+        if damaged.any():
             offsets = (damaged.nonzero()[:, 0] - GUARD_BYTES) // self.width
             raise Fault(
                 f"the call wrote outside {self.description}, which has {self.nbytes // self.width:,} elements: "
@@ -57,7 +48,7 @@ class _Allocation:
 
 
 class OperatorMode(TorchDispatchMode):
-    """Sees every PyTorch operator outside compiled code."""
+    """A dispatch mode that sees every PyTorch operator outside compiled code."""
 
     supports_higher_order_operators = True
 
@@ -67,6 +58,7 @@ class OperatorMode(TorchDispatchMode):
 
     @staticmethod
     def is_custom(operator: Any) -> bool:
+        """Whether `operator` was registered through `torch.library`, and isn't PyTorch's own."""
         return isinstance(operator, torch._ops.OpOverload) and operator.namespace not in ("aten", "prim", "prims")
 
 
@@ -111,17 +103,17 @@ class GuardedAllocations(OperatorMode):
 
 
 @contextlib.contextmanager
-def watched(trial: "Trial") -> Iterator[None]:
-    """Within this, the trial's calls allocate guarded and poisoned memory, and a CPU checks each load and store."""
+def watched(trial: Trial) -> Iterator[None]:
+    """Makes `trial`'s calls allocate guarded and poisoned memory. On a CPU, each load and store is checked too."""
 
     @contextlib.contextmanager
     def observer(args: dict[str, Any]) -> Iterator[None]:
         inputs = calling.tensors(args)
-        writable = calling.among(inputs, trial.spec.writable)
+        writable = calling.select(inputs, trial.spec.writable)
         exact = memcheck.exact(inputs, writable) if trial.device.type == "cpu" else contextlib.nullcontext()
         with exact, GuardedAllocations() as mode:
             yield
-        for allocation in fetching.marked(mode.allocations, _Allocation.damage)():
+        for allocation in mode.allocations:
             allocation.check()
 
     trial.observers.append(observer)
@@ -129,28 +121,3 @@ def watched(trial: "Trial") -> Iterator[None]:
         yield
     finally:
         trial.observers.remove(observer)
-
-
-def check_written(trial: "Trial", results: calling.Results) -> None:
-    """For results made inside `watched`."""
-    # In a narrow integer or in FP8, poison is a value like any other. The comparison finds it there.
-    wide = [name for name, x in results.items() if x.element_size() > (1 if x.is_floating_point() else 2)]
-    for name in fetching.marked(wide, lambda name: is_poison(results[name]))():
-        axes = locate.axes_of(trial.spec.results[name].axes, results[name].shape)
-        where = locate.whereabouts(axes, is_poison(results[name]))
-        raise Fault(f"{name} was never written, or copied from memory that wasn't: {where}")
-
-
-def check_surroundings(args: Mapping[str, Any], grads: Mapping[str, Tensor]) -> None:
-    """For tensors that each lie alone in poisoned memory, as `layouts` leaves them."""
-    tensors = calling.tensors({**args, **{f"the gradient of {name}": grad for name, grad in grads.items()}})
-    for name in fetching.marked(tensors, lambda name: _damage_around(tensors[name]))():
-        raise Fault(f"the call wrote next to {name}")
-
-
-def _damage_around(tensor: Tensor) -> Tensor:
-    whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    damaged, width = whole != poisoned(len(whole), tensor.device), tensor.element_size()
-    strides = [stride * width for stride in tensor.stride()]
-    damaged.as_strided((*tensor.shape, width), (*strides, 1), tensor.storage_offset() * width).fill_(False)
-    return damaged

@@ -13,13 +13,13 @@ _MOST_ROTATIONS = 32
 
 
 def outline(args: Arguments) -> dict[str, str]:
-    """All of a call but the values in its tensors."""
+    """Returns all that describes the call `args`, except the values in its tensors."""
     shapes = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in calling.tensors(args).items()}
     return {name: repr(value) for name, value in calling.with_tensors(args, shapes).items()}
 
 
 def redrawn(trial: Trial, params: Mapping[str, Any], args: Arguments, step: int = 1) -> Arguments:
-    """New arguments with the `outline` of `args`, which were made from `params`.
+    """Returns new arguments from `trial`, with the `outline` of `args`, which were made from `params`.
 
     Lists among the params, such as the lengths of packed sequences, are rotated by `step`: the same total is then
     split in other places, and `make_inputs` still answers for the integers being valid.
@@ -34,18 +34,18 @@ def redrawn(trial: Trial, params: Mapping[str, Any], args: Arguments, step: int 
     if outline(fresh := trial.inputs(**params)) == wanted:
         return fresh
     # Random integers decide a shape or an option, so they have to stay.
-    copies = calling.with_tensors(args, {name: tensor.clone() for name, tensor in calling.tensors(args).items()})
-    return calling.map_floats(copies, lambda x: x.double().roll(step, 0).to(x.dtype) if x.dim() else x)
+    return calling.map_floats(calling.cloned(args), lambda x: x.double().roll(step, 0).to(x.dtype) if x.dim() else x)
 
 
 def refill(args: Arguments, fresh: Arguments) -> None:
+    """Writes the values of the tensors in `fresh` into those in `args`."""
     values = calling.tensors(fresh)
     for name, tensor in calling.tensors(args).items():
         in_place.overwrite(tensor, values[name])
 
 
 def _rotations(params: Mapping[str, Any], step: int) -> Iterator[dict[str, Any]]:
-    """All lists together, then ever fewer: a pair such as the numbers of heads can't turn without changing a shape."""
+    """Yields the params with all lists rotated, then ever fewer: rotating the numbers of heads changes a shape."""
     lists = {name: value for name, value in params.items() if type(value) in (list, tuple) and len(value) > 1}
     turned = {name: value[step % len(value) :] + value[: step % len(value)] for name, value in lists.items()}
     for count in range(len(lists), 0, -1):

@@ -49,6 +49,8 @@ class _TrialWithLayouts(Trial):
 
     def inputs(self, **params: Any) -> Arguments:
         args = super().inputs(**params)
+        if any(self.layouts.get(name, "").startswith("broadcast") for name in calling.tensors(args)):
+            args = calling.without_nan(args)
         return calling.with_tensors(args, {name: self._placed(name, t) for name, t in calling.tensors(args).items()})
 
     def gradients(self, results: calling.Results) -> dict[str, Tensor]:

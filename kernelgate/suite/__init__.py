@@ -28,22 +28,28 @@ class Location:
     table_path: Path
 
     def load(self, kernel: str) -> "Suite":
+        """Loads the suite with only `kernel` selected."""
         return load(self.root, self.table_path, [kernel])
 
 
 @dataclass(frozen=True)
 class Suite:
+    """A loaded suite."""
+
     location: Location
     table: Table
     kernels: list[str]
+    """The names of all its kernels."""
     specs: dict[str, "Spec"]
     """The selected kernels."""
 
     def rows(self, kernel: str) -> dict[str, Row]:
+        """Returns `kernel`'s rows of the table, by dtype."""
         return self.table[kernel.lower()]
 
 
 def find_root(starts: Iterable[Path]) -> Path:
+    """Returns the nearest folder with a tolerances.toml, at or above the first of `starts` that has one."""
     for start in starts:
         for folder in (start, *start.parents):
             if (folder / tolerances.FILE_NAME).is_file():
@@ -54,7 +60,7 @@ def find_root(starts: Iterable[Path]) -> Path:
 
 
 def kernel_files(root: Path) -> dict[str, Path]:
-    """Each kernel's test module, anywhere under tests/, found without importing it."""
+    """Returns each kernel's test module, from anywhere under `root`/tests, without importing any."""
     candidates: dict[str, dict[Path, int]] = {}
     for path in test_modules(root / "tests"):
         if likelihood := _likelihood_of_a_spec(path, root):
@@ -68,6 +74,7 @@ def kernel_files(root: Path) -> dict[str, Path]:
 
 
 def test_modules(tests: Path) -> Iterator[Path]:
+    """Yields each test_*.py under the folder `tests`."""
     for folder, inner, names in os.walk(tests):
         # Another suite, such as a test's fixture, and a virtual environment are not part of this one.
         inner[:] = sorted(
@@ -80,7 +87,7 @@ def test_modules(tests: Path) -> Iterator[Path]:
 
 
 def _likelihood_of_a_spec(path: Path, root: Path) -> int:
-    """0 for none. A repository's other tests may have a SPEC of another kind, or hold a spec's source in a string."""
+    """Rates from 0 to 3 whether a module defines a kernel's SPEC. Other tests may have a SPEC of another kind."""
     source, name = path.read_bytes() if path.is_file() else b"", path.stem.removeprefix("test_")
     if not (definitions := _definitions_of_spec(source)):
         return 0
@@ -109,14 +116,14 @@ def _definitions_of_spec(source: bytes) -> list[str]:
 
 
 def kernel_modules(root: Path, kernel: str) -> list[Path]:
-    """The module with its spec, and each test_NAME_something.py in the same folder."""
+    """Returns the module under `root` with `kernel`'s spec, and each test_KERNEL_*.py in the same folder."""
     files = kernel_files(root)
     beside = sorted(files[kernel].parent.glob("test_*.py")) if kernel in files else []
     return [path for path in beside if kernel_at(path, files) == kernel]
 
 
 def kernel_at(path: Path, files: Mapping[str, Path]) -> str | None:
-    """The kernel to which a module belongs, given `kernel_files`."""
+    """Returns the kernel to which the module at `path` belongs, if any. `files` come from `kernel_files`."""
     if path.suffix != ".py" or not kernel_of(path, files):
         return None
     folder = path.parent.resolve()
@@ -124,12 +131,18 @@ def kernel_at(path: Path, files: Mapping[str, Path]) -> str | None:
 
 
 def kernel_of(path: Path, kernels: Iterable[str]) -> str | None:
-    """The kernel to which test_NAME.py or test_NAME_something.py belongs."""
+    """Returns the longest of `kernels` for which `path` is named test_KERNEL.py or test_KERNEL_*.py."""
     return max((name for name in kernels if f"{path.stem}_".startswith(f"test_{name}_")), key=len, default=None)
 
 
 def load(root: Path, table_path: Path | None = None, selected: Sequence[str] = ()) -> Suite:
-    """Imports the specs and checks the table against them. Choose the device first: this imports Triton."""
+    """Imports a suite's specs and checks the table against them. Choose the device first: this imports Triton.
+
+    Args:
+        root: the suite's folder.
+        table_path: another table than its tolerances.toml.
+        selected: the kernels to test. By default, all.
+    """
     table_path = table_path or root / tolerances.FILE_NAME
     rows = tolerances.load(table_path)
     files = kernel_files(root)

@@ -36,19 +36,22 @@ class Implementation:
 
     @property
     def request(self) -> str:
-        """What `load` takes."""
+        """The name by which `load` finds it again."""
         return self.location or self.name
 
     @property
     def name(self) -> str:
+        """The name that tests and reports show."""
         return self.declared.name
 
     @property
     def partial(self) -> bool:
+        """Whether it may decline a call."""
         return self.declared.partial
 
 
 def public(spec: Spec) -> Implementation:
+    """Returns the public function of `spec`'s kernel as an implementation."""
     if spec.backends:
         declared = Impl(DEFAULT, lambda: spec.kernel, partial=False)
     else:
@@ -57,16 +60,19 @@ def public(spec: Spec) -> Implementation:
 
 
 def names(spec: Spec) -> list[str]:
+    """Returns the names of all implementations that `spec` declares."""
     return [public(spec).name, *(impl.name for impl in (*spec.backends, *spec.peers))]
 
 
 def load(spec: Spec, name: str) -> Implementation:
-    """Raises ImportError for a named implementation that isn't installed."""
+    """Loads `spec`'s implementation `name`, or FILE.py:FUNCTION. Raises ImportError for one that isn't installed."""
     if ":" in name:
         function = _outside_function(name)
         repeatable = bool(getattr(function, "repeatable", True))
         waives = _waivers(name, function)
-        cannot_ask = signatures.lacking(spec.kernel, function, [out.only_if for out in spec.outputs if out.only_if])
+        cannot_ask = signatures.missing_parameters(
+            spec.kernel, function, [out.only_if for out in spec.outputs if out.only_if]
+        )
         function = signatures.fitted(spec.kernel, function, optional=cannot_ask)
         declared = Impl(Path(name).name, lambda: function, repeatable=repeatable, waives=waives)
         return Implementation(declared, function, own=False, location=name, cannot_ask=cannot_ask)
@@ -79,7 +85,7 @@ def load(spec: Spec, name: str) -> Implementation:
 
 
 def installed(spec: Spec, candidates: Sequence[Impl]) -> tuple[list[Implementation], list[str]]:
-    """Those that load, and a sentence for each that is absent. One that must take every call can't be absent."""
+    """Returns those of `spec`'s `candidates` that load, and a sentence for each optional one that is absent."""
     found, absent = [], []
     for impl in candidates:
         try:
@@ -92,7 +98,10 @@ def installed(spec: Spec, candidates: Sequence[Impl]) -> tuple[list[Implementati
 
 
 def requested(specs: Sequence[Spec], requests: Sequence[str], on_gpu: bool) -> dict[str, list[Implementation]]:
-    """What `--impl` asks for, by kernel. A kernel that has none of the names is left out."""
+    """Loads what the `requests` of `--impl` name, for each of `specs` that has any of them.
+
+    One that needs a GPU is refused unless the run is `on_gpu`.
+    """
     known = list(dict.fromkeys(name for spec in specs for name in names(spec)))
     chosen: dict[str, list[Implementation]] = {}
     for request in dict.fromkeys(requests):
@@ -150,7 +159,7 @@ def _import_module(name: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under a name of its own, since the file may be called anything. Its neighbours can be imported."""
+    """Imports a file under a name that can clash with no other, and lets it import its neighbours."""
     if (path.parent / "__init__.py").exists():
         return import_from_package(path)
     name = f"kernelgate_impl_{path.stem}"
@@ -165,7 +174,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def import_from_package(path: Path) -> ModuleType:
-    """Imports a file under the name that pytest gives it, which makes relative imports work."""
+    """Imports the file `path` under the name that pytest gives it, which makes relative imports work."""
     parts, folder = [path.stem], path.parent
     while (folder / "__init__.py").exists():
         parts, folder = [folder.name, *parts], folder.parent

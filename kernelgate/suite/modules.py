@@ -11,7 +11,7 @@ from kernelgate.errors import SetupError
 
 
 def expose(root: Path) -> None:
-    """A file of the suite takes the place of ours of that name. Choose the device first: this imports Triton."""
+    """Adds the suite at `root`, whose files replace ours of the same names. This imports Triton."""
     for name in ("kernels", "references"):
         package, folder = importlib.import_module(f"kernelgate.{name}"), root / name
         known = list(package.__path__)
@@ -31,14 +31,14 @@ def expose(root: Path) -> None:
 
 
 def blame(error: BaseException) -> str:
-    """' at FILE:LINE: Error: message' for a failed import, with the last line of module-level code that ran."""
+    """Returns ' at FILE:LINE: Error: message' for the `error` of an import, with the last module-level line."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     return f"{place}: {type(error).__name__}: {error}"
 
 
 def _in_place_of(ours: ModuleType, path: Path) -> ModuleType:
-    """The suite's `_helpers`, in which each name that it lacks is ours: our kernels and `init`'s example need those."""
+    """Imports the suite's `_helpers`, and lets it fall back on ours: our kernels and `init`'s example need those."""
     del sys.modules[ours.__name__]
     try:
         theirs = importlib.import_module(ours.__name__)

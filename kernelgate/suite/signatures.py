@@ -10,14 +10,14 @@ from kernelgate.spec import Function
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def lacking(kernel: Function, function: Function, names: Iterable[str]) -> tuple[str, ...]:
-    """Those of the kernel's parameters for which `function` has none of its own."""
+def missing_parameters(kernel: Function, function: Function, names: Iterable[str]) -> tuple[str, ...]:
+    """Returns those `names` of `kernel`'s parameters for which `function` has no counterpart."""
     theirs = _parameters(function)
     return () if theirs is None else tuple(name for name in names if name not in _counterparts(kernel, theirs))
 
 
 def fitted(kernel: Function, function: Function, optional: Collection[str] = ()) -> Function:
-    """Takes the kernel's arguments, and declines a call that needs a parameter which `function` lacks.
+    """Wraps `function` to take `kernel`'s arguments, and to decline a call that needs a parameter which it lacks.
 
     An argument that has our default isn't needed, nor is one that is `optional`. Where `function` requires an
     argument that the call leaves out, it gets our default.
@@ -56,7 +56,16 @@ def fitted(kernel: Function, function: Function, optional: Collection[str] = ())
 
     def adapted(*args: Any, **kwargs: Any) -> Any:
         positional, keywords = translate(args, kwargs)
-        return function(*positional, **keywords)
+        try:
+            return function(*positional, **keywords)
+        except TypeError as error:
+            # Through its **kwargs, an option may have reached another function that lacks it.
+            for name in (keywords.keys() - theirs.keys()) & ours.keys():
+                if f"unexpected keyword argument '{name}'" in str(error) and not _is_default(
+                    keywords[name], ours[name]
+                ):
+                    raise NotImplementedError(f"it has no parameter `{name}`") from None
+            raise
 
     vars(adapted)["kernelgate_translate"] = translate
 
@@ -67,7 +76,7 @@ def fitted(kernel: Function, function: Function, optional: Collection[str] = ())
 def translated(
     function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
-    """The arguments as the function behind a `fitted` one gets them."""
+    """Returns `args` and `kwargs` as they reach the function behind the `fitted` wrapper `function`."""
     return translate(args, kwargs) if (translate := getattr(function, "kernelgate_translate", None)) else (args, kwargs)
 
 
@@ -79,7 +88,7 @@ def _parameters(function: Function) -> dict[str, Parameter] | None:
 
 
 def _counterparts(kernel: Function, theirs: dict[str, Parameter]) -> dict[str, str]:
-    """Their name for each of our parameters. Required ones go by position; options by name, or else by position."""
+    """Returns their name for each of our parameters. Required ones go by position, and options first by name."""
     ours = inspect.signature(kernel).parameters
     named = [name for name, p in theirs.items() if p.kind in (*_BY_POSITION, Parameter.KEYWORD_ONLY)]
     slots = [name for name in named if theirs[name].kind in _BY_POSITION]

@@ -46,7 +46,7 @@ def trial_of(context, kernel, request, dtype="bfloat16"):
 def trial_for(context, spec, function, **declared):
     """A trial of an outside function in bfloat16, for a spec that belongs to no suite."""
     impl = implementations.Implementation(Impl("mine", lambda: function, **declared), function, own=False)
-    row = Row({"rms": 0.6, "max": 4.0, "bias": 0.1}, {})
+    row = Row({"rms": 0.6, "max": 4.0, "bias": 0.1, "atol": 0.08, "rtol": 0.08}, {})
     return Trial(spec, impl, torch.bfloat16, context.device, row, 0, Record("", spec.name, ""))
 
 

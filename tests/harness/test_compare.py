@@ -119,32 +119,8 @@ def test_a_long_sum_may_drift_as_far_as_its_reference_says(drift, passes):
     assert compare.strict("out", low, Expected(value, value, drift=drift), limits, ordinary=True).passed == passes
 
 
-@given(
-    dtypes,
-    st.integers(0, 2**31),
-    st.integers(0, 300),
-    st.sampled_from([0, 0.3, 1, 10]),
-    st.sampled_from([None, None, 0.0, math.nan, math.inf, -math.inf, 1e30]),
-    st.sampled_from(["actual", "value", "both"]),
-    st.booleans(),
-)
-def test_screening_passes_only_what_the_strict_rule_does_with_the_same_measures(
-    dtype, seed, count, roundoffs, odd, where, ordinary
-):
-    value = normal(seed, count)
-    actual = (value * (1 + roundoffs * Rounding(dtype).unit * normal(seed + 1, count))).to(dtype)
-    for name, tensor in {"actual": actual, "value": value}.items():
-        if odd is not None and where in (name, "both"):
-            tensor[:1] = torch.tensor(odd)
-    arguments = "out", actual, Expected(value, value.abs().nan_to_num(0, 0, 0)), LIMITS, ordinary
-    measures, full = compare.screen(*arguments)(), compare.strict(*arguments)
-    if measures is not None:
-        assert full.passed
-        assert measures == full.measures
-    assert measures or roundoffs or odd is not None
-
-
 @pytest.mark.parametrize("magnitude", [-1.0, math.nan, math.inf])
-def test_screening_passes_nothing_by_a_bad_magnitude(magnitude):
+def test_a_bad_magnitude_is_refused(magnitude):
     ones = torch.ones(3)
-    assert compare.screen("out", ones, Expected(ones, torch.tensor([1, magnitude, 1])), LIMITS, False)() is None
+    with pytest.raises(ValueError, match="magnitude"):
+        compare.strict("out", ones, Expected(ones, torch.tensor([1, magnitude, 1])), LIMITS, False)

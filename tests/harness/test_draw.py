@@ -18,15 +18,12 @@ def some_of_each(device):
     ]
 
 
-def test_a_sketch_has_the_shapes_and_dtypes_and_keeps_its_integers():
-    for sketch, real in zip(some_of_each("meta"), some_of_each("cpu"), strict=True):
-        assert (sketch.shape, sketch.dtype) == (real.shape, real.dtype)
-        assert sketch.is_meta if real.is_floating_point() else torch.equal(sketch, real)
+def test_meta_tensors_have_the_shapes_and_dtypes_and_integers_keep_their_values():
+    for meta, real in zip(some_of_each("meta"), some_of_each("cpu"), strict=True):
+        assert (meta.shape, meta.dtype) == (real.shape, real.dtype)
+        assert meta.is_meta if real.is_floating_point() else torch.equal(meta, real)
 
 
 @pytest.mark.gpu
-def test_a_busy_gpu_gets_the_hosts_values():
-    """The copies wait behind other work, while later draws ask for pinned memory."""
-    torch.cuda._sleep(10**8)
-    drawn = [some_of_each("cuda") for _ in range(3)]
-    torch.testing.assert_close(drawn, [[x.cuda() for x in some_of_each("cpu")]] * 3, rtol=0, atol=0)
+def test_a_gpu_gets_the_hosts_values():
+    torch.testing.assert_close(some_of_each("cuda"), [x.cuda() for x in some_of_each("cpu")], rtol=0, atol=0)

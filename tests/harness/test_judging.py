@@ -1,17 +1,33 @@
-"""What counts beside the values that are compared: the rest of a sampled result, and the inputs."""
+"""What counts beside the values that are compared: the rest of a sampled result, the inputs, and lost gradients."""
 
+import contextlib
 import dataclasses
-import functools
 import math
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from kernelgate import Expected, Output, Record, Sample
+from kernelgate import Case, Expected, Input, Output, Sample, Spec
 from kernelgate.errors import Fault
-from kernelgate.numerics import compare, judging
+from kernelgate.numerics import checksums
 
-from .running import trial_of
+from .running import trial_for, trial_of
+
+
+def double(x):
+    return x * 2
+
+
+DOUBLING = Spec(
+    kernel=double,
+    inputs=[Input("x", ("row", "column"), "dx")],
+    outputs=[Output("out", ("row", "column"), differentiable=True)],
+    make_inputs=lambda draw, rows: {"x": draw.normal(rows, 3)},
+    cases=[Case(f"R{rows}", {"rows": rows}, probe=rows == 65) for rows in (0, 1, 65, 4001)],
+    reference=double,
+)
 
 
 @pytest.mark.parametrize(
@@ -25,12 +41,12 @@ from .running import trial_of
         (-math.inf, math.nan, False),
     ],
 )
-def test_the_rest_holds_no_nan_and_infinities_only_if_the_sample_does(sampled, outside, passes):
+def test_the_rest_holds_no_nan_and_infinities_only_if_the_sample_does(sampled, outside, passes, context):
     expected = Expected(torch.tensor([sampled]), torch.ones(1), sample=Sample((3,), {0: torch.tensor([1])}))
-    rule, screen = (functools.partial(each, ordinary=False) for each in (compare.strict, compare.screen))
-    actual, record = torch.tensor([0.0, sampled, outside]), Record("", "kernel", "strict")
-    problem = judging.start(rule, screen, "out", Output("out", ("row",)), actual, expected, {"max": 4.0}, record)
-    assert problem() == ("" if passes else "out holds NaN or ±∞ outside the part that was compared")
+    trial = trial_for(context, DOUBLING, double)
+    actual = torch.tensor([0.0, sampled, outside], dtype=trial.dtype, device=trial.device)
+    with contextlib.nullcontext() if passes else pytest.raises(Fault, match="outside the part that was compared"):
+        trial.judge({"out": actual}, {"out": expected})
 
 
 @pytest.mark.parametrize("reference_breaks", [False, True])
@@ -64,3 +80,86 @@ def test_a_changed_index_never_reaches_the_reference(context):
     with pytest.raises(Fault, match=r"^the call changed block_indices"):
         trial.verify(trial.inputs(lengths=(2,)))
     assert not asked
+
+
+@pytest.mark.parametrize("victim", ["x", "the gradient of out"])
+def test_a_change_to_one_element_of_a_large_tensor_is_found(context, victim):
+    def spoil(tensor):
+        tensor.data[-1, 1] = 2
+
+    def spoiling(x):
+        out = x * 2
+        out.register_hook(spoil) if victim != "x" else spoil(x)
+        return out
+
+    x = torch.ones(2**23 + 1, 3, dtype=torch.bfloat16, device=context.device)[:, :2]
+    trial_for(context, DOUBLING, double).run({"x": x}, {"out": torch.ones_like(x)})
+    with pytest.raises(Fault, match=rf"changed {victim}: in 1 of its 5 blocks.*\[row=8388608, column=0\]"):
+        trial_for(context, DOUBLING, spoiling).run({"x": x}, {"out": torch.ones_like(x)})
+
+
+@given(
+    st.sampled_from([torch.bool, torch.float8_e5m2, torch.bfloat16, torch.float32, torch.int64, torch.float64]),
+    st.lists(st.integers(2, 7), min_size=1, max_size=3),
+    st.randoms(),
+)
+def test_checksums_follow_the_bits_and_their_places_but_not_the_strides(dtype, shape, chance):
+    values = (
+        torch.randn(shape, generator=torch.Generator().manual_seed(chance.getrandbits(31))).mul(9).round().to(dtype)
+    )
+    changes = [values.flip(0) if dtype.itemsize > 1 else values, values.double().neg().to(dtype), values.clone()]
+    changes[-1].view(torch.uint8).view(-1)[chance.randrange(values.nbytes)] ^= 1
+    with pytest.MonkeyPatch.context() as patch:
+        checksums.of_blocks(values)
+        patch.setattr(checksums, "_BLOCK_ELEMENTS", 6)
+        before = checksums.of_blocks(values)
+        assert torch.equal(before, checksums.of_blocks(torch.stack([values, values], -1)[..., 1]))
+        for changed in changes:
+            same = torch.equal(changed.view(torch.uint8), values.view(torch.uint8))
+            assert torch.equal(checksums.of_blocks(changed), before) == same
+
+
+class _Refusing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        raise NotImplementedError
+
+
+def verify_rows(context, function, rows):
+    """As the only test of its process."""
+    trial = trial_for(context, DOUBLING, function)
+    trial.verify(trial.inputs(rows=rows))
+    return trial.record
+
+
+@pytest.mark.parametrize(
+    ("detaches", "rows"),
+    [
+        (lambda x: len(x) > 1000, 4001),
+        (lambda x: len(x) > 1, 65),
+        (lambda x: len(x) < 1000, 65),
+        (lambda x: x.dtype == torch.bfloat16, 65),
+    ],
+    ids=["long", "the probe too", "short", "one dtype"],
+)
+def test_a_gradient_that_is_dropped_in_some_calls_fails(context, detaches, rows):
+    with pytest.raises(Fault, match="out carries no gradient, although the implementation has a backward pass for R"):
+        verify_rows(context, lambda x: double(x.detach() if detaches(x) else x), rows)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows"),
+    [
+        (torch.no_grad()(double), 4001),
+        (lambda x: double(x.detach() if len(x) else x), 4001),
+        (lambda x: double(x if len(x) else x.detach()), 0),
+        (lambda x: _Refusing.apply(x) if len(x) > 1000 else double(x), 4001),
+    ],
+    ids=["forward-only", "forward-only, but for empty inputs", "detached empty inputs", "declined"],
+)
+def test_a_backward_pass_may_be_absent_or_declined(context, function, rows):
+    assert verify_rows(context, function, rows).notes == ["backward is unsupported"]
