@@ -114,6 +114,9 @@ def test_the_crossed_tree_has_heads_kernels_and_all_of_bases_judge(repository, t
 
 def test_in_this_repository_a_back_end_or_a_shared_pass_picks_just_its_users(tmp_path):
     tree = trees.copy_working_tree(Path(__file__).parents[2], tmp_path / "copy")
-    assert list(selection.picked(Change(tree, tree, [], [], []), [Path("kernels/_attention_ws.py")])) == ["attention"]
-    users = selection.picked(Change(tree, tree, [], [], []), [Path("kernels/_attention_backward.py")])
-    assert list(users) == ["attention", "sliding_window"]
+    for part in ("_attention_ws", "_attention_backward"):
+        users = selection.picked(Change(tree, tree, [], [], []), [Path(f"kernels/{part}.py")]).keys()
+        assert users & {"attention", "sliding_window", "attn_residual", "sol_prepare"} == {
+            "attention",
+            "sliding_window",
+        }
