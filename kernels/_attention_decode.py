@@ -4,18 +4,20 @@ The rows of a tile are the queries of all heads in a group, so that a key is rea
 split over the programs, and `_attention_parts` joins what they leave.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, padded_dim, strided, tiles_of
+from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, strided, tiler
 from kernelgate.kernels._attention_parts import empty_parts, join, places, split_keys, worth_splitting
 from kernelgate.kernels._attention_sequences import grid_over
 from kernelgate.kernels._attention_softmax import Bias, accumulate, bias_of, logits_of, nothing_seen, unit_of
 from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, positive_scale
 from kernelgate.kernels._attention_variant import Variant
-from kernelgate.kernels._helpers import cdiv, choose, gpu_of
+from kernelgate.kernels._helpers import Gpu, choose, gpu_of
 from kernelgate.kernels._plans import launch
 
 _MOST_PACKED_QUERIES = 64
@@ -76,42 +78,41 @@ def attention_decode_kernel(
     tl.store(peak_ptr + 1, total, query < queries)
 
 
-def packing_pays(q: Tensor, k: Tensor) -> bool:
+def packing_pays(queries: int, keys: int) -> bool:
     """Whether other kernels would leave much of a tile of queries empty."""
-    return q.shape[1] <= _MOST_PACKED_QUERIES and worth_splitting(q, k)
+    return queries <= _MOST_PACKED_QUERIES and worth_splitting(queries, keys)
 
 
-def pays(q: Tensor, k: Tensor) -> bool:
-    """That, or whether whole tiles of queries would leave multiprocessors idle."""
+def fills_the_card(q: Tensor, keys: int) -> bool:
+    """Whether splitting the keys gives work to multiprocessors that whole tiles of queries would leave idle."""
     (programs,) = grid_over(q, _MOST_PACKED_QUERIES)
-    return packing_pays(q, k) or (programs < gpu_of(q).multiprocessors and worth_splitting(q, k))
+    return programs < gpu_of(q).multiprocessors and worth_splitting(q.shape[1], keys)
 
 
-def _tiling(q: Tensor, rows: int) -> Tiling:
-    dim, roomy = padded_dim(q), gpu_of(q).shared_bytes > 2**17
-    if q.dtype == torch.float32:
-        return choose([Tiling(16, 32 if dim <= 64 else 16, 4, 1)])
-    columns, stages = 32 if dim == 256 else 64, 3 if roomy else 2
-    return choose([Tiling(height, columns, 4, stages) for height in (16, 64)], best=int(rows > 16))
+@functools.cache
+def _tilings(dim: int, dtype: torch.dtype, gpu: Gpu) -> tuple[Tiling, ...]:
+    """From the fewest rows to the most."""
+    if dtype == torch.float32:
+        return (Tiling(16, 32 if dim <= 64 else 16, 4, 1),)
+    return tuple(Tiling(rows, 32 if dim > 128 else 64, 4, 3 if gpu.shared_bytes > 2**17 else 2) for rows in (16, 64))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> tuple[Tensor, Tensor]:
     """(out, lse) of aligned tensors that aren't empty."""
-    batch, queries, heads, _ = q.shape
-    _, keys, key_heads, _ = k.shape
-    group = heads // key_heads
-    rows, columns, warps, stages = _tiling(q, queries * group)
-    jobs = batch * key_heads * cdiv(queries * group, rows)
-    parts, span = split_keys(jobs, cdiv(keys, columns), gpu_of(q).multiprocessors * _RESIDENTS, overhead=2)
+    (batch, queries, heads, dim), (_, keys, key_heads, _) = q.shape, k.shape
+    group, gpu, tiles_of, bias = heads // key_heads, gpu_of(q), tiler(q), variant.bias
+    rows, columns, warps, stages = choose(_tilings(dim, q.dtype, gpu), best=-1 if queries * group > 16 else 0)
+    jobs = batch * key_heads * -(-queries * group // rows)
+    parts, span = split_keys(jobs, -(-keys // columns), gpu.multiprocessors * _RESIDENTS, 2)
     q, log2_scale = positive_scale(q, variant.scale)
-    out, lse = empty_outputs(q)
-    sums = empty_parts(out, parts)
+    sums, unit = empty_parts(q, parts, batch * queries * heads, dim), unit_of(bias)
+    reach = keys if variant.right is None else keys - queries
     launch(attention_decode_kernel, (jobs * parts,))(
         *(strided(q, rows), tiles_of(k, columns), tiles_of(v, columns), sums, batch, queries, keys, key_heads, group),
-        *(parts, span, variant.band(queries, keys)[1], log2_scale),
-        *(bias_of(variant.bias, q, k), unit_of(variant.bias), columns),
+        *(parts, span, reach, log2_scale, bias_of(bias, q, k), unit, columns),
         num_warps=warps,
         num_stages=stages,
     )
-    join(sums, parts, out, lse, unit_of(variant.bias))
+    out, lse = empty_outputs(q)
+    join(sums, parts, out, lse, unit)
     return out, lse

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiler
 from kernelgate.kernels._attention_sequences import QUERIES, Sizes, grid_over, locate
 from kernelgate.kernels._attention_softmax import (
     Bias,
@@ -90,6 +90,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> tuple[Tensor, 
     q, log2_scale = positive_scale(q, variant.scale)
     out, lse = empty_outputs(q)
     rows, columns, warps, stages = _tiling(q, variant.bias is not None)
+    tiles_of = tiler(q)
     launch(attention_fwd_kernel, grid_over(q, rows))(
         *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(out, rows), lse),
         *(batch, queries, keys, heads_in_cache(k, high - low + 1), heads, heads // key_heads, low, high),

@@ -7,6 +7,7 @@ and spill registers when descriptors feed them.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import triton
@@ -16,6 +17,8 @@ from torch import Tensor
 from kernelgate.kernels._attention_sequences import Tokens
 from kernelgate.kernels._helpers import gpu_of
 from kernelgate.kernels._plans import Descriptor
+
+_WRAP, _MOST_ITEMS = tl.constexpr(2**30), 2**31 - 2**16
 
 
 class Strided(NamedTuple):
@@ -58,19 +61,30 @@ def _addresses_in(tiles: "Strided", sequence: "tl.tensor | Tokens", token: tl.te
 
 
 @triton.jit
-def _coordinates(tiles: tl.tensor_descriptor, sequence: "tl.tensor | Tokens", token: tl.tensor):  # type: ignore[no-untyped-def]
-    if isinstance(sequence, tl.tensor):
-        return sequence, token
+def coordinates(  # type: ignore[no-untyped-def]
+    tiles: tl.tensor_descriptor, item: tl.tensor, head: tl.tensor, token: tl.tensor, channel: tl.tensor = 0
+):
+    """Returns a place in a `descriptor`."""
+    if len(tiles.block_shape) == 4:
+        return item, head, token, channel
     else:
-        return sequence.item, tiles.shape[2] - sequence.length + token
+        return _WRAP, item + _WRAP - tiles.shape[3], head, token, channel
+
+
+@triton.jit
+def _coordinates_in(tiles: tl.tensor_descriptor, sequence: "tl.tensor | Tokens", token: tl.tensor, head: tl.tensor):  # type: ignore[no-untyped-def]
+    if isinstance(sequence, tl.tensor):
+        return coordinates(tiles, sequence, head, token)
+    else:
+        return coordinates(tiles, sequence.item, head, tiles.shape[-2] - sequence.length + token)
 
 
 @triton.jit
 def load_tile(tiles: "Tiles", sequence: "tl.tensor | Tokens", token: tl.tensor, head: tl.tensor) -> tl.tensor:
     """`sequence` is the index of a batch item, or the tokens of a sequence that may be packed."""
     if isinstance(tiles, tl.tensor_descriptor):
-        item, token = _coordinates(tiles, sequence, token)
-        tile = tiles.load([item, head, token, 0]).reshape(tiles.block_shape[2], tiles.block_shape[3])
+        tile = tiles.load(_coordinates_in(tiles, sequence, token, head))
+        tile = tile.reshape(tiles.block_shape[-2], tiles.block_shape[-1])
     else:
         pointers, inside = _addresses_in(tiles, sequence, token, head)
         tile = tl.load(pointers, inside, 0.0)
@@ -82,8 +96,7 @@ def store_tile(
     tiles: "Tiles", sequence: "tl.tensor | Tokens", token: tl.tensor, head: tl.tensor, tile: tl.tensor
 ) -> None:
     if isinstance(tiles, tl.tensor_descriptor):
-        item, token = _coordinates(tiles, sequence, token)
-        tiles.store([item, head, token, 0], tile.to(tiles.dtype).reshape(tiles.block_shape))
+        tiles.store(_coordinates_in(tiles, sequence, token, head), tile.to(tiles.dtype).reshape(tiles.block_shape))
     else:
         pointers, inside = _addresses_in(tiles, sequence, token, head)
         tl.store(pointers, tile, inside)
@@ -106,33 +119,47 @@ def _tile_shape(tokens: int, dim: int) -> tuple[tl.constexpr, tl.constexpr]:
 
 def strided(tensor: Tensor, tokens: int) -> Strided:
     """Describes an aligned tensor as tiles of so many tokens, to be reached through pointers."""
-    _, length, _, dim = tensor.shape
-    batch_stride, token_stride, head_stride, _ = tensor.stride()
-    return strided_view(tensor, (batch_stride, head_stride, token_stride), length, dim, tokens)
+    (_, length, _, dim), (batch_stride, token_stride, head_stride, _) = tensor.shape, tensor.stride()
+    return strided_view(tensor, batch_stride, head_stride, token_stride, length, dim, tokens)
 
 
-def strided_view(tensor: Tensor, strides: tuple[int, int, int], length: int, dim: int, tokens: int) -> Strided:
+def strided_view(tensor: Tensor, batch: int, head: int, token: int, length: int, dim: int, tokens: int) -> Strided:
     """`strided` for a view of the tensor with these strides of its batch, head and token axes."""
-    (batch, head, token), size = strides, tensor.element_size()
-    return Strided(tensor, batch * size, head * size, token * size, dim * size, 16 * length, *_tile_shape(tokens, dim))
+    size, (rows, width) = tensor.element_size(), _tile_shape(tokens, dim)
+    return Strided(tensor, batch * size, head * size, token * size, dim * size, 16 * length, rows, width)
 
 
-def tiles_of(tensor: Tensor, tokens: int, packed: bool = False) -> Tiles:
-    """`strided`, or a descriptor where that is faster."""
-    if tensor.element_size() > 2 or gpu_of(tensor).capability < 90:
-        return strided(tensor, tokens)
-    return descriptor(tensor, tokens, padded_dim(tensor), packed)
+def tiler(q: Tensor, packed: bool = False) -> Callable[[Tensor, int], Tiles]:
+    """Returns `descriptor` where that is faster for tensors like q, and otherwise `strided`."""
+    if q.element_size() > 2 or gpu_of(q).capability < 90:
+        return strided
+    return functools.partial(descriptor, packed=True) if packed else descriptor
 
 
-def descriptor(tensor: Tensor, tokens: int, width: int, packed: bool, swizzle: int | None = None) -> Descriptor:
-    """Describes an aligned 16-bit [B,S,H,D] tensor as [B,H,S,D], in tiles of so many tokens and channels.
+def descriptor(
+    tensor: Tensor, tokens: int, width: int = 0, packed: bool = False, swizzle: int | None = None
+) -> Descriptor:
+    """Describes an aligned 16-bit [B,S,H,D] tensor as [B,H,S,D], in tiles of so many tokens and channels (0: all).
 
-    A packed tensor of T tokens is described as T + 1 overlapping batch items: item e holds the T tokens before token e.
-    So a sequence of L tokens that ends at e is the last L tokens of item e, and the hardware clips a tile at its end.
+    A packed tensor of T tokens is described as overlapping batch items: item e holds the T tokens before token e. So a
+    sequence of L tokens that ends at e is the last L tokens of item e, and the hardware clips a tile at its end.
     Nothing before those L tokens is ever asked for.
     """
+    if packed:
+        length, _, dim = tensor.shape[-3:]
+        return overlapping(tensor, length, (1, 1, 1, tokens, width or _padded(dim)), swizzle)
+    (batch, length, heads, dim), (batch_step, step, head_step, _) = tensor.shape, tensor.stride()
+    block = 1, 1, tokens, width or _padded(dim)
+    return Descriptor(tensor, (batch, heads, length, dim), (batch_step, head_step, step, 1), block, swizzle)
+
+
+def overlapping(tensor: Tensor, length: int, block: tuple[int, ...], swizzle: int | None) -> Descriptor:
+    """Describes the items of so many tokens that end at each of a tensor's first 2³⁰ tokens.
+
+    The first items start before the tensor, but the hardware wants a descriptor's own address to be valid. So an
+    outermost axis steps back instead: 2³⁰ strides of 2³⁴ − s elements overflow 64 bits, and come to 2³⁰ tokens before
+    the start.
+    """
     shape, steps = tensor.shape, tensor.stride()
-    length, step = shape[-3], steps[-3]
-    items, item_step, offset = (length + 1, step, -2 * length * step) if packed else (shape[0], steps[0], 0)
-    sizes, strides = (items, shape[-2], length, shape[-1]), (item_step, steps[-2], step, 1)
-    return Descriptor(tensor, sizes, strides, (1, 1, tokens, width), swizzle, offset)
+    sizes = _MOST_ITEMS, _MOST_ITEMS, shape[-2], length, shape[-1]
+    return Descriptor(tensor, sizes, (2**34 - steps[-3], steps[-3], steps[-2], steps[-3], 1), block, swizzle)

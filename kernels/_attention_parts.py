@@ -5,6 +5,8 @@ For each query and head, a part leaves the m, l and a of its online softmax in f
     M = max m        w = 2^(m − M)        out = Σ w a / Σ w l        lse = (M + log₂ Σ w l) ln 2
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -61,7 +63,7 @@ def joined(  # type: ignore[no-untyped-def]
 @triton.jit
 def runs_of(first: tl.tensor, octets: tl.tensor, OCTETS: tl.constexpr):  # type: ignore[no-untyped-def]
     """Returns the rows and channels of so many runs of 8 channels, and which of the runs start a row."""
-    octet = first.to(tl.int64) * OCTETS + tl.arange(0, OCTETS)[None, :, None]
+    octet = first * OCTETS + tl.arange(0, OCTETS)[None, :, None]
     return octet // octets, octet % octets * 8 + tl.arange(0, 8)[None, None, :], octet % octets == 0
 
 
@@ -79,7 +81,7 @@ def attention_join_kernel(
     PARTS: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    row, channel, leading = runs_of(tl.program_id(0), octets, OCTETS)
+    row, channel, leading = runs_of(tl.program_id(0).to(tl.int64), octets, OCTETS)
     weighted_ptr, peak_ptr = places(parts_ptr, row, parts * rows, octets * 8)
     out, lse = joined(weighted_ptr + channel, rows * octets * 8, peak_ptr, 2 * rows, parts, row < rows, PARTS, UNIT)
     tl.store(out_ptr + row * octets * 8 + channel, out, row < rows)
@@ -87,9 +89,9 @@ def attention_join_kernel(
     tl.store(lse_ptr, lse, (row < rows) & leading)
 
 
-def worth_splitting(q: Tensor, k: Tensor) -> bool:
+def worth_splitting(queries: int, keys: int) -> bool:
     """With fewer keys, the float32 parts would cost more than they save, and a causal mask would leave some idle."""
-    return k.shape[1] >= max(_LEAST_KEYS, 8 * q.shape[1])
+    return keys >= _LEAST_KEYS and keys >= 8 * queries
 
 
 def split_keys(jobs: int, tiles: int, at_once: int, overhead: int) -> tuple[int, int]:
@@ -97,26 +99,33 @@ def split_keys(jobs: int, tiles: int, at_once: int, overhead: int) -> tuple[int,
 
     The GPU runs `at_once` parts together, and to start and to join one takes as long as `overhead` tiles.
     """
-
-    def duration(parts: int) -> int:
-        return -(-jobs * parts // at_once) * (-(-tiles // parts) + overhead) + (overhead if parts > 1 else 0)
-
-    # For a given number of waves, as many parts as fit in them is best.
-    most = min(tiles, _MOST_PARTS)
-    filling = [min(waves * at_once // jobs, most) or 1 for waves in (1, 2, 3, 4)]
-    span = -(-tiles // min(sorted({1, *filling, min(cdiv(4 * at_once, jobs), most)}), key=duration))
+    best, least = 1, -(-jobs // at_once) * (tiles + overhead)
+    for parts, waves in _fillings(jobs, at_once):
+        if parts > tiles:
+            parts, waves = tiles, -(-jobs * tiles // at_once)
+        if (duration := waves * (-(-tiles // parts) + overhead) + overhead) < least:
+            best, least = parts, duration
+    span = -(-tiles // best)
     return -(-tiles // span), span
 
 
-def empty_parts(out: Tensor, parts: int) -> Tensor:
-    batch, queries, heads, dim = out.shape
-    return out.new_empty(parts * batch * queries * heads * (dim + 2), dtype=torch.float32)
+@functools.lru_cache(4096)
+def _fillings(jobs: int, at_once: int) -> list[tuple[int, int]]:
+    """The most parts that fit in one to four waves, and the next number, each with its waves."""
+    counts = {
+        min(parts, _MOST_PARTS) for parts in (*(n * at_once // jobs for n in (1, 2, 3, 4)), cdiv(4 * at_once, jobs))
+    }
+    return [(parts, cdiv(jobs * parts, at_once)) for parts in sorted(counts - {0, 1})]
+
+
+def empty_parts(like: Tensor, parts: int, rows: int, dim: int) -> Tensor:
+    return like.new_empty(parts * rows * (dim + 2), dtype=torch.float32)
 
 
 def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor, unit: float = 1.0) -> None:
     """Fills the contiguous out and lse from `empty_parts`, once those are written."""
     batch, queries, heads, dim = out.shape
-    at_a_time, octets = choose([(2, 128), (32, 4)], best=int(parts > 4))
-    launch(attention_join_kernel, (cdiv(out.numel(), 8 * octets),))(
+    at_a_time, octets = choose(((2, 128), (32, 4)), parts > 4)
+    launch(attention_join_kernel, (-(-batch * queries * heads * dim // (8 * octets)),))(
         sums, out, lse, parts, batch * queries * heads, queries, heads, dim // 8, unit, at_a_time, octets
     )

@@ -1,8 +1,8 @@
 """The portable forward pass over sequences of unequal lengths, whose keys are packed or lie in pages.
 
-Programs are persistent, and draw the items of `_attention_ragged_plan` from a counter. A tile holds all the heads of a
-group, so a key is read once for all of them. Long items are spread among the short ones, so that a multiprocessor's
-tensor cores work on prefill while its loads serve decoding. No slot outside a tile's keys is ever read.
+Programs are persistent, and draw the items of `_attention_ragged_plan` from a counter. One launch takes the short
+sequences, and another the long ones. A tile holds all the heads of a group, so a key is read once for all of them. No
+slot outside a tile's keys is ever read.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,14 @@ import triton
 import triton.language as tl
 
 from kernelgate.kernels._attention_parts import joined, places, runs_of
-from kernelgate.kernels._attention_ragged_plan import FIELDS, LONG, SHORT, Sequence, find, sequence_at
+from kernelgate.kernels._attention_ragged_plan import (
+    Sequence,
+    await_last_kernel,
+    find,
+    queue_of,
+    sequence_at,
+    start_next_kernel,
+)
 from kernelgate.kernels._attention_softmax import accumulate, add_sink, logits_of, lse_of, nothing_seen, reciprocal
 
 
@@ -176,7 +183,7 @@ def _attend(
 @triton.jit(
     do_not_specialize=[
         *["table_stride", "page_count", "page_slots", "sequences", "capacity"],
-        *["queries", "key_heads", "group", "octets", "left", "right"],
+        *["queries", "key_heads", "group", "octets", "left", "right", "after_long"],
     ],
     do_not_specialize_on_alignment=["table_ptr", "sinks_ptr"],
 )
@@ -205,12 +212,22 @@ def attention_ragged_kernel(
     sinks_ptr: tl.tensor | None,
     k_scale: "tl.tuple | None",
     v_scale: "tl.tuple | None",
+    after_long: tl.int32,
     SLOTS: tl.constexpr,
     DIMS: tl.constexpr,
-    SHORT_TILE: tl.constexpr,
-    LONG_TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    KIND: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """A tile is (rows, columns, stages). SLOTS is the size of a page where that spares a division, and otherwise 0."""
+    """TILE is (rows, columns, stages). SLOTS is the size of a page where that spares a division, and otherwise 0.
+
+    With OVERLAP it may start while the kernel before it runs. It waits for that one, which writes the plan, unless it
+    comes `after_long` sequences.
+    """
+    if OVERLAP:
+        if after_long == 0:
+            await_last_kernel()
+        start_next_kernel()
     pages = None
     if table_ptr is not None:
         slots = tl.cast(SLOTS if SLOTS else page_slots, tl.uint32)
@@ -219,23 +236,15 @@ def attention_ragged_kernel(
         q, k, v, pages, out_ptr, lse_ptr, parts_ptr, capacity, queries, key_heads, group, 8 * octets, left, right,
         log2_scale, log2_cap, sinks_ptr, k_scale, v_scale,
     )  # fmt: skip
-    totals_ptr = plan_ptr + sequences * FIELDS
-    shorts, longs = tl.load(totals_ptr + SHORT), tl.load(totals_ptr + LONG)
-    # The last quarter of the short items comes after all long ones, and fills the gaps that those leave at the end.
-    mixed = tl.maximum(longs + shorts - shorts // 4, 1)
+    items, drawn_ptr = queue_of(plan_ptr, sequences, KIND)
     ticket = tl.program_id(0)
-    while ticket < shorts + longs:
-        longs_before, is_long = 0, False
-        if LONG_TILE[0] > SHORT_TILE[0]:
-            longs_before = tl.minimum(tl.cdiv(ticket.to(tl.int64) * longs, mixed), longs).to(tl.int32)
-            is_long = tl.minimum(tl.cdiv((ticket + 1).to(tl.int64) * longs, mixed), longs) > longs_before
-        if LONG_TILE[0] > SHORT_TILE[0] and is_long:
-            sequence, item = find(plan_ptr, sequences, longs_before, LONG)
-            _attend(call, sequence, item, LONG_TILE[0], LONG_TILE[1], DIMS, LONG_TILE[2])
-        else:
-            sequence, item = find(plan_ptr, sequences, ticket - longs_before, SHORT)
-            _attend(call, sequence, item, SHORT_TILE[0], SHORT_TILE[1], DIMS, SHORT_TILE[2])
-        ticket = tl.num_programs(0) + tl.atomic_add(totals_ptr, 1, sem="relaxed")
+    while ticket < items:
+        sequence, item = find(plan_ptr, sequences, ticket, KIND)
+        _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2])
+        ticket = tl.num_programs(0) + tl.atomic_add(drawn_ptr, 1, sem="relaxed")
+    if OVERLAP:
+        # Whoever waits for this kernel thereby waits for the one before it too.
+        await_last_kernel()
 
 
 @triton.jit(do_not_specialize=["capacity", "queries", "heads", "octets", "shares"])
@@ -249,18 +258,21 @@ def attention_ragged_join_kernel(
     heads: tl.int32,
     octets: tl.int32,
     shares: tl.int32,
+    OVERLAP: tl.constexpr,
     PARTS: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
     """So many programs share the rows of each sequence, if its keys were split."""
+    if OVERLAP:
+        await_last_kernel()
     sequence = sequence_at(plan_ptr, 1 + tl.program_id(0) // shares)
-    rows = tl.where(sequence.parts > 1, sequence.queries, 0).to(tl.int64) * heads
-    for step in range(tl.program_id(0) % shares, tl.cdiv(rows * octets, OCTETS).to(tl.int32), shares):
+    # The buffer's capacity keeps these within 32 bits.
+    rows = tl.where(sequence.parts > 1, sequence.queries, 0) * heads
+    first_row, stride, dim = sequence.first_part.to(tl.int64) * heads, rows.to(tl.int64), 8 * octets
+    for step in range(tl.program_id(0) % shares, tl.cdiv(rows * octets, OCTETS), shares):
         row, channel, leading = runs_of(step, octets, OCTETS)
-        first_row = sequence.first_part.to(tl.int64) * heads
-        weighted_ptr, peak_ptr = places(parts_ptr, first_row + row, capacity * heads, octets * 8)
-        out, lse = joined(
-            weighted_ptr + channel, rows * octets * 8, peak_ptr, 2 * rows, sequence.parts, row < rows, PARTS
-        )
-        tl.store(out_ptr + (sequence.first_query.to(tl.int64) * heads + row) * octets * 8 + channel, out, row < rows)
-        tl.store(lse_ptr + row % heads * queries + sequence.first_query + row // heads, lse, (row < rows) & leading)
+        weighted_ptr, peak_ptr = places(parts_ptr, first_row + row, capacity * heads, dim)
+        out, lse = joined(weighted_ptr + channel, stride * dim, peak_ptr, 2 * stride, sequence.parts, row < rows, PARTS)
+        tl.store(out_ptr + (sequence.first_query.to(tl.int64) * heads + row) * dim + channel, out, row < rows)
+        lse_offsets = (row % heads).to(tl.int64) * queries + sequence.first_query + row // heads
+        tl.store(lse_ptr + lse_offsets, lse, (row < rows) & leading)

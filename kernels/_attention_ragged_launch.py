@@ -1,77 +1,88 @@
-"""Launches the three kernels of the ragged forward pass: the plan, the items, and the join of split keys."""
+"""Launches the kernels of the ragged forward pass: the plan, the long and the short sequences, and the join."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
+from kernelgate.kernels import _attention_ragged_plan as planning
 from kernelgate.kernels._attention_ragged import Rows, attention_ragged_join_kernel, attention_ragged_kernel
-from kernelgate.kernels._attention_ragged_plan import (
-    FIELDS,
-    INVARIANT_PARTS,
-    INVARIANT_SPAN,
-    LEAST_SPAN,
-    WAVES,
-    attention_plan_kernel,
-)
-from kernelgate.kernels._attention_tiles import positive_scale
+from kernelgate.kernels._attention_tiles import hopper_refusal, positive_scale
 from kernelgate.kernels._attention_variant import Variant
-from kernelgate.kernels._helpers import Gpu, cdiv, choose, gpu_of, next_power_of_2
+from kernelgate.kernels._helpers import Gpu, choose, gpu_of, next_power_of_2
 from kernelgate.kernels._plans import launch
 
 _NO_BOUND = 2**31 - 1
+_FIELDS, _WAVES, _LEAST_SPAN = planning.FIELDS.value, planning.WAVES.value, planning.LEAST_SPAN.value
+_MOST_SHORT_ROWS = 128
+"""In a batch that has long sequences. A batch has none unless one may have more than twice as many."""
 _USUAL_PAGES = (1, 16, 32, 64, 128, 256)
 """These sizes get a compilation of their own, which finds a key's page without a division."""
 
 
 class Paging(NamedTuple):
-    """The table's rows are dense."""
-
     table: Tensor
+    """Its rows are dense."""
     k_scale: Tensor | None
     v_scale: Tensor | None
 
 
 class Config(NamedTuple):
-    dims: tuple[int, int, int]
-    short: tuple[int, int, int]
-    long: tuple[int, int, int]
-    """Rows, columns and stages. A call that can have no long sequence has the short tile here too."""
+    tile: tuple[int, int, int]
+    """Rows, columns and stages."""
     warps: int
-    residents: int
-    """Programs on each multiprocessor."""
+    programs: int
     span: int = 768
-    """The keys in a part of a short sequence, in a call that has enough work."""
+    """The usual keys in a part."""
+
+
+def _config(width: int, size: int, gpu: Gpu, rows: int) -> Config:
+    """For tiles of this width and about so many rows, where an element of a key has `size` bytes."""
+    roomy, multiprocessors = gpu.shared_bytes > 200_000, gpu.multiprocessors
+    if size == 4:
+        return Config((16, 32 if width <= 64 else 16, 1), 4 if width <= 256 else 8, 2 * multiprocessors)
+    if width > 256:
+        return Config((16, 32, 3) if roomy else (16, 16, 1), 4, 2 * multiprocessors)
+    if rows > 64 and width <= 128 and roomy:
+        return Config((128, 64, 3), 8, multiprocessors)
+    if rows > 16:
+        tile = 64, 32 if width > 192 else 64, 3 if roomy and width <= 128 else 2
+        return Config(tile, 4, (2 if width > 64 else 3) * multiprocessors, span=2048)
+    # Few warps spend little time at barriers, and many programs keep the memory busy.
+    if size == 1 and width <= 128:
+        return Config((16, 32, 4), 1, 8 * multiprocessors)
+    return Config((16, 64 if width <= 64 else 32 if width <= 128 else 16, 3), 2, 4 * multiprocessors)
 
 
 @functools.cache
-def _config(dim: int, v_dim: int, size: int, gpu: Gpu, rows: int, only_short: bool) -> Config:
-    """`size` is the bytes of an element of q, and `rows` a power of 2 that short sequences have at most."""
-    front = 512 if dim > 256 else max(32, next_power_of_2(dim))
-    dims = (128, 64) if 128 < dim <= 192 else (front, 64 if dim > front else 0), max(32, next_power_of_2(v_dim))
-    width, roomy = max(front, dims[1]), gpu.shared_bytes > 200_000
-    if size == 4:
-        short = long = 16, 32 if width <= 64 else 16, 1
-        warps, residents = 4 if width <= 256 else 8, 2
-    elif width > 256:
-        short = long = (16, 32, 3) if roomy else (16, 16, 1)
-        warps, residents = 4, 1 + roomy
-    else:
-        columns, stages = 32 if width == 256 else 64, 3 if roomy else 2
-        short, long = (rows, columns, stages), (64, columns, stages)
-        warps, residents = 4, 4 if width <= 64 else 2
-    return Config((*dims[0], dims[1]), short, short if only_short else long, warps, residents)
+def _configs(dim: int, v_dim: int, size: int, gpu: Gpu, short_rows: int) -> tuple[tuple[int, int, int], Config, Config]:
+    """Returns the value of DIMS, and the configurations for short and for long sequences."""
+    front = 512 if dim > 256 else 128 if 128 < dim <= 192 else max(32, next_power_of_2(dim))
+    dims = front, 64 if dim > front else 0, max(32, next_power_of_2(v_dim))
+    width = max(front + dims[1], dims[2])
+    return dims, _config(width, size, gpu, short_rows), _config(width, size, gpu, 128)
 
 
-def _rows(tensor: Tensor) -> Rows:
-    *outer, token, head, channel = tensor.stride()
-    size = tensor.element_size()
-    return Rows(tensor, outer[0] * size if outer else 0, token * size, head * size, tensor.shape[-1] * size, channel)
+def _rows(tensor: Tensor, dim: int) -> Rows:
+    strides, size = tensor.stride(), tensor.element_size()
+    page_bytes = strides[0] * size if len(strides) == 4 else 0
+    return Rows(tensor, page_bytes, strides[-3] * size, strides[-2] * size, dim * size, strides[-1])
 
 
 def _by_head(scale: Tensor | None) -> tuple[Tensor, int] | None:
     return None if scale is None else (scale, scale.stride(0) if scale.dim() else 0)
+
+
+def _warp_specialised(q: Tensor, k: Tensor, v: Tensor, variant: Variant, paging: Paging | None) -> Any:
+    """Returns `_attention_ws` if it is to take the long sequences, and otherwise None."""
+    if paging is None or paging.k_scale is not None or paging.v_scale is not None or hopper_refusal(q, variant):
+        return None
+    import kernelgate.kernels._attention_ws as module
+
+    fits = paging.table.numel() and module.takes_pages(q, k, v)
+    return module if fits and choose(("warp-specialised", "portable")) != "portable" else None
 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,59 +109,72 @@ def forward(
     queries, heads, dim = q.shape
     *pool, key_heads, v_dim = v.shape
     group, batch, gpu = heads // key_heads, cu_seqlens_q.shape[0] - 1, gpu_of(q)
-    left, right = (_NO_BOUND if side is None else side for side in variant[:2])
-    reach = min(left + right + 1, _NO_BOUND)
-    most_keys = min(pool[0] and paging.table.shape[1] * pool[1], _NO_BOUND) if paging else pool[0]
+    left = _NO_BOUND if variant.left is None else variant.left
+    right = _NO_BOUND if variant.right is None else variant.right
+    reach, invariant, longest = (
+        min(left + right + 1, _NO_BOUND),
+        variant.batch_invariant,
+        min(max_seqlen_q, queries) or 1,
+    )
+    table, k_scale, v_scale = paging or (None, None, None)
+    most_keys = pool[0] if table is None else min(pool[0] and table.shape[1] * pool[1], 2**30)
 
     # Where bits mustn't depend on the batch, nor may the tiles.
-    only_short = not variant.batch_invariant and min(max_seqlen_q, queries) * group <= 64
-    rows = min(max(16, next_power_of_2(min(max_seqlen_q, queries) * group if only_short else group)), 64)
-    config = choose([_config(dim, v_dim, q.element_size(), gpu, rows, only_short)])
-    short_rows, long_rows, programs = config.short[0], config.long[0], gpu.multiprocessors * config.residents
-    seen = min(max_seqlen_k, most_keys, reach)
-    if variant.batch_invariant:
-        parts, splittable = (
-            min(seen // INVARIANT_SPAN.value, INVARIANT_PARTS.value),
-            batch * max(1, short_rows // group),
-        )
-        capacity = min(queries, splittable) * parts
-    else:
-        parts = seen // LEAST_SPAN.value
-        capacity = min(queries * parts, programs * (WAVES.value * short_rows + long_rows) // heads + 1)
-    capacity = min(capacity, 2**30) if parts > 1 else 0
+    mixed = invariant or (longest > 1 and longest * group > 2 * _MOST_SHORT_ROWS)
+    rows = min(group if mixed else longest * group, 64)
+    dims, short, long = choose((_configs(dim, v_dim, k.element_size(), gpu, rows),))
+    warp_specialised = _warp_specialised(q, k, v, variant, paging) if mixed else None
+    overlap = gpu.capability >= 90 and not triton.knobs.runtime.interpret
 
-    plan = q.new_empty((batch + 3) * FIELDS.value, dtype=torch.int32)
-    launch(attention_plan_kernel, (1,))(
-        *(cu_seqlens_q.contiguous(), lengths.contiguous(), plan, batch + 2, queries, most_keys, group, key_heads),
-        *(
-            reach,
-            programs,
-            capacity,
-            config.span,
-            short_rows,
-            long_rows,
-            paging is not None,
-            variant.batch_invariant,
-            256,
-        ),
-    )
+    # The buffer of parts holds the most that the plan can ask for.
+    seen = min(max_seqlen_k, most_keys, reach)
+    if invariant:
+        parts = min(seen // planning.INVARIANT_SPAN.value, planning.INVARIANT_PARTS.value)
+        capacity = min(queries, batch * max(1, short.tile[0] // group)) * parts
+    else:
+        parts, split_rows = seen // _LEAST_SPAN, short.programs * _WAVES * min(short.tile[0], longest * group)
+        capacity = min(queries * parts, (split_rows + mixed * long.programs * long.tile[0]) // heads)
+    capacity = min(capacity, 2**33 // (heads * v_dim)) if parts > 1 else 0
+
     q, log2_scale = positive_scale(q, variant.scale)
-    out, lse = empty_results(q, v)
-    sums = lse.new_empty(max(1, capacity * heads * (v_dim + 2))) if capacity else lse
-    shared = v_dim == config.dims[0] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
-    table, k_scale, v_scale = paging or (None, None, None)
-    launch(attention_ragged_kernel, (programs,))(
-        *(_rows(q), _rows(k), None if shared else _rows(v)),
+    plan = q.new_empty(batch + 3, _FIELDS, dtype=torch.int32)
+    launch(planning.attention_plan_kernel, (1,))(
+        *(
+            cu_seqlens_q.contiguous(),
+            lengths.contiguous(),
+            plan,
+            batch + 2,
+            queries,
+            most_keys,
+            group,
+            key_heads,
+            reach,
+        ),
+        *(capacity, short.tile[0], short.programs, short.span, 0 if warp_specialised else long.tile[0], long.programs),
+        *(max(_MOST_SHORT_ROWS // group + 1, 2) if mixed else 0, table is not None, invariant, overlap, 512),
+    )
+    out, lse = q.new_empty(queries, heads, v_dim), q.new_empty(heads, queries, dtype=torch.float32)
+    sums = lse.new_empty(capacity * heads * (v_dim + 2)) if capacity else lse
+    shared = v_dim == dims[0] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    arguments = (
+        *(_rows(q, dim), _rows(k, dim), None if shared else _rows(v, v_dim)),
         *((None, 0, 0, 0) if table is None else (table, table.stride(0), *pool)),
         *(plan, batch + 2, out, lse, sums, capacity, queries, key_heads, group, v_dim // 8, left, right),
         *(log2_scale, variant.log2_cap, variant.sinks, _by_head(k_scale), _by_head(v_scale)),
-        *(pool[1] if paging and pool[1] in _USUAL_PAGES else 0, config.dims, config.short, config.long),
-        num_warps=config.warps,
     )
+    fixed = pool[1] if table is not None and pool[1] in _USUAL_PAGES else 0, dims, overlap
+    if warp_specialised:
+        warp_specialised.forward_long((q, k, v, out, lse), table, plan, variant, most_keys, max_seqlen_k)
+    elif mixed:
+        start = launch(attention_ragged_kernel, (long.programs,))
+        start(*arguments, 0, *fixed, planning.LONG, long.tile, num_warps=long.warps, launch_pdl=overlap)
+    start = launch(attention_ragged_kernel, (short.programs,))
+    start(*arguments, int(mixed), *fixed, planning.SHORT, short.tile, num_warps=short.warps, launch_pdl=overlap)
     if capacity and batch:
-        at_a_time, octets = choose([(8, 32), (32, 4)], best=int(batch <= 4 and not variant.batch_invariant))
-        shares = min(cdiv(max(1, min(max_seqlen_q, queries)) * heads * v_dim, 8 * octets), cdiv(2048, batch))
+        at_a_time, octets = choose(((4, 64), (32, 4)), best=batch <= 4 and not invariant)
+        shares = min(-(-longest * heads * v_dim // (8 * octets)), -(-2048 // batch))
         launch(attention_ragged_join_kernel, (batch * shares,))(
-            plan, sums, out, lse, capacity, queries, heads, v_dim // 8, shares, at_a_time, octets
+            *(plan, sums, out, lse, capacity, queries, heads, v_dim // 8, shares, overlap, at_a_time, octets),
+            launch_pdl=overlap,
         )
     return out, lse

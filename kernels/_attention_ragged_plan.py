@@ -1,7 +1,7 @@
 """Plans the work of `_attention_ragged` on the device, so that the host never needs to know a length.
 
 A *row* is a query of one head. The rows of a sequence that share a key head are cut into tiles, and a tile's keys may
-be split into parts. An *item* is one part of one tile. A *short* sequence fits one tile of few rows, as in decoding,
+be split into parts. An *item* is one part of one tile. A *short* sequence has few rows, as in decoding,
 and is bound by reading its keys. A *long* one, as in prefill, takes tall tiles and is bound by the tensor cores.
 
 The plan has a record for each sequence, padding included (see `_attention_sequences`), and a last one with the totals.
@@ -24,7 +24,7 @@ SHORT, LONG = tl.constexpr(6), tl.constexpr(7)
 LEAST_SPAN, _LEAST_LONG_SPAN = tl.constexpr(128), tl.constexpr(512)
 WAVES = tl.constexpr(16)
 """A program gets at most about so many parts of short sequences."""
-INVARIANT_SPAN, INVARIANT_PARTS = tl.constexpr(512), tl.constexpr(32)
+INVARIANT_SPAN, INVARIANT_PARTS = tl.constexpr(512), tl.constexpr(64)
 
 
 class Sequence(NamedTuple):
@@ -58,9 +58,28 @@ def find(plan_ptr: tl.tensor, sequences: tl.tensor, item: tl.tensor, KIND: tl.co
 
 
 @triton.jit
-def _measure(given: tl.tuple, index: tl.tensor, SHORT_ROWS: tl.constexpr, LONG_ROWS: tl.constexpr, PAGED: tl.constexpr):  # type: ignore[no-untyped-def]
+def queue_of(plan_ptr: tl.tensor, sequences: tl.tensor, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Returns how many items of that kind there are, and a pointer to their counter, which starts at zero."""
+    totals_ptr = plan_ptr + sequences * FIELDS
+    return tl.load(totals_ptr + KIND), totals_ptr + (KIND - SHORT)
+
+
+@triton.jit
+def start_next_kernel() -> None:
+    """From Hopper on: lets a kernel that was launched with `launch_pdl` start before this one ends."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def await_last_kernel() -> None:
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _measure(given: tl.tuple, index: tl.tensor, PAGED: tl.constexpr):  # type: ignore[no-untyped-def]
     """Returns the first four fields of some records, and each sequence's kind, tiles and most keys that a tile sees."""
-    cu_q_ptr, lengths_ptr, sequences, total_queries, most_keys, group, reach = given
+    cu_q_ptr, lengths_ptr, sequences, total_queries, most_keys, group, reach, tilings = given
+    short_rows, long_rows, long_from = tilings
     real = (index > 0) & (index < sequences - 1)
     first_query = bound(cu_q_ptr, index, sequences, total_queries)
     queries = tl.maximum(bound(cu_q_ptr, index + 1, sequences, total_queries) - first_query, 0)
@@ -70,22 +89,17 @@ def _measure(given: tl.tuple, index: tl.tensor, SHORT_ROWS: tl.constexpr, LONG_R
         first_key = bound(lengths_ptr, index, sequences, most_keys)
         keys = bound(lengths_ptr, index + 1, sequences, most_keys) - first_key
     keys, rows = tl.where(real, tl.maximum(keys, 0), 0), queries.to(tl.int64) * group
-    long = (rows > SHORT_ROWS) & (LONG_ROWS > SHORT_ROWS)
-    tiles = tl.where(long, tl.cdiv(rows, LONG_ROWS), tl.cdiv(rows, SHORT_ROWS)).to(tl.int32)
+    long = (queries >= long_from) & (long_from > 0)
+    # Tiles of 0 rows stand for those of `_attention_ws`, which hold 128 queries of one head and are never split.
+    height = tl.where(long, long_rows, short_rows)
+    tiles = tl.where(height > 0, tl.cdiv(rows, tl.maximum(height, 1)).to(tl.int32), tl.cdiv(queries, 128) * group)
     return first_query, queries, first_key, keys, long, tiles, tl.minimum(keys, reach)
 
 
 @triton.jit(
     do_not_specialize=[
-        "sequences",
-        "queries",
-        "most_keys",
-        "group",
-        "key_heads",
-        "reach",
-        "programs",
-        "capacity",
-        "usual_span",
+        *["sequences", "queries", "most_keys", "group", "key_heads", "reach", "capacity"],
+        *["short_rows", "short_programs", "usual_span", "long_rows", "long_programs", "long_from"],
     ],
     do_not_specialize_on_alignment=["cu_q_ptr", "lengths_ptr"],
 )
@@ -99,39 +113,50 @@ def attention_plan_kernel(
     group: tl.int32,
     key_heads: tl.int32,
     reach: tl.int32,
-    programs: tl.int32,
     capacity: tl.int32,
+    short_rows: tl.int32,
+    short_programs: tl.int32,
     usual_span: tl.int32,
-    SHORT_ROWS: tl.constexpr,
-    LONG_ROWS: tl.constexpr,
+    long_rows: tl.int32,
+    long_programs: tl.int32,
+    long_from: tl.int32,
     PAGED: tl.constexpr,
     INVARIANT: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`reach` is the width of the window, and `capacity` the size of the buffer of parts, in queries.
+    """Writes the plan.
 
-    With INVARIANT, a sequence's parts depend on its own lengths alone. The last record starts with the counter of
-    items.
+    `reach` is the width of the window, and `capacity` the size of the buffer of parts, in queries. A sequence is long
+    from `long_from` queries on, or with 0 never. With INVARIANT, its parts depend on its own lengths alone.
     """
-    given = cu_q_ptr, lengths_ptr, sequences, queries, most_keys, group, reach
+    if OVERLAP:
+        start_next_kernel()
+    given = cu_q_ptr, lengths_ptr, sequences, queries, most_keys, group, reach, (short_rows, long_rows, long_from)
     if not INVARIANT:
-        work = tl.zeros([BLOCK], tl.int64)
+        short_work, long_work = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
         for first in range(0, sequences, BLOCK):
-            measured = _measure(given, first + tl.arange(0, BLOCK), SHORT_ROWS, LONG_ROWS, PAGED)
-            work += measured[5].to(tl.int64) * measured[6]
-        share = tl.minimum(tl.cdiv(tl.sum(work) * key_heads, programs), 2**30).to(tl.int32)
-        short_span = tl.maximum(tl.minimum(tl.maximum(share, LEAST_SPAN), usual_span), tl.cdiv(share, WAVES))
+            measured = _measure(given, first + tl.arange(0, BLOCK), PAGED)
+            work = measured[5].to(tl.int64) * measured[6] * key_heads
+            short_work += tl.where(measured[4], 0, work)
+            long_work += tl.where(measured[4], work, 0)
+        # Each program gets a whole number of parts of about the usual length.
+        share = tl.minimum(tl.cdiv(tl.sum(short_work), short_programs), 2**30).to(tl.int32)
+        waves = tl.minimum(tl.maximum((share + usual_span // 2) // usual_span, 1), WAVES)
+        short_span = tl.maximum(tl.cdiv(share, waves), LEAST_SPAN)
+        share = tl.minimum(tl.cdiv(tl.sum(long_work), long_programs), 2**30).to(tl.int32)
         long_span = tl.maximum(share, _LEAST_LONG_SPAN)
 
     used, short_items, long_items = 0, 0, 0
     for first in range(0, sequences + 1, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        first_query, count, first_key, keys, long, tiles, seen = _measure(given, index, SHORT_ROWS, LONG_ROWS, PAGED)
+        first_query, count, first_key, keys, long, tiles, seen = _measure(given, index, PAGED)
         if INVARIANT:
-            few = (count == 1) | (count <= SHORT_ROWS // group)
+            few = (count == 1) | (count <= short_rows // group)
             parts = tl.where(few, tl.minimum(seen // INVARIANT_SPAN, INVARIANT_PARTS), 1)
         else:
             parts = seen // tl.where(long, long_span, short_span)
+        parts = tl.where(long & (long_rows == 0), 1, parts)
         wanted = tl.where(parts > 1, parts * count, 0)
         end = used + tl.cumsum(wanted)
         # The buffer is too small only where a length passes its stated maximum.

@@ -123,14 +123,23 @@ def slots_of(sizes: Sizes, sequence: tl.tensor, start: tl.tensor, length: tl.ten
 
 
 @triton.jit
-def locate(
-    ticket: tl.tensor, sizes: Sizes, heads: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr, DESCENDING: tl.constexpr
-) -> Tile:
-    """Returns the tile of that number.
+def order(ticket: tl.tensor, slots: tl.tensor, heads: tl.tensor, interleaved: tl.tensor, DESCENDING: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Returns the head and the slot of that number.
 
     Tiles come `interleaved` heads at a time. So those heads stay in the cache, and the long tiles of a causal band,
     which are at one end of the sequence, can all start before the short ones.
     """
+    first_head = ticket // slots // interleaved * interleaved
+    width = tl.minimum(interleaved, heads - first_head)
+    place = ticket - first_head * slots
+    return first_head + place % width, slots - 1 - place // width if DESCENDING else place // width
+
+
+@triton.jit
+def locate(
+    ticket: tl.tensor, sizes: Sizes, heads: tl.tensor, SIDE: tl.constexpr, ROWS: tl.constexpr, DESCENDING: tl.constexpr
+) -> Tile:
+    """Returns the tile of that number."""
     if sizes.bounds_ptr is None:
         queries, keys, padding = sizes.queries, sizes.keys, False
         _, slots = slots_of(sizes, 0, 0, queries if SIDE == QUERIES else keys, ROWS)
@@ -152,11 +161,7 @@ def locate(
             first_slot, slots = slots_of(sizes, sequence, first_key, keys, ROWS)
             queries = tl.where(padding, 0, queries)
         ticket, batch_heads = ticket - first_slot * heads, heads
-    first_head = ticket // slots // sizes.interleaved * sizes.interleaved
-    width = tl.minimum(sizes.interleaved, batch_heads - first_head)
-    place = ticket - first_head * slots
-    slot = slots - 1 - place // width if DESCENDING else place // width
-    head = first_head + place % width
+    head, slot = order(ticket, slots, batch_heads, sizes.interleaved, DESCENDING)
     if sizes.bounds_ptr is None:
         sequence, head = head // heads, head % heads
         own_queries, own_keys = Tokens(sequence, 0, queries, sequence), Tokens(sequence, 0, keys, sequence)

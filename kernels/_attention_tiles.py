@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_variant import Variant
-from kernelgate.kernels._helpers import LOG2_E, aligned, check_head_dim, check_head_groups, check_tensors, gpu_of
+from kernelgate.kernels._helpers import LOG2_E, aligned, check_alike, check_head_dim, check_head_groups, gpu_of
 
 # For each multiprocessor, about half of its share of a recent GPU's L2 cache.
 _CACHED_BYTES = 192 * 2**10
@@ -79,15 +79,17 @@ def hopper_refusal(q: Tensor, variant: Variant) -> str | None:
     return "it doesn't run under Triton's interpreter" if triton.knobs.runtime.interpret else None
 
 
-def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    check_tensors(q=(q, 4), k=(k, 4), v=(v, 4))
-    (batch, _, heads, dim), (key_batch, _, key_heads, key_dim) = q.shape, k.shape
+def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[torch.Size, torch.Size]:
+    """Checks the tensors of a dense call, and returns the shapes of q and k."""
+    check_alike(4, q, k, v)
+    (batch, _, heads, dim), (key_batch, _, key_heads, key_dim) = q_shape, k_shape = q.shape, k.shape
     if key_batch != batch or key_dim != dim:
-        raise ValueError(f"k {tuple(k.shape)} must have the batch size and head dimension of q {tuple(q.shape)}")
-    if v.shape != k.shape:
-        raise ValueError(f"v {tuple(v.shape)} must have the shape of k {tuple(k.shape)}")
+        raise ValueError(f"k {tuple(k_shape)} must have the batch size and head dimension of q {tuple(q_shape)}")
+    if v.shape != k_shape:
+        raise ValueError(f"v {tuple(v.shape)} must have the shape of k {tuple(k_shape)}")
     check_head_dim("q", dim)
     check_head_groups(heads, key_heads)
+    return q_shape, k_shape
 
 
 def empty_outputs(q: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,7 +109,7 @@ def positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
 
     A forward kernel masks and takes the maximum before it scales, which saves a multiplication for each score.
     """
-    return aligned(-q) if scale < 0 else q, max(abs(scale) * LOG2_E, 2.0**-126)
+    return aligned(-q) if scale < 0 else q, abs(scale) * LOG2_E if abs(scale) > 2.0**-126 else 2.0**-126
 
 
 def heads_in_cache(tensor: Tensor, seen: int) -> int:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiler
 from kernelgate.kernels._attention_sequences import KEYS, QUERIES, Sizes, band_shift, batches_of, grid_over, locate
 from kernelgate.kernels._attention_softmax import (
     LOG2_E,
@@ -193,11 +193,12 @@ def fill_gradients(
         *(lse.new_empty(*lse.shape, 2), bounds, batches_of(q, bounds), queries, keys, heads, heads // key_heads),
         *(low, high, variant.scale, variant.log2_cap, bias_of(variant.bias, q, k), unit_of(variant.bias)),
     )
+    tiles_of = tiler(q, packed)
     for_queries, *for_keys = _tilings(q, v, variant, longest)
     rows, columns, warps, stages = for_queries
     launch(attention_bwd_dq_kernel, grid_over(q, rows, bounds))(
-        *(tiles_of(q, rows, packed), tiles_of(k, columns, packed), tiles_of(v, columns, packed)),
-        *[tiles_of(tensor, rows, packed) for tensor in (g, out, dq)],
+        *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns)),
+        *[tiles_of(tensor, rows) for tensor in (g, out, dq)],
         *(lse, heads_in_cache(k, seen), *shared, rows, columns),
         num_warps=warps,
         num_stages=stages,
@@ -205,9 +206,9 @@ def fill_gradients(
     shares = [(dk, dv)] if len(for_keys) == 1 else [(dk, None), (None, dv)]
     for (rows, columns, warps, stages), share in zip(for_keys, shares, strict=True):
         launch(attention_bwd_dkv_kernel, grid_over(k, rows, bounds))(
-            *(tiles_of(q, columns, packed), tiles_of(k, rows, packed)),
-            *(tiles_of(v, rows, packed), tiles_of(g, columns, packed)),
-            *[None if gradient is None else tiles_of(gradient, rows, packed) for gradient in share],
+            *(tiles_of(q, columns), tiles_of(k, rows)),
+            *(tiles_of(v, rows), tiles_of(g, columns)),
+            *[None if gradient is None else tiles_of(gradient, rows) for gradient in share],
             *(heads_in_cache(q, seen), *shared, rows, columns),
             num_warps=warps,
             num_stages=stages,

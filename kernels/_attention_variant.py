@@ -39,21 +39,26 @@ class Variant(NamedTuple):
         return low, high
 
 
-def check_flags(**flags: bool) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, not {flag!r}")
+def check_flag(name: str, flag: bool) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False, not {flag!r}")
 
 
 def check_window(window: Window, open_sides: bool = True) -> Window:
     """Returns (left, right). A side may be None only with `open_sides`."""
-    kinds = (int, type(None)) if open_sides else (int,)
-    if not isinstance(window, (tuple, list)) or len(window) != 2 or any(type(side) not in kinds for side in window):
-        raise TypeError(f"window must be a pair of integers{' or None' if open_sides else ''}, not {window!r}")
-    left, right = window
-    if (left or 0) < 0 or (right or 0) < 0:
-        raise ValueError(f"window must not be negative, but is {window}" + ": None is no bound" * open_sides)
-    return left and min(left, _LONGEST), right and min(right, _LONGEST)
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        raise TypeError(f"window must be a pair, not {window!r}")
+    return _check_side(window[0], open_sides), _check_side(window[1], open_sides)
+
+
+def _check_side(side: int | None, may_be_open: bool) -> int | None:
+    if side is None and may_be_open:
+        return None
+    if type(side) is not int and not isinstance(side, torch.SymInt):
+        raise TypeError(f"a side of window must be an integer{' or None' * may_be_open}, not {side!r}")
+    if side < 0:
+        raise ValueError(f"a side of window must not be negative, but is {side}" + ": None is no bound" * may_be_open)
+    return side if side < _LONGEST else _LONGEST
 
 
 def check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...], q_name: str = "q") -> None:
@@ -83,7 +88,8 @@ def checked_options(
     check_head_groups(heads, key_heads)
     check_integer("max_seqlen_q", max_seqlen_q, least=0)
     check_integer("max_seqlen_k", max_seqlen_k, least=0)
-    check_flags(causal=causal, batch_invariant=batch_invariant)
+    check_flag("causal", causal)
+    check_flag("batch_invariant", batch_invariant)
     left, right = check_window(window)
     if softcap is not None and (softcap := check_number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, not {softcap}")

@@ -11,12 +11,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from kernelgate.kernels._attention_memory import descriptor
 from kernelgate.kernels._attention_sequences import Sizes, batches_of, grid_over
 from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._attention_ws_backward_consumer import consume
 from kernelgate.kernels._attention_ws_backward_ends import SUMS_SHAPE, finish, prepare
 from kernelgate.kernels._attention_ws_backward_traffic import KEYS, add_in_turn, allocate, job_of, produce
-from kernelgate.kernels._attention_ws_memory import swizzled_dim, swizzled_tiles
+from kernelgate.kernels._attention_ws_memory import SWIZZLE, swizzled_dim
 from kernelgate.kernels._helpers import cdiv, gpu_of
 from kernelgate.kernels._plans import Descriptor, launch
 
@@ -49,7 +50,7 @@ def attention_ws_bwd_kernel(
 ) -> None:
     ticket = gl.atomic_add(turns_ptr, 1, sem="relaxed")
     sizes = Sizes(batches, queries, keys, interleaved, bounds_ptr)
-    job = job_of(ticket, sizes, heads, group, low, high, q_tiles.block_shape[2])
+    job = job_of(ticket, sizes, heads, group, low, high, q_tiles.block_shape[-2])
     shared = allocate(q_tiles, k_tiles, statistics_tiles, sums_tiles)
     gl.warp_specialize(
         [
@@ -89,7 +90,7 @@ def fill_gradients(
     _, queries, heads, dim = q.shape
     _, keys, key_heads, v_dim = v.shape
     low, high = variant.band(queries, keys)
-    windowed = variant.left is not None and variant.left < keys - 1
+    windowed = low > 1 - queries
     width, packed = swizzled_dim(max(dim, v_dim)), bounds is not None
     rows = SUMS_SHAPE.numel() // width
     statistics, turns = prepare(g, out, lse, variant.scale, rows, bounds)
@@ -98,10 +99,10 @@ def fill_gradients(
     walk = cdiv(max(1, longest) if packed else queries, rows)
     interleaved = 1 if variant.right is not None else cdiv(2 * gpu_of(q).multiprocessors, walk)
     launch(attention_ws_bwd_kernel, grid_over(k, KEYS.value, bounds))(
-        swizzled_tiles(q, rows, width, packed),
-        *[swizzled_tiles(tensor, KEYS.value, width, packed) for tensor in (k, v)],
-        swizzled_tiles(g, rows, width, packed),
-        *[swizzled_tiles(tensor, KEYS.value, width, packed) for tensor in (dk, dv)],
+        descriptor(q, rows, width, packed, SWIZZLE),
+        *[descriptor(tensor, KEYS.value, width, packed, SWIZZLE) for tensor in (k, v)],
+        descriptor(g, rows, width, packed, SWIZZLE),
+        *[descriptor(tensor, KEYS.value, width, packed, SWIZZLE) for tensor in (dk, dv)],
         *(_plain_tiles(statistics, (1, rows)), _plain_tiles(sums, SUMS_SHAPE), turns),
         *(batches_of(q, bounds), queries, keys, interleaved, bounds),
         *(heads, heads // key_heads, low, high, variant.scale, windowed),

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from kernelgate.kernels import _attention_ws_softmax as softmax
+from kernelgate.kernels._attention_memory import coordinates
 from kernelgate.kernels._attention_ws_backward_traffic import (
     CONSUMERS_BARRIER,
     KEYS,
@@ -23,18 +24,13 @@ from kernelgate.kernels._attention_ws_backward_traffic import (
     hand_over,
     release_queries,
 )
-from kernelgate.kernels._attention_ws_memory import reinterpret, store
+from kernelgate.kernels._attention_ws_memory import matrix, reinterpret, store
 from kernelgate.kernels._attention_ws_ring import WARPGROUP, barrier, uniform
 from kernelgate.kernels._attention_ws_softmax import ROWS
 from kernelgate.kernels._helpers import LOG2_E
 
 _LOG2_E = gl.constexpr(LOG2_E)
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def _matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    return tile.reshape([tile.shape[2], tile.shape[3]])
 
 
 @gluon.jit
@@ -86,10 +82,10 @@ def _step(
 ) -> tuple[gl.tensor, gl.tensor]:
     """A tile that needs a mask comes with its first query."""
     slot = step & 1
-    q, g = _matrix(shared.q.index(slot)), _matrix(shared.g.index(slot))
+    q, g = matrix(shared.q.index(slot)), matrix(shared.g.index(slot))
     # Zero, but the compiler can't tell. It would keep the addresses in k and v in 48 registers, and spill.
     zero = step >> 30
-    k, v = _matrix(shared.kv.index(zero)), _matrix(shared.kv.index(zero + 1))
+    k, v = matrix(shared.kv.index(zero)), matrix(shared.kv.index(zero + 1))
     mbarrier.wait(shared.filled.index(slot), step >> 1 & 1)
     scores = softmax.start_scores(k.slice(HALF * ROWS, ROWS), q)
     dp = softmax.start_scores(v.slice(HALF * ROWS, ROWS), g)
@@ -122,8 +118,8 @@ def consume(
     HALF: gl.constexpr,
     WINDOWED: gl.constexpr,
 ) -> None:
-    QUERIES: gl.constexpr = shared.q.shape[3]
-    dk, dv = softmax.zeros(shared.q.shape[4]), softmax.zeros(shared.q.shape[4])
+    QUERIES: gl.constexpr = shared.q.shape[-2]
+    dk, dv = softmax.zeros(shared.q.shape[-1]), softmax.zeros(shared.q.shape[-1])
     # The tiles that the diagonal crosses, or all if the keys end within ours.
     crossed = gl.cdiv(gl.maximum(job.key + KEYS - 1 - job.high - job.first_query, 0), QUERIES)
     crossed = gl.where(job.key + KEYS > job.keys, job.end_tile, gl.minimum(crossed, job.end_tile))
@@ -148,11 +144,11 @@ def consume(
 
     # The gradients are staged where k and v were, once the other consumer is done with those.
     barrier("sync", CONSUMERS_BARRIER, 2 * WARPGROUP)
-    _matrix(shared.kv.index(0)).slice(HALF * ROWS, ROWS).store(dk.to(dk_tiles.dtype))
-    _matrix(shared.kv.index(1)).slice(HALF * ROWS, ROWS).store(dv.to(dv_tiles.dtype))
+    matrix(shared.kv.index(0)).slice(HALF * ROWS, ROWS).store(dk.to(dk_tiles.dtype))
+    matrix(shared.kv.index(1)).slice(HALF * ROWS, ROWS).store(dv.to(dv_tiles.dtype))
     fence_async_shared()
     barrier("sync", CONSUMERS_BARRIER, 2 * WARPGROUP)
     if HALF == 0:
-        store(dk_tiles, [job.key_batch, job.key_head, job.key, 0], shared.kv.index(0))
-        store(dv_tiles, [job.key_batch, job.key_head, job.key, 0], shared.kv.index(1))
+        store(dk_tiles, coordinates(dk_tiles, job.key_batch, job.key_head, job.key), shared.kv.index(0))
+        store(dv_tiles, coordinates(dv_tiles, job.key_batch, job.key_head, job.key), shared.kv.index(1))
         tma.store_wait(0)

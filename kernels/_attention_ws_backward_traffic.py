@@ -9,9 +9,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from kernelgate.kernels._attention_memory import coordinates
 from kernelgate.kernels._attention_sequences import KEYS as KEY_SIDE
 from kernelgate.kernels._attention_sequences import Sizes, locate, slots_of
-from kernelgate.kernels._attention_ws_memory import add, load, store
+from kernelgate.kernels._attention_ws_memory import add, load, shape_like, store
 from kernelgate.kernels._attention_ws_ring import WARPGROUP, barrier
 
 KEYS = gl.constexpr(128)
@@ -103,12 +104,12 @@ def allocate(
     statistics_tiles: tma.tensor_descriptor,
     sums_tiles: tma.tensor_descriptor,
 ) -> Shared:
-    ROWS: gl.constexpr = q_tiles.block_shape[2]
-    DIM: gl.constexpr = q_tiles.block_shape[3]
+    ROWS: gl.constexpr = q_tiles.block_shape[-2]
+    DIM: gl.constexpr = q_tiles.block_shape[-1]
     shared = Shared(
-        gl.allocate_shared_memory(k_tiles.dtype, [2, 1, 1, KEYS, DIM], k_tiles.layout),
-        gl.allocate_shared_memory(q_tiles.dtype, [2, 1, 1, ROWS, DIM], q_tiles.layout),
-        gl.allocate_shared_memory(q_tiles.dtype, [2, 1, 1, ROWS, DIM], q_tiles.layout),
+        gl.allocate_shared_memory(k_tiles.dtype, shape_like(k_tiles.block_shape, KEYS, DIM, 2), k_tiles.layout),
+        gl.allocate_shared_memory(q_tiles.dtype, shape_like(q_tiles.block_shape, ROWS, DIM, 2), q_tiles.layout),
+        gl.allocate_shared_memory(q_tiles.dtype, shape_like(q_tiles.block_shape, ROWS, DIM, 2), q_tiles.layout),
         gl.allocate_shared_memory(gl.float32, [2, 1, ROWS], statistics_tiles.layout),
         gl.allocate_shared_memory(gl.float32, [2, 1, ROWS], statistics_tiles.layout),
         gl.allocate_shared_memory(q_tiles.dtype, [2, KEYS, ROWS], _PLAIN),
@@ -149,19 +150,23 @@ def produce(
     statistics_tiles: tma.tensor_descriptor,
 ) -> None:
     mbarrier.expect(shared.filled.index(2), 2 * k_tiles.block_type.nbytes)
-    load(k_tiles, [job.key_batch, job.key_head, job.key, 0], shared.filled.index(2), shared.kv.index(0))
-    load(v_tiles, [job.key_batch, job.key_head, job.key, 0], shared.filled.index(2), shared.kv.index(1))
+    load(
+        k_tiles, coordinates(k_tiles, job.key_batch, job.key_head, job.key), shared.filled.index(2), shared.kv.index(0)
+    )
+    load(
+        v_tiles, coordinates(v_tiles, job.key_batch, job.key_head, job.key), shared.filled.index(2), shared.kv.index(1)
+    )
     step = 0
     for member in range(job.group):
         for tile in range(job.first_tile, job.end_tile):
             slot, number = step & 1, job.first_number + member * job.slots + tile
-            head, query = job.key_head * job.group + member, job.first_query + tile * q_tiles.block_shape[2]
+            head, query = job.key_head * job.group + member, job.first_query + tile * q_tiles.block_shape[-2]
             if step >= 2:
                 barrier("sync", _FIRST_USED_BARRIER + slot, _WITH_ONE_WARP)
             filled = shared.filled.index(slot)
             mbarrier.expect(filled, 2 * (q_tiles.block_type.nbytes + statistics_tiles.block_type.nbytes))
-            load(q_tiles, [job.batch, head, query, 0], filled, shared.q.index(slot))
-            load(g_tiles, [job.batch, head, query, 0], filled, shared.g.index(slot))
+            load(q_tiles, coordinates(q_tiles, job.batch, head, query), filled, shared.q.index(slot))
+            load(g_tiles, coordinates(g_tiles, job.batch, head, query), filled, shared.g.index(slot))
             load(statistics_tiles, [2 * number, 0], filled, shared.lse.index(slot))
             load(statistics_tiles, [2 * number + 1, 0], filled, shared.delta.index(slot))
             step += 1
@@ -175,7 +180,7 @@ def add_in_turn(
     shared: Shared, job: Job, sums_tiles: tma.tensor_descriptor, turns_ptr: gl.tensor, SLOT: gl.constexpr
 ) -> None:
     """Waiting for a turn and for the sums to be written takes longer than a step, so each slot has a warp."""
-    ROWS: gl.constexpr = shared.q.shape[3]
+    ROWS: gl.constexpr = shared.q.shape[-2]
     walk = job.end_tile - job.first_tile
     for step in range(SLOT, job.group * walk, 2):
         tile = job.first_tile + step % walk

@@ -17,9 +17,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kernelgate.kernels import _attention_ws_pieces as pieces
 from kernelgate.kernels import _attention_ws_softmax as softmax
+from kernelgate.kernels._attention_memory import coordinates
 from kernelgate.kernels._attention_parts import places
 from kernelgate.kernels._attention_softmax import LOWEST, add_sink, lse_of, reciprocal
-from kernelgate.kernels._attention_ws_memory import store
+from kernelgate.kernels._attention_ws_memory import matrix, store
 from kernelgate.kernels._attention_ws_ring import (
     FIRST_TURN_BARRIER,
     TILE,
@@ -112,9 +113,9 @@ def _write(
     out = pieces.scale_rows(rows.weighted, reciprocal(total) * shrink)
     tma.store_wait(0)
     for piece in gl.static_range(len(DIMS)):
-        pieces.columns_of(staged.reshape([ROWS, staged.shape[3]]), DIMS, piece).store(out[piece].to(out_tiles.dtype))
+        pieces.columns_of(matrix(staged), DIMS, piece).store(out[piece].to(out_tiles.dtype))
     fence_async_shared()
-    store(out_tiles, [batch, head, query, 0], staged)
+    store(out_tiles, coordinates(out_tiles, batch, head, query), staged)
 
     queries = query + gl.arange(0, ROWS, total.type.layout)
     if sizes.bounds_ptr is None:
@@ -149,11 +150,11 @@ def _take_queries(
     ring: Ring, position: gl.tensor, staged: gl.shared_memory_descriptor, HALF: gl.constexpr, DIMS: gl.constexpr
 ) -> gl.tuple:
     """The first tile has been awaited."""
-    LAYOUT: gl.constexpr = softmax.operand_layout(ring.tiles.shape[3])
-    if ring.tiles.shape[3] == ROWS:
+    LAYOUT: gl.constexpr = softmax.operand_layout(ring.tiles.shape[-2])
+    if ring.tiles.shape[-2] == ROWS:
         await_tile(ring, position + 1)
         tile = tile_at(ring, position + HALF)
-        back = staged.reshape([ROWS, DIMS[1]])
+        back = matrix(staged)
         back.store(pieces.columns_of(tile, DIMS, 1).load(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])))
         fence_async_shared()
         q = pieces.columns_of(tile, DIMS, 0).load(LAYOUT), back
@@ -183,9 +184,9 @@ def consume(
 
     With `parts_ptr`, it leaves parts for `_attention_parts` to join.
     """
-    DIMS: gl.constexpr = (out_tiles.block_shape[3] // 2, BACK) if BACK else (out_tiles.block_shape[3],)
+    DIMS: gl.constexpr = (out_tiles.block_shape[-1] // 2, BACK) if BACK else (out_tiles.block_shape[-1],)
     V_DIMS: gl.constexpr = DIMS if len(DIMS) == V_PIECES else (DIMS[0],)
-    KEYS: gl.constexpr = ring.tiles.shape[3]
+    KEYS: gl.constexpr = ring.tiles.shape[-2]
     Q_SLOTS: gl.constexpr = TILE // KEYS
     if HALF == 1:
         barrier("arrive", FIRST_TURN_BARRIER, 2 * WARPGROUP)

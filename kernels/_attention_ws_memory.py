@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from torch import Tensor
 from triton._C.libtriton import ir
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from kernelgate.kernels._attention_memory import descriptor
-from kernelgate.kernels._plans import Descriptor
+SWIZZLE = 128
+"""In bytes."""
 
 
 @builtin
@@ -30,10 +30,17 @@ store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 add = getattr(tma, "async_atomic_add", _add)
 
 
+@gluon.constexpr_function
+def shape_like(block: Any, tokens: int, channels: int, slots: int = 0) -> list[int]:
+    """The shape of a tile that has the rank of a descriptor's `block`, or of so many slots for one."""
+    return [slots] * (slots > 0) + [1] * (len(block) - 2) + [tokens, channels]
+
+
+@gluon.jit
+def matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    return tile.reshape([tile.shape[-2], tile.shape[-1]])
+
+
 def swizzled_dim(dim: int) -> int:
     """The width of a tile for rows of so many channels."""
     return 64 if dim <= 64 else 128 if dim <= 128 else 256
-
-
-def swizzled_tiles(tensor: Tensor, tokens: int, width: int, packed: bool) -> Descriptor:
-    return descriptor(tensor, tokens, width, packed, 128)

@@ -17,8 +17,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from kernelgate.kernels._attention_sequences import QUERIES, Sizes, locate
-from kernelgate.kernels._attention_ws_memory import load
+from kernelgate.kernels._attention_memory import coordinates
+from kernelgate.kernels._attention_sequences import QUERIES, Sizes, Tokens, locate
+from kernelgate.kernels._attention_ws_memory import load, matrix, shape_like
+from kernelgate.kernels._attention_ws_pages import RUN, Pages, load_runs, locate_long, run_ends
 
 TILE = gl.constexpr(128)
 WARPGROUP = gl.constexpr(128)
@@ -74,11 +76,14 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def job_of(ticket: gl.tensor, problem: Problem, KEYS: gl.constexpr) -> tuple[Job, gl.tensor]:
-    """Returns the job, and the batch item of its keys. The longest jobs come first, so that all end together."""
+def job_of(ticket: gl.tensor, problem: Problem, KEYS: gl.constexpr, PAGED: gl.constexpr) -> tuple[Job, Tokens]:
+    """Returns the job and its sequence's keys. The longest jobs come first, so that all end together."""
     sizes, exists = problem.sizes, ticket < problem.jobs * problem.parts
     ticket = gl.where(exists, ticket, 0)
-    own = locate(ticket // problem.parts, sizes, problem.heads, QUERIES, TILE, DESCENDING=True)
+    if PAGED:
+        own = locate_long(ticket, sizes, problem.heads, TILE)
+    else:
+        own = locate(ticket // problem.parts, sizes, problem.heads, QUERIES, TILE, DESCENDING=True)
     query = sizes.queries - own.queries.length + own.row
     if sizes.bounds_ptr is None:
         part = ticket % problem.parts
@@ -86,11 +91,12 @@ def job_of(ticket: gl.tensor, problem: Problem, KEYS: gl.constexpr) -> tuple[Job
     else:
         part, first_key = own.padding.to(gl.int32), sizes.keys - own.keys.length
     if problem.low is not None:
-        first_key = gl.maximum(first_key, query + problem.low)
+        hidden = gl.maximum(query + problem.low - first_key, 0)
+        first_key += hidden // RUN * RUN if PAGED else hidden
     end = gl.minimum(gl.minimum(query + TILE + problem.high, sizes.keys) - first_key, problem.span)
     # A job whose queries see nothing still takes one tile, which is masked.
     last_key = first_key + gl.where(exists, gl.maximum(end - 1, 0) // KEYS * KEYS, 0)
-    return Job(exists, own.queries.item, own.head, query, first_key, last_key, part), own.keys.item
+    return Job(exists, own.queries.item, own.head, query, first_key, last_key, part), own.keys
 
 
 @gluon.jit
@@ -102,9 +108,11 @@ def barrier(ACTION: gl.constexpr, index: gl.tensor, THREADS: gl.constexpr) -> No
 
 @gluon.jit
 def allocate_ring(q_tiles: tma.tensor_descriptor) -> Ring:
-    TOKENS: gl.constexpr = q_tiles.block_shape[2]
-    DIM: gl.constexpr = q_tiles.block_shape[3]
-    tiles = gl.allocate_shared_memory(q_tiles.dtype, [SLOTS, 1, 1, TOKENS, DIM], q_tiles.layout)
+    TOKENS: gl.constexpr = q_tiles.block_shape[-2]
+    DIM: gl.constexpr = q_tiles.block_shape[-1]
+    tiles = gl.allocate_shared_memory(
+        q_tiles.dtype, shape_like(q_tiles.block_shape, TOKENS, DIM, SLOTS), q_tiles.layout
+    )
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     tickets = gl.allocate_shared_memory(gl.int32, [SLOTS * _FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for slot in gl.static_range(SLOTS):
@@ -132,7 +140,7 @@ def slot_at(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def tile_at(ring: Ring, position: gl.tensor) -> gl.shared_memory_descriptor:
-    return slot_at(ring, position).reshape([ring.tiles.shape[3], ring.tiles.shape[4]])
+    return matrix(slot_at(ring, position))
 
 
 @gluon.jit
@@ -187,7 +195,30 @@ def _put(
             value = gl.full([1], job[word].to(gl.int32), gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
             ring.tickets.index(slot * _FIELDS + word).store(value)
     mbarrier.expect(ring.filled.index(slot), tiles.block_type.nbytes)
-    load(tiles, [batch, head, token, 0], ring.filled.index(slot), ring.tiles.index(slot))
+    load(tiles, coordinates(tiles, batch, head, token), ring.filled.index(slot), ring.tiles.index(slot))
+    return position + 1
+
+
+@gluon.jit
+def _put_keys(
+    ring: Ring,
+    position: gl.tensor,
+    tiles: tma.tensor_descriptor,
+    keys: Tokens,
+    head: gl.tensor,
+    key: gl.tensor,
+    problem: Problem,
+    pages: Pages | None,
+) -> gl.tensor:
+    if pages is None:
+        _put(ring, position, tiles, keys.item, head, key)
+    else:
+        KEYS: gl.constexpr = ring.tiles.shape[-2]
+        remaining, slot = problem.sizes.keys - key, _slot(position)
+        ends = run_ends(pages, keys, keys.length - remaining, KEYS)
+        _await_release(position)
+        mbarrier.expect(ring.filled.index(slot), 2 * KEYS * ring.tiles.shape[-1])
+        load_runs(tiles, ends, remaining, head, ring.filled.index(slot), ring.tiles, slot)
     return position + 1
 
 
@@ -199,26 +230,27 @@ def produce(
     v_tiles: tma.tensor_descriptor,
     drawn_ptr: gl.tensor,
     problem: Problem,
+    pages: Pages | None,
 ) -> None:
     """One warp hands out the jobs. Which program gets a job changes no bit of its result."""
-    KEYS: gl.constexpr = k_tiles.block_shape[2]
+    KEYS: gl.constexpr = q_tiles.block_shape[-2]
     ticket = gl.program_id(0)
     # The first tile of v lies past the last key, and is zero.
-    position, batch, head, first_key, more = 0, 0, 0, problem.sizes.keys, True
+    position, keys, head, first_key, more = 0, Tokens(0, 0, 0, 0), 0, problem.sizes.keys, True
     while more:
-        job, key_batch = job_of(ticket, problem, KEYS)
-        more = job.exists
+        job, own_keys = job_of(ticket, problem, KEYS, pages is not None)
+        more, own_head = job.exists, job.head // problem.group
         # A spare slot of a packed sequence has no queries.
         if (job.query < problem.sizes.queries) | ~job.exists:
             position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
             if KEYS < TILE:
                 position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
-            position = _put(ring, position, k_tiles, key_batch, job.head // problem.group, job.last_key)
-            position = _put(ring, position, v_tiles, batch, head, first_key)
-            batch, head, first_key = key_batch, job.head // problem.group, job.first_key
+            position = _put_keys(ring, position, k_tiles, own_keys, own_head, job.last_key, problem, pages)
+            position = _put_keys(ring, position, v_tiles, keys, head, first_key, problem, pages)
+            keys, head, first_key = own_keys, own_head, job.first_key
             for key in range(job.last_key, first_key, -KEYS):
-                position = _put(ring, position, k_tiles, batch, head, key - KEYS)
-                position = _put(ring, position, v_tiles, batch, head, key)
+                position = _put_keys(ring, position, k_tiles, keys, head, key - KEYS, problem, pages)
+                position = _put_keys(ring, position, v_tiles, keys, head, key, problem, pages)
         if problem.queued:
             ticket = gl.atomic_add(drawn_ptr, 1, sem="relaxed")
         ticket += gl.num_programs(0)

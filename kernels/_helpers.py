@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import triton
@@ -20,8 +20,7 @@ Config = TypeVar("Config")
 _NO_SWITCH = contextlib.nullcontext()
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     capability: int
     """80 for sm_80, 90 for sm_90."""
     multiprocessors: int
@@ -95,7 +94,7 @@ def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 def on_supported_gpu(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """`on_device_of`, for kernels that need bfloat16 tensor cores and NVIDIA's compiler options."""
     # ROCm's cards report NVIDIA's capabilities: an MI200 would be taken for Hopper.
-    if tensor.is_cuda and torch.version.hip:
+    if torch.version.hip and tensor.is_cuda:
         raise RuntimeError("kernelgate's kernels need an NVIDIA GPU, and don't run on ROCm")
     if (capability := gpu_of(tensor).capability) < 80:
         raise RuntimeError(f"kernelgate's kernels need sm_80 (Ampere) or later, but {tensor.device} is sm_{capability}")
@@ -145,6 +144,13 @@ def check_tensors(**tensors: tuple[Tensor, int]) -> None:
             raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
 
 
+def check_alike(rank: int, q: Tensor, k: Tensor, v: Tensor) -> None:
+    """`check_tensors` for the usual three, in a third of its time when they are right."""
+    plain = type(q) is type(k) is type(v) is Tensor and q.dim() == k.dim() == v.dim() == rank
+    if not (plain and q.dtype is k.dtype is v.dtype in DTYPES and q.device == k.device == v.device):
+        check_tensors(q=(q, rank), k=(k, rank), v=(v, rank))
+
+
 def check_head_dim(name: str, dim: int) -> None:
     if dim % 8 or not 8 <= dim <= 256:
         raise ValueError(f"the head dimension of {name} must be a multiple of 8 from 8 to 256, not {dim}")
@@ -165,7 +171,7 @@ def check_number(name: str, value: float) -> float:
 
 
 def check_integer(name: str, value: int, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, (int, torch.SymInt))):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}")
@@ -175,15 +181,18 @@ def resolve_scale(scale: float | None, dim: int) -> float:
     return dim**-0.5 if scale is None else check_number("scale", scale)
 
 
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether its rows are dense and start on 16-byte boundaries."""
+    strides = tensor.stride()
+    return strides[-1] == 1 and (tensor.data_ptr() | math.gcd(*strides[:-1]) * tensor.element_size()) % 16 == 0
+
+
 def aligned(tensor: Tensor) -> Tensor:
-    """The tensor itself if its rows are dense and start on 16-byte boundaries, else a contiguous copy.
+    """Returns the tensor itself if it `is_aligned`, else a contiguous copy.
 
     Vector loads and TMA need such rows, and one layout spares a compilation for each unusual one.
     """
-    strides = tensor.stride()
-    if strides[-1] == 1 and (tensor.data_ptr() | math.gcd(*strides[:-1]) * tensor.element_size()) % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def forbid_backward(operator: Any, name: str) -> None:

@@ -5,8 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
+from torch._C import _are_functorch_transforms_active as _transforms
+from torch._C import _functorch, _is_tracing
+from torch._C import _is_torch_function_mode_enabled as _function_mode
+from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 _TENSORS = frozenset([Tensor, torch.nn.Parameter])
 _VALUES = frozenset([int, float, bool, str, type(None), torch.dtype])
@@ -47,8 +51,11 @@ class Operator:
         if forward_ad._current_level >= 0 and _may_have_tangents((args, kwargs)):
             # A custom operator would drop the tangents, which PyTorch reads as a derivative of zero.
             raise RuntimeError(f"{self._name} has no forward-mode derivative (forward_ad, jvp, jacfwd or hessian)")
-        if torch.compiler.is_compiling() or kwargs or _intercepted():
+        if is_compiling() or kwargs:
             return self.registered(*args, **kwargs)
+        # A mode, a transform or a tracer has to see each operator.
+        if _dispatch_modes() or _function_mode() or _transforms() or _is_tracing():
+            return self.registered(*args)
         training = False
         for arg in args:
             if type(arg) not in _VALUES:
@@ -69,19 +76,9 @@ def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
     return lambda launcher: Operator(name, launcher)
 
 
-def _intercepted() -> bool:
-    """Whether a mode, a transform or a tracer has to see each operator."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
 def _may_have_tangents(arguments: Any) -> bool:
     """`torch.compile` and nested `torch.func` transforms hide tangents, so their tensors all count."""
-    return torch.compiler.is_compiling() or any(
+    return is_compiling() or any(
         _functorch.is_functorch_wrapped_tensor(x) or forward_ad.unpack_dual(x).tangent is not None
         for x in torch.utils._pytree.tree_leaves(arguments)
         if isinstance(x, Tensor)

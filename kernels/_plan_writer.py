@@ -23,21 +23,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 LaunchPlan = Callable[[tuple[int, ...], int, tuple[Any, ...], dict[str, Any]], bool | None]
-"""Takes a grid of three sizes, the current device and the kernel's arguments. Returns whether it launched."""
+"""Takes a grid, the current device and the kernel's arguments. Returns whether it launched."""
 
-_INTEGER_RANGES = [(-(2**31), 2**31), (2**31, 2**63), (-(2**63), -(2**31)), (2**63, 2**64)]
+# The first is a part of the second, and Python compares small integers faster.
+_INTEGER_RANGES = [(1 - 2**30, 2**30 - 1), (-(2**31), 2**31), (2**31, 2**63), (-(2**63), -(2**31)), (2**63, 2**64)]
 _IMMUTABLE = (int, float, str, type(None), tl.constexpr, tl.dtype)
-
-
-class _Shifted(triton.runtime.jit.TensorWrapper):
-    """A tensor whose address is off by so many bytes."""
-
-    def __init__(self, base: Tensor, offset: int) -> None:
-        super().__init__(base, base.dtype)
-        self.offset = offset
-
-    def data_ptr(self) -> int:
-        return self.base.data_ptr() + self.offset
 
 
 @dataclass(slots=True)
@@ -50,12 +40,9 @@ class Descriptor:
     block: tuple[int, ...]
     swizzle: int | None = None
     """For a Gluon kernel: the width in bytes of the swizzle in shared memory."""
-    offset: int = 0
-    """How many bytes after `base` the descriptor starts: a multiple of 16, which may be negative."""
 
     def for_triton(self) -> Any:
-        base = _Shifted(self.base, self.offset) if self.offset else self.base
-        fields = base, list(self.shape), list(self.strides), list(self.block)
+        fields = self.base, list(self.shape), list(self.strides), list(self.block)
         if self.swizzle is None:
             return TensorDescriptor(*fields)
         from triton.experimental.gluon.language import NVMMASharedLayout
@@ -70,14 +57,22 @@ class _NoPlan(Exception):
 
 
 def write_plan(
-    kernel: Any, compiled: Any, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    kernel: Any, compiled: Any, axes: int, device: int, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> LaunchPlan | None:
-    """Returns the plan for the `compiled` kernel that Triton 3.6 chose for these arguments, if it can have one."""
+    """Returns the plan for the `compiled` kernel that Triton 3.6 chose for these arguments, if it can have one.
+
+    Its grids have so many `axes`.
+    """
     run = compiled.run
     if run.global_scratch_size or run.profile_scratch_size:
         return None
     writer = _Writer(compiled)
-    writer.conditions += [f"device == {device}", f"len(args) == {len(args)}", f"len(kwargs) == {len(kwargs)}"]
+    writer.conditions += [
+        f"device == {device}",
+        f"len(grid) == {axes}",
+        f"len(args) == {len(args)}",
+        f"len(kwargs) == {len(kwargs)}",
+    ]
     writer.conditions += [f"{name!r} in kwargs" for name in kwargs]
     for (name, _), (_, scope) in kernel.used_global_vals.items():
         # Triton raises if one of these has changed since it compiled.
@@ -101,8 +96,8 @@ def write_plan(
     start = inspect.getclosurevars(run.launch).nonlocals["launcher"] if inspect.isfunction(run.launch) else run.launch
     no_scratch, no_hooks = (None, None), (None, None, None)
     modes = run.launch_cooperative_grid, run.launch_pdl
-    settings = map(writer.name_of, (compiled.function, *modes, *no_scratch, compiled.packed_metadata, *no_hooks))
-    passed = ["grid[0], grid[1], grid[2], stream_of(device)", *settings, *passed]
+    settings = map(writer.literal, (compiled.function, *modes, *no_scratch, compiled.packed_metadata, *no_hooks))
+    passed = [*[f"grid[{axis}]" if axis < axes else "1" for axis in range(3)], "stream_of(device)", *settings, *passed]
     text = (
         "def plan(grid, device, args, kwargs):\n"
         f"    if {' and '.join(writer.conditions)}:\n"
@@ -127,6 +122,9 @@ class _Writer:
         self.scope[name] = value
         return name
 
+    def literal(self, value: object) -> str:
+        return repr(value) if type(value) in (int, bool, type(None)) else self.name_of(value)
+
     def constant(self, source: str, value: object) -> str:
         if not _is_immutable(value):
             raise _NoPlan
@@ -143,16 +141,17 @@ class _Writer:
             return self._address(x, value)
         self.conditions.append(f"type({x} := {source}) is {self.name_of(type(value))}")
         if isinstance(value, tuple):
-            self.conditions.append(f"len({x}) == {len(value)}")
+            if type(value) is tuple:
+                self.conditions.append(f"len({x}) == {len(value)}")
             # Triton specialises on a tuple's items, whatever it is told.
             return f"({''.join(self.argument(f'{x}[{index}]', item, True) + ', ' for index, item in enumerate(value))})"
         if type(value) is Descriptor:
             return self._descriptor(x, value)
         if type(value) is int:
             low, high = next((low, high) for low, high in _INTEGER_RANGES if low <= value < high)
-            self.conditions.append(f"{low} <= {x} < {high}")
-            if specialised:
-                self.conditions += [_as_now(f"{x} == 1", value == 1), _as_now(f"{x} % 16 == 0", value % 16 == 0)]
+            self.conditions.append(f"{x} == 1" if specialised and value == 1 else f"{low} <= {x} < {high}")
+            if specialised and value != 1:
+                self.conditions.append(f"{x} % 16 == 0" if value % 16 == 0 else f"{x} % 16 and {x} != 1")
         elif type(value) not in (float, bool):
             raise _NoPlan
         return x
@@ -174,8 +173,9 @@ class _Writer:
         self.conditions.append(f"{x}.block == {tuple(descriptor.block)} and {x}.swizzle == {descriptor.swizzle}")
         address, dtype = self._address(f"{x}.base", descriptor.base), TMA_DTYPE_DEVICE_TO_HOST[format_["elem_type"]]
         fixed = f"{format_['swizzle']}, {format_['elem_size']}, {dtype}, {tuple(format_['block_size'])}"
+        sizes = [f"{x}.{field}[{axis}]" for field in ("shape", "strides") for axis in range(len(descriptor.block))]
         encode = self.name_of(triton.runtime.driver.active.utils.fill_tma_descriptor)
-        return f"{encode}({address} + {x}.offset, {fixed}, {x}.shape, {x}.strides, 0), *{x}.shape, *{x}.strides"
+        return f"{encode}({address}, {fixed}, {x}.shape, {x}.strides, 0), {', '.join(sizes)}"
 
 
 def _as_now(condition: str, holds: bool) -> str:

@@ -20,6 +20,8 @@ _RUNTIME, _COMPILATION = triton.knobs.runtime, triton.knobs.compilation
 # Plans rely on the insides of Triton's launcher, which differ between releases.
 _KNOWN_TRITON = triton.__version__.startswith("3.6.") and not torch.version.hip
 _TRITONS_MODULE = triton.JITFunction.__module__
+_MOST_PLANS = 64
+"""For each kernel. They are tried in turn, the newest first."""
 
 
 def launch(kernel: Any, grid: Any) -> Callable[..., None]:
@@ -29,60 +31,49 @@ def launch(kernel: Any, grid: Any) -> Callable[..., None]:
         kernel: A Triton or Gluon kernel, which may be autotuned.
         grid: A tuple of up to three sizes, or a function that returns one.
     """
-    return functools.partial(_launch, kernel, grid)
-
-
-def _launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-    if _needs_triton(kernel, grid):
-        if torch.cuda.is_initialized() and not torch.version.hip:
-            _ensure_context()
-        _launch_through_triton(kernel, grid, args, kwargs)
-        return
-    _ensure_context()
-    device, sizes = torch._C._cuda_getDevice(), (*grid, 1, 1)
-    plans: list[LaunchPlan] = vars(kernel).setdefault("launch_plans", [])
-    for plan in reversed(plans):
-        if plan(sizes, device, args, kwargs):
-            return
-    compiled = _launch_through_triton(kernel, grid, args, kwargs)
-    if compiled and (new := write_plan(kernel, compiled, device, args, kwargs)):
-        plans.append(new)
-
-
-def _needs_triton(kernel: Any, grid: Any) -> bool:
-    """Whether more than a plain launch is asked for: by an autotuner, the interpreter, a check or a profiler."""
-    # A launch hook is a chain of functions, one function, or None.
+    # Triton itself launches for an autotuner, the interpreter, a check or a profiler. A launch hook is a chain of
+    # functions, one function, or None.
     enter, leave = _RUNTIME.launch_enter_hook, _RUNTIME.launch_exit_hook
-    return bool(
-        not _KNOWN_TRITON
-        or kernel.run.__module__ != _TRITONS_MODULE
-        or type(grid) is not tuple
-        or kernel.pre_run_hooks
-        or getattr(enter, "calls", enter)
-        or getattr(leave, "calls", leave)
-        or _RUNTIME.debug
-        or _COMPILATION.instrumentation_mode
-    )
+    plain = _KNOWN_TRITON and type(grid) is tuple and kernel.run.__module__ == _TRITONS_MODULE
+    hooked = getattr(enter, "calls", enter) or getattr(leave, "calls", leave)
+    if not plain or hooked or kernel.pre_run_hooks or _RUNTIME.debug or _COMPILATION.instrumentation_mode:
+        return functools.partial(_launch_through_triton, kernel, grid)
+    return functools.partial(_launch_by_plan, kernel, grid)
 
 
-def _launch_through_triton(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _launch_by_plan(kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
+    device = torch._C._cuda_getDevice()
+    plans: list[LaunchPlan] = getattr(kernel, "launch_plans", [])
+    try:
+        for plan in plans:
+            if plan(grid, device, args, kwargs):
+                return
+    except RuntimeError:
+        # Looking for a context beforehand would slow every launch down.
+        if _has_context():
+            raise
+    compiled = _launch_through_triton(kernel, grid, *args, **kwargs)
+    if compiled and (new := write_plan(kernel, compiled, len(grid), device, args, kwargs)):
+        kernel.launch_plans = [new, *plans[: _MOST_PLANS - 1]]
+
+
+def _launch_through_triton(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
     def converted(value: Any) -> Any:
         return value.for_triton() if type(value) is Descriptor else value
 
+    # Encoding a descriptor needs a CUDA context, and a new thread, such as autograd's, has none. One that is current
+    # stays so: it may be a green context.
+    if torch.cuda.is_initialized() and not torch.version.hip and not _has_context():
+        torch.cuda.set_device(torch.cuda.current_device())
     return kernel[grid](*map(converted, args), **{name: converted(value) for name, value in kwargs.items()})
+
+
+def _has_context() -> bool:
+    context = ctypes.c_void_p()
+    _driver().cuCtxGetCurrent(ctypes.byref(context))
+    return bool(context)
 
 
 @functools.cache
 def _driver() -> ctypes.CDLL:
-    return ctypes.PyDLL("libcuda.so.1")
-
-
-def _ensure_context() -> None:
-    """Gives a thread that has no CUDA context, such as autograd's, its device's. Encoding a descriptor needs one.
-
-    A context that is current already stays so: it may be a green context.
-    """
-    context = ctypes.c_void_p()
-    _driver().cuCtxGetCurrent(ctypes.byref(context))
-    if not context:
-        torch.cuda.set_device(torch.cuda.current_device())
+    return ctypes.CDLL("libcuda.so.1")

@@ -56,12 +56,12 @@ def keys_of_step(  # type: ignore[no-untyped-def]
 
 def heads_of_a_token(tensor: Tensor, rows: int) -> Strided:
     (_, heads, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
-    return strided_view(tensor, (token_stride, 0, head_stride), heads, dim, rows)
+    return strided_view(tensor, token_stride, 0, head_stride, heads, dim, rows)
 
 
 def tokens_of_a_head(tensor: Tensor, rows: int) -> Strided:
     (tokens, _, dim), (token_stride, head_stride, _) = tensor.shape, tensor.stride()
-    return strided_view(tensor, (head_stride, 0, token_stride), tokens, dim, rows)
+    return strided_view(tensor, head_stride, 0, token_stride, tokens, dim, rows)
 
 
 def tiling_for_queries(q: Tensor, backward: bool = False) -> Tiling:

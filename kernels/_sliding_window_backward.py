@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, strided, tiles_of
+from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, strided, tiler
 from kernelgate.kernels._attention_sequences import grid_over
 from kernelgate.kernels._attention_tiles import in_band
 from kernelgate.kernels._helpers import LOG2_E, choose, gpu_of, persistent_programs
@@ -97,6 +97,7 @@ def fill_gradients(
     side, stages, residents = choose([(64, 3, 2) if left + right <= _SHORT_REACH else (128, 2, 1)])
     step = side - left - right
     (items,) = grid_over(q, step)
+    tiles_of = tiler(q)
     launch(sliding_window_narrow_bwd_kernel, (persistent_programs(q, items, residents),))(
         *(tiles_of(tensor, side) for tensor in inputs),
         *(strided(tensor, side) for tensor in gradients),

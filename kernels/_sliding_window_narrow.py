@@ -11,11 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, padded_dim, strided, tiles_of
-from kernelgate.kernels._attention_sequences import grid_over
+from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, strided, tiler
 from kernelgate.kernels._attention_softmax import lse_of
-from kernelgate.kernels._attention_tiles import Tiling, in_band, positive_scale, store_lse
-from kernelgate.kernels._helpers import choose, gpu_of, persistent_programs
+from kernelgate.kernels._attention_tiles import in_band, positive_scale, store_lse
+from kernelgate.kernels._helpers import choose, gpu_of
 from kernelgate.kernels._plans import launch
 
 _ROWS = 64
@@ -83,32 +82,24 @@ def fits(q: Tensor, left: int, right: int) -> bool:
     return left + right <= _ROWS and q.shape[3] <= 128 and q.dtype != torch.float32
 
 
-def _tiling(q: Tensor, reach: int) -> Tiling:
-    if reach > 40:
-        return choose([Tiling(_ROWS, 128, 4, 2)])
-    # Three stages of wide heads need Hopper's shared memory.
-    return choose([Tiling(_ROWS, 96, 4, 3 if padded_dim(q) <= 64 or gpu_of(q).capability == 90 else 2)])
-
-
 def forward(
     q: Tensor, k: Tensor, v: Tensor, left: int, right: int, scale: float, keep_lse: bool
 ) -> tuple[Tensor, Tensor]:
     """(out, lse) of aligned tensors that `fits` accepts and that aren't empty. lse is empty without `keep_lse`."""
-    batch, length, heads, _ = q.shape
-    rows, columns, warps, stages = _tiling(q, left + right)
+    batch, length, heads, dim = q.shape
+    gpu, tiles_of, reach = gpu_of(q), tiler(q), left + right
+    # Three stages of wide heads need Hopper's shared memory.
+    back, stages = choose(((64, 2) if reach > 40 else (32, 3 if dim <= 64 or gpu.capability == 90 else 2),))
     # Leaving a few rows idle costs less than a wider tile of keys.
-    step = min(rows, columns - left - right)
-    (items,) = grid_over(q, step)
-    programs = persistent_programs(q, items, residents=2 if padded_dim(q) <= 64 else 1)
+    step = min(_ROWS, _ROWS + back - reach)
+    items = batch * heads * -(-length // step)
     q, log2_scale = positive_scale(q, scale)
-    out = q.new_empty(*q.shape)
-    lse = q.new_empty(*(batch, heads, length) if keep_lse else (0,), dtype=torch.float32)
-    launch(sliding_window_narrow_fwd_kernel, (programs,))(
-        tiles_of(q, rows),
-        *(tiles_of(tensor, tokens) for tensor in (k, v) for tokens in (rows, columns - rows)),
-        *(strided(out, rows), lse, items, length, heads, heads // k.shape[2], left, right, step, int(keep_lse)),
-        log2_scale,
-        num_warps=warps,
+    out = q.new_empty(batch, length, heads, dim)
+    lse = q.new_empty(batch, heads, length, dtype=torch.float32) if keep_lse else q.new_empty(0, dtype=torch.float32)
+    launch(sliding_window_narrow_fwd_kernel, (min(items, gpu.multiprocessors * (2 if dim <= 64 else 1)),))(
+        *(tiles_of(q, _ROWS), tiles_of(k, _ROWS), tiles_of(k, back), tiles_of(v, _ROWS), tiles_of(v, back)),
+        *(strided(out, _ROWS), lse, items, length, heads, heads // k.shape[2], left, right, step),
+        *(1 if keep_lse else 0, log2_scale),
         num_stages=stages,
     )
     return out, lse

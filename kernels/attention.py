@@ -14,7 +14,7 @@ from torch import Tensor
 from kernelgate.kernels import _attention_decode, _attention_forward
 from kernelgate.kernels._attention_backward import register_backward
 from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_outputs, hopper_refusal
-from kernelgate.kernels._attention_variant import Variant, check_beside, check_flags
+from kernelgate.kernels._attention_variant import Variant, check_beside, check_flag
 from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
 
@@ -50,13 +50,14 @@ def attention(
         out in the shape of q, and with `return_lse` also the float32 lse [B,Hq,Sq], which carries no gradient. A query
         that sees nothing gives 0 and an lse of −∞.
     """
-    check_qkv(q, k, v)
-    check_flags(causal=causal, return_lse=return_lse)
+    (_, _, _, dim), _ = check_qkv(q, k, v)
+    check_flag("causal", causal)
+    check_flag("return_lse", return_lse)
     if bias is not None:
         _check_bias(bias, q, k)
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {', '.join(BACKENDS)}, not {backend!r}")
-    out, lse = _attention(q, k, v, bias, 0 if causal else None, resolve_scale(scale, q.shape[3]), backend)
+    out, lse = _attention(q, k, v, bias, 0 if causal else None, resolve_scale(scale, dim), backend)
     return (out, lse) if return_lse else out
 
 
@@ -78,21 +79,23 @@ def _attention(
     variant = Variant(None, right, scale, bias=bias)
     with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
+        keys = k.shape[1]
+        decoding = _attention_decode.packing_pays(q.shape[1], keys)
         if backend is None:
-            backend = "triton" if _attention_decode.packing_pays(q, k) or hopper_refusal(q, variant) else "triton_ws"
+            backend = "triton" if decoding or hopper_refusal(q, variant) else "triton_ws"
         elif backend == "triton_ws":
             _require_fit(backend, hopper_refusal(q, variant))
         # These two are imported on first use: TileLang is optional, and Gluon is of no use on most GPUs.
         if backend == "triton_ws":
             import kernelgate.kernels._attention_ws as warp_specialised
 
-            return warp_specialised.forward(q, k, v, variant, k.shape[1])
+            return warp_specialised.forward(q, k, v, variant, keys)
         if backend == "tilelang":
             import kernelgate.kernels._attention_tilelang as tilelang
 
             _require_fit(backend, tilelang.unsupported(q, variant))
             return tilelang.forward(q, k, v, variant)
-        if choose(["whole", "split"], best=_attention_decode.pays(q, k)) == "split":
+        if choose(("whole", "split"), best=decoding or _attention_decode.fills_the_card(q, keys)) == "split":
             return _attention_decode.forward(q, k, v, variant)
         return _attention_forward.forward(q, k, v, variant)
 

@@ -50,7 +50,7 @@ def merge_attention_fwd_kernel(
     OCTETS: tl.constexpr,
 ) -> None:
     """Strides and Dv come in runs of 8 channels, which proves to the compiler that those are aligned."""
-    row, channel, leading = runs_of(tl.program_id(0), octets, OCTETS)
+    row, channel, leading = runs_of(tl.program_id(0).to(tl.int64), octets, OCTETS)
     token, head, inside = row // heads, row % heads, row < tokens * heads
     outs_ptr += 8 * (token * token_octets + head * head_octets) + channel
     place = head * tokens + token

@@ -21,9 +21,9 @@ from kernelgate.kernels._attention_backward import empty_gradients, fill_gradien
 from kernelgate.kernels._attention_sequences import bounds_of
 from kernelgate.kernels._attention_sinks_backward import sinks_backward
 from kernelgate.kernels._attention_tiles import hopper_refusal
-from kernelgate.kernels._attention_variant import Variant, Window, check_flags, checked_options
+from kernelgate.kernels._attention_variant import Variant, Window, check_flag, checked_options
 from kernelgate.kernels._compressed_packing import check_prefix_sums
-from kernelgate.kernels._helpers import aligned, check_head_dim, check_tensors, choose, on_supported_gpu
+from kernelgate.kernels._helpers import aligned, check_alike, check_head_dim, choose, on_supported_gpu
 from kernelgate.kernels._operators import operator
 
 _TALL = 96
@@ -69,7 +69,7 @@ def packed_attention(
         out [Tq,Hq,Dv], and with `return_lse` also the float32 lse [Hq,Tq], which carries no gradient. A query that sees
         nothing gives 0, with an lse of −∞ or of its sink. Padding gives 0 and −∞.
     """
-    check_tensors(q=(q, 3), k=(k, 3), v=(v, 3))
+    check_alike(3, q, k, v)
     (keys, key_heads, dim), v_shape = k.shape, v.shape
     if dim != q.shape[2]:
         raise ValueError(f"k must have the head dimension of q, {q.shape[2]}, not {dim}")
@@ -81,7 +81,7 @@ def packed_attention(
     check_prefix_sums("cu_seqlens_k", cu_seqlens_k, q.device)
     if cu_seqlens_k.shape != cu_seqlens_q.shape:
         raise ValueError(f"cu_seqlens_k has {len(cu_seqlens_k)} entries, but cu_seqlens_q has {len(cu_seqlens_q)}")
-    check_flags(return_lse=return_lse)
+    check_flag("return_lse", return_lse)
     longest = max_seqlen_q, max_seqlen_k
     settings = checked_options(q, key_heads, *longest, causal, window, scale, softcap, sinks, batch_invariant)
     out, lse = _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, *longest, *settings, batch_invariant)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.kernels._attention_ragged_launch import Paging, empty_results, forward
-from kernelgate.kernels._attention_variant import Variant, Window, check_beside, check_flags, checked_options
+from kernelgate.kernels._attention_variant import Variant, Window, check_beside, check_flag, checked_options
 from kernelgate.kernels._compressed_packing import check_prefix_sums
 from kernelgate.kernels._helpers import aligned, check_head_dim, check_tensors, forbid_backward, on_supported_gpu
 from kernelgate.kernels._operators import operator
@@ -75,7 +75,7 @@ def paged_attention(
         if tensor.dim() != rank or tensor.shape[0] != cu_seqlens_q.shape[0] - 1:
             rows = f"a row for each of the {cu_seqlens_q.shape[0] - 1} sequences of cu_seqlens_q"
             raise ValueError(f"{name} must have {rank} dimensions and {rows}, not shape {tuple(tensor.shape)}")
-    check_flags(return_lse=return_lse)
+    check_flag("return_lse", return_lse)
     longest = max_seqlen_q, max_seqlen_k
     settings = checked_options(q, k_pages.shape[2], *longest, causal, window, scale, softcap, sinks, batch_invariant)
     tensors = q, k_pages, v_pages, cu_seqlens_q, seqlens_k, page_table, sinks, k_scale, v_scale

@@ -20,10 +20,10 @@ from kernelgate.kernels._compressed_packing import check_prefix_sums, token_rang
 from kernelgate.kernels._helpers import (
     LOG2_E,
     aligned,
+    check_alike,
     check_head_dim,
     check_head_groups,
     check_integer,
-    check_tensors,
     on_supported_gpu,
     resolve_scale,
 )
@@ -161,7 +161,7 @@ def selected_attention(
     Returns:
         out, in the shape of q.
     """
-    check_tensors(q=(q, 3), k=(k, 3), v=(v, 3))
+    check_alike(3, q, k, v)
     if k.shape[0] != q.shape[0] or k.shape[2] != q.shape[2]:
         raise ValueError(f"k {tuple(k.shape)} must have the tokens and the head dimension of q {tuple(q.shape)}")
     if v.shape != k.shape:

@@ -60,9 +60,9 @@ def sliding_window(
     Returns:
         out, in the shape of q.
     """
-    check_qkv(q, k, v)
-    if k.shape[1] != q.shape[1]:
-        raise ValueError(f"k has {k.shape[1]} tokens, but q has {q.shape[1]}")
+    (_, queries, _, dim), (_, keys, _, _) = check_qkv(q, k, v)
+    if keys != queries:
+        raise ValueError(f"k has {keys} tokens, but q has {queries}")
     sides = check_window(window if isinstance(window, (tuple, list)) else (window, window), open_sides=False)
     training = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    return _sliding_window(q, k, v, None, *sides, resolve_scale(scale, q.shape[3]), training)[0]
+    return _sliding_window(q, k, v, None, *sides, resolve_scale(scale, dim), training)[0]

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiles_of
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiler
 from kernelgate.kernels._attention_sequences import grid_over
 from kernelgate.kernels._attention_softmax import accumulate, nothing_seen
 from kernelgate.kernels._attention_tiles import Tiling, mask_band, positive_scale
@@ -142,6 +142,7 @@ def _attend(
         q, k, v = aligned(q), aligned(k), aligned(v)
         kc, vc, threshold = summaries(q, k, v, tau, scale, exact, mean_values=True)
         q, log2_scale = positive_scale(q, scale)
+        tiles_of = tiler(q)
         launch(sol_attention_kernel, grid_over(q, rows))(
             tiles_of(q, rows),
             *[tiles_of(tensor, columns) for tensor in (k, v, kc, vc)],

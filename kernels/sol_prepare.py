@@ -13,9 +13,9 @@ from torch import Tensor
 from kernelgate.kernels._helpers import (
     LOG2_E,
     aligned,
+    check_alike,
     check_head_dim,
     check_number,
-    check_tensors,
     forbid_backward,
     on_supported_gpu,
     resolve_scale,
@@ -58,7 +58,7 @@ def checked_settings(
     q: Tensor, k: Tensor, v: Tensor, tau: float, scale: float | None, thresh_type: str
 ) -> tuple[float, float, bool]:
     """Checks the arguments that `sol_attention` takes too. Returns tau, the scale, and whether to be exact."""
-    check_tensors(q=(q, 4), k=(k, 4), v=(v, 4))
+    check_alike(4, q, k, v)
     shape = q.shape
     check_head_dim("q", shape[3])
     for name, tensor in (("k", k), ("v", v)):

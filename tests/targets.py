@@ -179,14 +179,13 @@ def generating(rival=None):
     """600 steps of decoding, each with one more key."""
     q, k, v = (torch.randn(1, n, h, 128, device="cuda", dtype=torch.bfloat16) for n, h in [(1, 32), *[(2700, 8)] * 2])
     attend = rival or spec_of("attention").kernel
-    caches = [(k[:, :keys], v[:, :keys]) for keys in range(2100, 2700)]
     attend(q, k[:, :2099], v[:, :2099])
     torch.cuda.synchronize()
     start = time.perf_counter()
-    for cache in caches:
-        attend(q, *cache)
+    for keys in range(2100, 2700):
+        attend(q, k[:, :keys], v[:, :keys])
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) / len(caches)
+    return (time.perf_counter() - start) / 600
 
 
 def sdpa_flash(*tensors):

@@ -1,6 +1,8 @@
 """`launch` gives the driver just what Triton's own launcher would, and leaves hooks and contexts as they are."""
 
+import contextlib
 import ctypes
+import functools
 import types
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -75,7 +77,7 @@ def kernel(monkeypatch):
     monkeypatch.setattr(nvidia, "library_dirs", list)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 77, raising=False)
-    monkeypatch.setattr(_plans, "_ensure_context", lambda: None)
+    monkeypatch.setattr(_plans, "_has_context", lambda: True)
     return function
 
 
@@ -101,7 +103,7 @@ def without_constants(started):
 def test_a_plan_starts_the_kernel_that_triton_would_with_the_same_arguments(kernel, call, data):
     """Each call differs from the one before in one argument, so that it meets a plan that nearly fits."""
     call = list(call)
-    for grid in [(3,), (4, 2), (5, 1, 2), (6,)]:
+    for grid in [(3,), (4,), (5,), (6,), (4, 2), (5, 1, 2)]:
         *args, kwargs = call
         kernel[grid](*[x.for_triton() if isinstance(x, Descriptor) else x for x in args], **kwargs)
         wanted = without_constants(kernel.started[-1])
@@ -158,13 +160,23 @@ def in_a_new_thread(function, *args):
         return pool.submit(function, *args).result()
 
 
-@pytest.mark.parametrize("current", [None, 1234])
-def test_only_a_thread_without_a_context_is_given_one(monkeypatch, current):
-    driver = mock.Mock(cuCtxGetCurrent=lambda pointer: setattr(pointer._obj, "value", current))
-    monkeypatch.setattr(_plans, "_driver", lambda: driver)
-    with mock.patch.multiple(torch.cuda, current_device=lambda: 3, set_device=mock.DEFAULT) as calls:
-        _plans._ensure_context()
-    assert calls["set_device"].mock_calls == ([] if current else [mock.call(3)])
+@pytest.mark.parametrize("has_context", [False, True])
+def test_only_a_thread_without_a_context_is_given_one(kernel, monkeypatch, has_context):
+    """Without one, the driver refuses to encode a descriptor."""
+    encode = mock.Mock(side_effect=[1, RuntimeError("refused"), 2])
+    monkeypatch.setattr(triton.runtime.driver.active.utils, "fill_tma_descriptor", encode)
+    start = functools.partial(
+        launch(kernel, (1,)), Descriptor(MEMORY[torch.float16], (1, 16), (16, 1), (8, 16)), 2, 2, 2
+    )
+    start()
+    monkeypatch.setattr(_plans, "_has_context", lambda: has_context)
+    set_device = mock.Mock()
+    with (
+        mock.patch.multiple(torch.cuda, is_initialized=lambda: True, current_device=lambda: 3, set_device=set_device),
+        pytest.raises(RuntimeError, match="refused") if has_context else contextlib.nullcontext(),
+    ):
+        start()
+    assert (set_device.mock_calls, len(kernel.started)) == (([], 1) if has_context else ([mock.call(3)], 2))
 
 
 @pytest.mark.gpu
