@@ -76,7 +76,7 @@ def _tiling(q: Tensor, biased: bool) -> Tiling:
     if dim == 256:
         return choose([Tiling(128, 64, 8, 2) if hopper and not biased else Tiling(64, 32, 4, 2)])
     if biased:
-        return choose([Tiling(64, 64, 4, 2 if dim == 128 or not hopper else 3)])
+        return choose([Tiling(128, 64, 8, 3) if hopper and dim == 128 else Tiling(64, 64, 4, 3 if hopper else 2)])
     if dim == 128:
         return choose([Tiling(64, 64, 4, 3) if hopper else Tiling(128, 64, 8, 2)])
     return choose([Tiling(64, 64, 4, 3)])

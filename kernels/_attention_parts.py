@@ -35,11 +35,11 @@ def joined(  # type: ignore[no-untyped-def]
     inside: tl.tensor,
     PARTS: tl.constexpr,
     UNIT: tl.constexpr = 1.0,
-    FINISHED: tl.constexpr = False,
+    channels: tl.tensor = None,
 ):
-    """Returns out and lse for runs of 8 channels. Tiles are [part, run, channel], and the pointers are part 0's.
+    """Returns out and lse for some rows, or runs of 8 channels. Tiles are [part, row, channel], and point at part 0.
 
-    A FINISHED part has out for a and lse for m, and its l is 1.
+    With a mask of `channels`, the parts are finished results: they have out for a and lse for m, and their l is 1.
     """
     peak = tl.full(inside.shape, LOWEST, tl.float32)
     total, weighted = tl.zeros_like(peak), tl.zeros(weighted_ptrs.shape, tl.float32)
@@ -47,10 +47,11 @@ def joined(  # type: ignore[no-untyped-def]
         part = (first + tl.arange(0, PARTS)[:, None, None]).to(tl.int64)
         given = (part < parts) & inside
         peaks = tl.load(peak_ptrs + part * peak_stride, given, float("-inf"))
-        sums = tl.load(weighted_ptrs + part * weighted_stride, given, 0.0).to(tl.float32)
-        if FINISHED:
-            totals, sums = 1.0, tl.where(peaks == float("-inf"), 0.0, sums)
+        if channels is not None:
+            sums = tl.load(weighted_ptrs + part * weighted_stride, given & channels, 0.0)
+            totals, sums = 1.0, tl.where(peaks == float("-inf"), 0.0, sums.to(tl.float32))
         else:
+            sums = tl.load(weighted_ptrs + part * weighted_stride, given, 0.0)
             totals = tl.load(peak_ptrs + part * peak_stride + 1, given, 0.0)
         new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
         shrink, weights = tl.exp2((peak - new_peak) * UNIT), tl.exp2((peaks - new_peak) * UNIT)

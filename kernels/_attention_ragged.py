@@ -12,12 +12,15 @@ import triton.language as tl
 
 from kernelgate.kernels._attention_parts import joined, places, runs_of
 from kernelgate.kernels._attention_ragged_plan import (
+    Batch,
     Sequence,
     await_last_kernel,
     find,
+    lengths_of,
     queue_of,
     sequence_at,
     start_next_kernel,
+    tiles_of,
 )
 from kernelgate.kernels._attention_softmax import accumulate, add_sink, logits_of, lse_of, nothing_seen, reciprocal
 
@@ -111,12 +114,12 @@ def _attend(
     group, queries, keys = call.group, sequence.queries, sequence.keys
     # Heads vary fastest, as they do in a page, and the tiles that see most keys come first.
     key_head, part = item % call.key_heads, item // call.key_heads % sequence.parts
-    top = (tl.cdiv(queries.to(tl.int64) * group, ROWS) - 1 - item // call.key_heads // sequence.parts) * ROWS
-    first_query = (top // group).to(tl.int32)
-    member = (top % group).to(tl.int32) + tl.arange(0, ROWS)
+    number = tiles_of(queries, group, ROWS) - 1 - item // call.key_heads // sequence.parts
+    first_query, first_member = number // group * ROWS + number % group * ROWS // group, number % group * ROWS % group
+    member = first_member + tl.arange(0, ROWS)
     query, head = first_query + member // group, key_head * group + member % group
     real = (query >= 0) & (query < queries)
-    last_query = tl.minimum(first_query + ((top % group).to(tl.int32) + ROWS - 1) // group, queries - 1)
+    last_query = tl.minimum(first_query + (first_member + ROWS - 1) // group, queries - 1)
     low, high = keys - queries - tl.minimum(call.left, keys), keys - queries + tl.minimum(call.right, queries)
     start, end = tl.maximum(first_query + low, 0), tl.minimum(last_query + high + 1, keys)
     span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), COLUMNS), sequence.parts) * COLUMNS
@@ -182,10 +185,10 @@ def _attend(
 
 @triton.jit(
     do_not_specialize=[
-        *["table_stride", "page_count", "page_slots", "sequences", "capacity"],
+        *["table_stride", "page_count", "page_slots", "sequences", "most_keys", "capacity"],
         *["queries", "key_heads", "group", "octets", "left", "right", "after_long"],
     ],
-    do_not_specialize_on_alignment=["table_ptr", "sinks_ptr"],
+    do_not_specialize_on_alignment=["table_ptr", "cu_q_ptr", "lengths_ptr", "sinks_ptr"],
 )
 def attention_ragged_kernel(
     q: "Rows",
@@ -195,8 +198,11 @@ def attention_ragged_kernel(
     table_stride: tl.int64,
     page_count: tl.int32,
     page_slots: tl.int32,
-    plan_ptr: tl.tensor,
+    plan_ptr: tl.tensor | None,
+    cu_q_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
     sequences: tl.int32,
+    most_keys: tl.int32,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     parts_ptr: tl.tensor,
@@ -221,6 +227,8 @@ def attention_ragged_kernel(
 ) -> None:
     """TILE is (rows, columns, stages). SLOTS is the size of a page where that spares a division, and otherwise 0.
 
+    Without a plan, nothing is split, and each sequence has an equal share of the programs.
+
     With OVERLAP it may start while the kernel before it runs. It waits for that one, which writes the plan, unless it
     comes `after_long` sequences.
     """
@@ -236,12 +244,20 @@ def attention_ragged_kernel(
         q, k, v, pages, out_ptr, lse_ptr, parts_ptr, capacity, queries, key_heads, group, 8 * octets, left, right,
         log2_scale, log2_cap, sinks_ptr, k_scale, v_scale,
     )  # fmt: skip
-    items, drawn_ptr = queue_of(plan_ptr, sequences, KIND)
-    ticket = tl.program_id(0)
-    while ticket < items:
-        sequence, item = find(plan_ptr, sequences, ticket, KIND)
-        _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2])
-        ticket = tl.num_programs(0) + tl.atomic_add(drawn_ptr, 1, sem="relaxed")
+    if plan_ptr is None:
+        share, batch = tl.num_programs(0) // sequences, Batch(cu_q_ptr, lengths_ptr, sequences, queries, most_keys)
+        sequence = lengths_of(batch, tl.program_id(0) // share, table_ptr is not None)
+        item, items = tl.program_id(0) % share, tiles_of(sequence.queries, group, TILE[0]) * key_heads
+        while item < items:
+            _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2])
+            item += share
+    else:
+        items, drawn_ptr = queue_of(plan_ptr, sequences, KIND)
+        ticket = tl.program_id(0)
+        while ticket < items:
+            sequence, item = find(plan_ptr, sequences, ticket, KIND)
+            _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2])
+            ticket = tl.num_programs(0) + tl.atomic_add(drawn_ptr, 1, sem="relaxed")
     if OVERLAP:
         # Whoever waits for this kernel thereby waits for the one before it too.
         await_last_kernel()
@@ -263,12 +279,12 @@ def attention_ragged_join_kernel(
     OCTETS: tl.constexpr,
 ) -> None:
     """So many programs share the rows of each sequence, if its keys were split."""
-    if OVERLAP:
-        await_last_kernel()
     sequence = sequence_at(plan_ptr, 1 + tl.program_id(0) // shares)
     # The buffer's capacity keeps these within 32 bits.
     rows = tl.where(sequence.parts > 1, sequence.queries, 0) * heads
     first_row, stride, dim = sequence.first_part.to(tl.int64) * heads, rows.to(tl.int64), 8 * octets
+    if OVERLAP:
+        await_last_kernel()
     for step in range(tl.program_id(0) % shares, tl.cdiv(rows * octets, OCTETS), shares):
         row, channel, leading = runs_of(step, octets, OCTETS)
         weighted_ptr, peak_ptr = places(parts_ptr, first_row + row, capacity * heads, dim)

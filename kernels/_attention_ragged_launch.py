@@ -16,6 +16,7 @@ from kernelgate.kernels._plans import launch
 
 _NO_BOUND = 2**31 - 1
 _FIELDS, _WAVES, _LEAST_SPAN = planning.FIELDS.value, planning.WAVES.value, planning.LEAST_SPAN.value
+_INVARIANT_SPAN, _MOST_PARTS = planning.INVARIANT_SPAN.value, planning.MOST_PARTS.value
 _MOST_SHORT_ROWS = 128
 """In a batch that has long sequences. A batch has none unless one may have more than twice as many."""
 _USUAL_PAGES = (1, 16, 32, 64, 128, 256)
@@ -34,7 +35,7 @@ class Config(NamedTuple):
     """Rows, columns and stages."""
     warps: int
     programs: int
-    span: int = 768
+    span: int = 1100
     """The usual keys in a part."""
 
 
@@ -44,16 +45,21 @@ def _config(width: int, size: int, gpu: Gpu, rows: int) -> Config:
     if size == 4:
         return Config((16, 32 if width <= 64 else 16, 1), 4 if width <= 256 else 8, 2 * multiprocessors)
     if width > 256:
-        return Config((16, 32, 3) if roomy else (16, 16, 1), 4, 2 * multiprocessors)
+        return Config((16, 32, 3) if roomy else (16, 16, 1), 4, 2 * multiprocessors, span=512)
     if rows > 64 and width <= 128 and roomy:
         return Config((128, 64, 3), 8, multiprocessors)
     if rows > 16:
         tile = 64, 32 if width > 192 else 64, 3 if roomy and width <= 128 else 2
-        return Config(tile, 4, (2 if width > 64 else 3) * multiprocessors, span=2048)
+        return Config(tile, 4, (2 if width > 64 else 3) * multiprocessors, span=3000)
     # Few warps spend little time at barriers, and many programs keep the memory busy.
     if size == 1 and width <= 128:
-        return Config((16, 32, 4), 1, 8 * multiprocessors)
-    return Config((16, 64 if width <= 64 else 32 if width <= 128 else 16, 3), 2, 4 * multiprocessors)
+        return Config((16, 16, 4), 1, 8 * multiprocessors)
+    return Config(
+        (16, 64 if width <= 64 else 32 if width <= 128 else 16, 3),
+        2,
+        4 * multiprocessors,
+        1100 if width <= 128 else 768,
+    )
 
 
 @functools.cache
@@ -127,40 +133,40 @@ def forward(
     overlap = gpu.capability >= 90 and not triton.knobs.runtime.interpret
 
     # The buffer of parts holds the most that the plan can ask for.
-    seen = min(max_seqlen_k, most_keys, reach)
-    if invariant:
-        parts = min(seen // planning.INVARIANT_SPAN.value, planning.INVARIANT_PARTS.value)
-        capacity = min(queries, batch * max(1, short.tile[0] // group)) * parts
+    parts = min(min(max_seqlen_k, most_keys, reach) // (_INVARIANT_SPAN if invariant else _LEAST_SPAN), _MOST_PARTS)
+    if parts < 2:
+        capacity = 0
+    elif invariant:
+        capacity = min(queries, batch * planning.INVARIANT_QUERIES.value) * parts
     else:
-        parts, split_rows = seen // _LEAST_SPAN, short.programs * _WAVES * min(short.tile[0], longest * group)
-        capacity = min(queries * parts, (split_rows + mixed * long.programs * long.tile[0]) // heads)
-    capacity = min(capacity, 2**33 // (heads * v_dim)) if parts > 1 else 0
+        split_rows = (
+            short.programs * _WAVES * min(short.tile[0], longest * group) + mixed * long.programs * long.tile[0]
+        )
+        capacity = min(queries * parts, split_rows // heads)
+    capacity = min(capacity, 2**33 // (heads * v_dim))
 
     q, log2_scale = positive_scale(q, variant.scale)
-    plan = q.new_empty(batch + 3, _FIELDS, dtype=torch.int32)
-    launch(planning.attention_plan_kernel, (1,))(
-        *(
-            cu_seqlens_q.contiguous(),
-            lengths.contiguous(),
-            plan,
-            batch + 2,
-            queries,
-            most_keys,
-            group,
-            key_heads,
-            reach,
-        ),
-        *(capacity, short.tile[0], short.programs, short.span, 0 if warp_specialised else long.tile[0], long.programs),
-        *(max(_MOST_SHORT_ROWS // group + 1, 2) if mixed else 0, table is not None, invariant, overlap, 512),
-    )
+    cu_seqlens_q, lengths, plan = cu_seqlens_q.contiguous(), lengths.contiguous(), None
+    if mixed or capacity:
+        plan, block = q.new_empty(batch + 3, _FIELDS, dtype=torch.int32), 128 if batch <= 125 else 512
+        launch(planning.attention_plan_kernel, (1,))(
+            *(cu_seqlens_q, lengths, plan, batch + 2, queries, most_keys, group, key_heads, reach, capacity),
+            *(short.tile[0], short.programs, short.span, 0 if warp_specialised else long.tile[0], long.programs),
+            *(max(_MOST_SHORT_ROWS // group + 1, 2) if mixed else 0, table is not None, invariant, overlap, block),
+            num_warps=block // 32,
+        )
+    else:
+        # A few tiles of keys leave nothing to split or to load far ahead.
+        tile, overlap = (short.tile[0], min(short.tile[1], 32), min(short.tile[2], 2)), False
+        short = Config(tile, short.warps, (batch + 2) * key_heads * -(-longest * group // tile[0]))
     out, lse = q.new_empty(queries, heads, v_dim), q.new_empty(heads, queries, dtype=torch.float32)
     sums = lse.new_empty(capacity * heads * (v_dim + 2)) if capacity else lse
     shared = v_dim == dims[0] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
     arguments = (
         *(_rows(q, dim), _rows(k, dim), None if shared else _rows(v, v_dim)),
         *((None, 0, 0, 0) if table is None else (table, table.stride(0), *pool)),
-        *(plan, batch + 2, out, lse, sums, capacity, queries, key_heads, group, v_dim // 8, left, right),
-        *(log2_scale, variant.log2_cap, variant.sinks, _by_head(k_scale), _by_head(v_scale)),
+        *(plan, cu_seqlens_q, lengths, batch + 2, most_keys, out, lse, sums, capacity, queries, key_heads, group),
+        *(v_dim // 8, left, right, log2_scale, variant.log2_cap, variant.sinks, _by_head(k_scale), _by_head(v_scale)),
     )
     fixed = pool[1] if table is not None and pool[1] in _USUAL_PAGES else 0, dims, overlap
     if warp_specialised:
@@ -171,7 +177,7 @@ def forward(
     start = launch(attention_ragged_kernel, (short.programs,))
     start(*arguments, int(mixed), *fixed, planning.SHORT, short.tile, num_warps=short.warps, launch_pdl=overlap)
     if capacity and batch:
-        at_a_time, octets = choose(((4, 64), (32, 4)), best=batch <= 4 and not invariant)
+        at_a_time, octets = choose(((4, 64), (64, 2), (16, 16)), best=2 if invariant else batch <= 4)
         shares = min(-(-longest * heads * v_dim // (8 * octets)), -(-2048 // batch))
         launch(attention_ragged_join_kernel, (batch * shares,))(
             *(plan, sums, out, lse, capacity, queries, heads, v_dim // 8, shares, overlap, at_a_time, octets),

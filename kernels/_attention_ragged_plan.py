@@ -24,7 +24,19 @@ SHORT, LONG = tl.constexpr(6), tl.constexpr(7)
 LEAST_SPAN, _LEAST_LONG_SPAN = tl.constexpr(128), tl.constexpr(512)
 WAVES = tl.constexpr(16)
 """A program gets at most about so many parts of short sequences."""
-INVARIANT_SPAN, INVARIANT_PARTS = tl.constexpr(512), tl.constexpr(64)
+MOST_PARTS = tl.constexpr(64)
+INVARIANT_SPAN, INVARIANT_QUERIES = tl.constexpr(512), tl.constexpr(4)
+"""Where bits must not depend on the batch, only a sequence of at most so many queries is split."""
+
+
+class Batch(NamedTuple):
+    """With pages, `lengths_ptr` has each sequence's keys. Otherwise it has their prefix sums."""
+
+    cu_q_ptr: tl.tensor
+    lengths_ptr: tl.tensor
+    sequences: tl.tensor
+    queries: tl.tensor
+    most_keys: tl.tensor
 
 
 class Sequence(NamedTuple):
@@ -76,10 +88,9 @@ def await_last_kernel() -> None:
 
 
 @triton.jit
-def _measure(given: tl.tuple, index: tl.tensor, PAGED: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Returns the first four fields of some records, and each sequence's kind, tiles and most keys that a tile sees."""
-    cu_q_ptr, lengths_ptr, sequences, total_queries, most_keys, group, reach, tilings = given
-    short_rows, long_rows, long_from = tilings
+def lengths_of(batch: Batch, index: tl.tensor, PAGED: tl.constexpr) -> Sequence:
+    """Returns the record of a sequence, or of several, as it is before any keys are split."""
+    cu_q_ptr, lengths_ptr, sequences, total_queries, most_keys = batch
     real = (index > 0) & (index < sequences - 1)
     first_query = bound(cu_q_ptr, index, sequences, total_queries)
     queries = tl.maximum(bound(cu_q_ptr, index + 1, sequences, total_queries) - first_query, 0)
@@ -88,12 +99,22 @@ def _measure(given: tl.tuple, index: tl.tensor, PAGED: tl.constexpr):  # type: i
     else:
         first_key = bound(lengths_ptr, index, sequences, most_keys)
         keys = bound(lengths_ptr, index + 1, sequences, most_keys) - first_key
-    keys, rows = tl.where(real, tl.maximum(keys, 0), 0), queries.to(tl.int64) * group
+    return Sequence(first_query, queries, first_key, tl.where(real, tl.maximum(keys, 0), 0), 1, tl.where(real, 0, -1))
+
+
+@triton.jit
+def tiles_of(queries: tl.tensor, group: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Returns ⌈queries·group / rows⌉, without a product that could overflow."""
+    return queries // rows * group + (queries % rows * group + rows - 1) // rows
+
+
+@triton.jit
+def _kind_and_tiles(queries: tl.tensor, group: tl.tensor, tilings: tl.tuple):  # type: ignore[no-untyped-def]
+    short_rows, long_rows, long_from = tilings
     long = (queries >= long_from) & (long_from > 0)
     # Tiles of 0 rows stand for those of `_attention_ws`, which hold 128 queries of one head and are never split.
-    height = tl.where(long, long_rows, short_rows)
-    tiles = tl.where(height > 0, tl.cdiv(rows, tl.maximum(height, 1)).to(tl.int32), tl.cdiv(queries, 128) * group)
-    return first_query, queries, first_key, keys, long, tiles, tl.minimum(keys, reach)
+    rows = tl.where(long, long_rows, short_rows)
+    return long, tl.where(rows > 0, tiles_of(queries, group, tl.maximum(rows, 1)), tl.cdiv(queries, 128) * group)
 
 
 @triton.jit(
@@ -132,40 +153,47 @@ def attention_plan_kernel(
     """
     if OVERLAP:
         start_next_kernel()
-    given = cu_q_ptr, lengths_ptr, sequences, queries, most_keys, group, reach, (short_rows, long_rows, long_from)
+    batch, tilings = Batch(cu_q_ptr, lengths_ptr, sequences, queries, most_keys), (short_rows, long_rows, long_from)
     if not INVARIANT:
-        short_work, long_work = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
+        short_work, long_work = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         for first in range(0, sequences, BLOCK):
-            measured = _measure(given, first + tl.arange(0, BLOCK), PAGED)
-            work = measured[5].to(tl.int64) * measured[6] * key_heads
-            short_work += tl.where(measured[4], 0, work)
-            long_work += tl.where(measured[4], work, 0)
+            own = lengths_of(batch, first + tl.arange(0, BLOCK), PAGED)
+            long, tiles = _kind_and_tiles(own.queries, group, tilings)
+            work = tiles.to(tl.float32) * tl.minimum(own.keys, reach) * key_heads
+            short_work += tl.where(long, 0.0, work)
+            long_work += tl.where(long, work, 0.0)
         # Each program gets a whole number of parts of about the usual length.
-        share = tl.minimum(tl.cdiv(tl.sum(short_work), short_programs), 2**30).to(tl.int32)
-        waves = tl.minimum(tl.maximum((share + usual_span // 2) // usual_span, 1), WAVES)
-        short_span = tl.maximum(tl.cdiv(share, waves), LEAST_SPAN)
-        share = tl.minimum(tl.cdiv(tl.sum(long_work), long_programs), 2**30).to(tl.int32)
-        long_span = tl.maximum(share, _LEAST_LONG_SPAN)
+        share = tl.minimum(tl.sum(short_work) / short_programs, 2.0**30)
+        waves = tl.minimum(tl.maximum(tl.floor(share / usual_span + 0.5), 1.0), WAVES)
+        short_span = tl.maximum(tl.ceil(share / waves).to(tl.int32), LEAST_SPAN)
+        long_span = tl.maximum(tl.minimum(tl.sum(long_work) / long_programs, 2.0**30).to(tl.int32), _LEAST_LONG_SPAN)
 
     used, short_items, long_items = 0, 0, 0
     for first in range(0, sequences + 1, BLOCK):
         index = first + tl.arange(0, BLOCK)
-        first_query, count, first_key, keys, long, tiles, seen = _measure(given, index, PAGED)
+        own = lengths_of(batch, index, PAGED)
+        long, tiles = _kind_and_tiles(own.queries, group, tilings)
         if INVARIANT:
-            few = (count == 1) | (count <= short_rows // group)
-            parts = tl.where(few, tl.minimum(seen // INVARIANT_SPAN, INVARIANT_PARTS), 1)
+            span = tl.where(own.queries <= INVARIANT_QUERIES, INVARIANT_SPAN, 2**31 - 1)
         else:
-            parts = seen // tl.where(long, long_span, short_span)
-        parts = tl.where(long & (long_rows == 0), 1, parts)
-        wanted = tl.where(parts > 1, parts * count, 0)
+            span = tl.where(long, long_span, short_span)
+        parts = tl.where(long & (long_rows == 0), 1, tl.minimum(tl.minimum(own.keys, reach) // span, MOST_PARTS))
+        wanted = tl.where(parts > 1, parts * own.queries, 0)
         end = used + tl.cumsum(wanted)
         # The buffer is too small only where a length passes its stated maximum.
         parts = tl.where((parts > 1) & (end <= capacity), parts, 1)
-        first_part = tl.where((index > 0) & (index < sequences - 1), end - wanted, -1)
         items = tiles * parts * key_heads
         shorts, longs = tl.where(long, 0, items), tl.where(long, items, 0)
-        before = short_items + tl.cumsum(shorts) - shorts, long_items + tl.cumsum(longs) - longs
-        record = (tl.where(index < sequences, first_query, 0), count, first_key, keys, parts, first_part) + before  # noqa: RUF005
+        record = (
+            tl.where(index < sequences, own.first_query, 0),
+            own.queries,
+            own.first_key,
+            own.keys,
+            parts,
+            tl.where(own.first_part < 0, -1, end - wanted),
+            short_items + tl.cumsum(shorts) - shorts,
+            long_items + tl.cumsum(longs) - longs,
+        )
         for field in tl.static_range(FIELDS):
             tl.store(plan_ptr + index * FIELDS + field, record[field], index <= sequences)
         used, short_items, long_items = used + tl.sum(wanted), short_items + tl.sum(shorts), long_items + tl.sum(longs)

@@ -92,8 +92,16 @@ def bounds_of(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, queries: int, keys: in
     """Returns int32 [B + 3, 2]: where each sequence's queries and keys start, and then how many there are in all."""
     sequences = cu_seqlens_q.shape[0] + 1
     bounds = cu_seqlens_q.new_empty(sequences + 1, 2, dtype=torch.int32)
+    block = 32 if sequences < 256 else 1024
     launch(attention_bounds_kernel, (2,))(
-        cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous(), bounds, sequences, queries, keys, 32, num_warps=1
+        cu_seqlens_q.contiguous(),
+        cu_seqlens_k.contiguous(),
+        bounds,
+        sequences,
+        queries,
+        keys,
+        block,
+        num_warps=block // 32,
     )
     return bounds
 

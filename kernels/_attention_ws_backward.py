@@ -70,7 +70,11 @@ def pays(q: Tensor, k: Tensor, variant: Variant, longest: int) -> bool:
     batch, keys, key_heads, _ = k.shape
     low, high = variant.band(q.shape[1], keys)
     walk = min(q.shape[1], longest, high - low + 1)
-    return walk >= 1024 and batch * key_heads * keys >= 2 * KEYS.value * gpu_of(q).multiprocessors
+    # The portable kernels lose more to a packed batch's search than this one.
+    return (
+        walk >= (1024 if longest == keys else 256)
+        and batch * key_heads * keys >= 2 * KEYS.value * gpu_of(q).multiprocessors
+    )
 
 
 def _plain_tiles(tensor: Tensor, block: tuple[int, ...]) -> Descriptor:

@@ -128,4 +128,4 @@ def compressed_scores(
     """
     packing = (kernel_size, kernel_stride, cu_seqlens_q, cu_seqlens_k)
     scale = check_arguments(q, k, *packing, max_seqlen_q, max_seqlen_k, scale)
-    return _padded_scores(q, k, *packing, max_seqlen_k, scale)[..., :max_seqlen_k]
+    return _padded_scores(q, k, *packing, max_seqlen_k, scale).narrow(2, 0, max_seqlen_k)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_parts import joined, runs_of
+from kernelgate.kernels._attention_parts import joined
 from kernelgate.kernels._attention_softmax import LOG2_E, LOWEST, reciprocal
 from kernelgate.kernels._attention_variant import check_beside
 from kernelgate.kernels._helpers import (
@@ -47,16 +47,17 @@ def merge_attention_fwd_kernel(
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     PARTS: tl.constexpr,
-    OCTETS: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    """Strides and Dv come in runs of 8 channels, which proves to the compiler that those are aligned."""
-    row, channel, leading = runs_of(tl.program_id(0).to(tl.int64), octets, OCTETS)
-    token, head, inside = row // heads, row % heads, row < tokens * heads
+    """A program takes some tokens of one head. Strides and Dv come in runs of 8 channels, so those are aligned."""
+    head, channel = (tl.program_id(0) % heads).to(tl.int64), tl.arange(0, WIDTH)[None, None, :]
+    token = (tl.program_id(0) // heads).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
+    place, real, used = head * tokens + token, token < tokens, channel < 8 * octets
     outs_ptr += 8 * (token * token_octets + head * head_octets) + channel
-    place = head * tokens + token
-    out, lse = joined(outs_ptr, 8 * part_octets, lses_ptr + place, heads * tokens, parts, inside, PARTS, LOG2_E, True)
-    tl.store(out_ptr + row * octets * 8 + channel, out, inside)
-    tl.store(lse_ptr + place, lse, inside & leading)
+    out, lse = joined(outs_ptr, 8 * part_octets, lses_ptr + place, heads * tokens, parts, real, PARTS, LOG2_E, used)
+    tl.store(out_ptr + (token * heads + head) * octets * 8 + channel, out, real & used)
+    tl.store(lse_ptr + place, lse, real)
 
 
 @triton.jit
@@ -149,10 +150,12 @@ def _empty_gradients(outs: Tensor, lses: Tensor, *_: Tensor) -> tuple[Tensor, Te
 def _forward(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = _empty_results(outs, lses)
     if out.numel():
-        at_a_time, octets = choose([(2, 256), (16, 8)], best=int(outs.shape[0] > 8 and out.numel() < 2**20))
+        parts, tokens, heads, dim = outs.shape
+        width = max(64, next_power_of_2(dim))
+        at_a_time, rows = choose(((2, 2048 // width), (16, 1)), best=parts > 8 and out.numel() < 2**20)
         with on_supported_gpu(outs):
-            launch(merge_attention_fwd_kernel, (cdiv(out.numel(), 8 * octets),))(
-                *_shared_arguments(outs, lses), out, lse, at_a_time, octets
+            launch(merge_attention_fwd_kernel, (heads * cdiv(tokens, rows),))(
+                *_shared_arguments(outs, lses), out, lse, at_a_time, rows, width
             )
     return out, lse
 

@@ -26,7 +26,7 @@ from kernelgate.kernels._compressed_packing import check_prefix_sums
 from kernelgate.kernels._helpers import aligned, check_alike, check_head_dim, choose, on_supported_gpu
 from kernelgate.kernels._operators import operator
 
-_TALL = 96
+_TALL = 64
 """From this mean number of queries on, the warp-specialised kernel's tiles of 128 are full enough."""
 
 

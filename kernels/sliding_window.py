@@ -4,7 +4,7 @@
 
     out_i = Σ_j softmax_j(scale q_i·k_j) v_j        Query head h uses key head ⌊h / (Hq/Hk)⌋.
 
-Narrow windows have a forward kernel of their own. Wider ones, and the backward pass, use those of `attention`.
+Narrow windows have a forward kernel of their own. Wider ones, and most backward passes, use those of `attention`.
 """
 
 import torch
@@ -16,6 +16,9 @@ from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_
 from kernelgate.kernels._attention_variant import Variant, check_window
 from kernelgate.kernels._helpers import aligned, choose, on_supported_gpu, resolve_scale
 from kernelgate.kernels._operators import operator
+
+_WIDE = 256
+"""From this window on, the warp-specialised kernel's tiles of 128 queries hide few enough keys."""
 
 
 @operator("kernelgate::sliding_window")
@@ -30,7 +33,10 @@ def _sliding_window(
         if _sliding_window_narrow.fits(q, left, right):
             return _sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)
         variant = Variant(left, right, scale)
-        if not hopper_refusal(q, variant) and choose(["warp-specialised", "portable"]) != "portable":
+        if (
+            not hopper_refusal(q, variant)
+            and choose(("portable", "warp-specialised"), left + right >= _WIDE) != "portable"
+        ):
             import kernelgate.kernels._attention_ws as warp_specialised
 
             return _kept(*warp_specialised.forward(q, k, v, variant, k.shape[1]), keep_lse)
