@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kernelgate.kernels._helpers import LOG2_E, check_head_groups, check_integer, check_number, resolve_scale
+from kernelgate.kernels._helpers import LOG2_E, check_integer, check_number, resolve_scale
 
 Window = tuple[int | None, int | None]
 
@@ -73,7 +73,6 @@ def check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype
 
 def checked_options(
     q: Tensor,
-    key_heads: int,
     max_seqlen_q: int,
     max_seqlen_k: int,
     causal: bool,
@@ -85,7 +84,6 @@ def checked_options(
 ) -> tuple[int | None, int | None, float, float | None]:
     """Checks what packed and paged attention both take. Returns the first four fields of their `Variant`."""
     _, heads, dim = q.shape
-    check_head_groups(heads, key_heads)
     check_integer("max_seqlen_q", max_seqlen_q, least=0)
     check_integer("max_seqlen_k", max_seqlen_k, least=0)
     check_flag("causal", causal)

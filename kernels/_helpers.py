@@ -156,9 +156,9 @@ def check_head_dim(name: str, dim: int) -> None:
         raise ValueError(f"the head dimension of {name} must be a multiple of 8 from 8 to 256, not {dim}")
 
 
-def check_head_groups(query_heads: int, key_heads: int) -> None:
+def check_head_groups(query_heads: int, key_heads: int, name: str = "k") -> None:
     if query_heads % key_heads if key_heads else query_heads:
-        raise ValueError(f"the {key_heads} heads of k must divide the {query_heads} heads of q")
+        raise ValueError(f"the {key_heads} heads of {name} must divide the {query_heads} heads of q")
 
 
 def check_number(name: str, value: float) -> float:

@@ -23,7 +23,14 @@ from kernelgate.kernels._attention_sinks_backward import sinks_backward
 from kernelgate.kernels._attention_tiles import hopper_refusal
 from kernelgate.kernels._attention_variant import Variant, Window, check_flag, checked_options
 from kernelgate.kernels._compressed_packing import check_prefix_sums
-from kernelgate.kernels._helpers import aligned, check_alike, check_head_dim, choose, on_supported_gpu
+from kernelgate.kernels._helpers import (
+    aligned,
+    check_alike,
+    check_head_dim,
+    check_head_groups,
+    choose,
+    on_supported_gpu,
+)
 from kernelgate.kernels._operators import operator
 
 _TALL = 64
@@ -75,6 +82,7 @@ def packed_attention(
         raise ValueError(f"k must have the head dimension of q, {q.shape[2]}, not {dim}")
     if v_shape[0] != keys or v_shape[1] != key_heads:
         raise ValueError(f"v {tuple(v_shape)} must have the tokens and heads of k {tuple(k.shape)}")
+    check_head_groups(q.shape[1], key_heads)
     check_head_dim("q", dim)
     check_head_dim("v", v_shape[2])
     check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
@@ -83,7 +91,7 @@ def packed_attention(
         raise ValueError(f"cu_seqlens_k has {len(cu_seqlens_k)} entries, but cu_seqlens_q has {len(cu_seqlens_q)}")
     check_flag("return_lse", return_lse)
     longest = max_seqlen_q, max_seqlen_k
-    settings = checked_options(q, key_heads, *longest, causal, window, scale, softcap, sinks, batch_invariant)
+    settings = checked_options(q, *longest, causal, window, scale, softcap, sinks, batch_invariant)
     out, lse = _attend(q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, *longest, *settings, batch_invariant)
     return (out, lse) if return_lse else out
 

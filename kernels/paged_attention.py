@@ -12,7 +12,14 @@ from torch import Tensor
 from kernelgate.kernels._attention_ragged_launch import Paging, empty_results, forward
 from kernelgate.kernels._attention_variant import Variant, Window, check_beside, check_flag, checked_options
 from kernelgate.kernels._compressed_packing import check_prefix_sums
-from kernelgate.kernels._helpers import aligned, check_head_dim, check_tensors, forbid_backward, on_supported_gpu
+from kernelgate.kernels._helpers import (
+    aligned,
+    check_head_dim,
+    check_head_groups,
+    check_tensors,
+    forbid_backward,
+    on_supported_gpu,
+)
 from kernelgate.kernels._operators import operator
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -77,7 +84,7 @@ def paged_attention(
             raise ValueError(f"{name} must have {rank} dimensions and {rows}, not shape {tuple(tensor.shape)}")
     check_flag("return_lse", return_lse)
     longest = max_seqlen_q, max_seqlen_k
-    settings = checked_options(q, k_pages.shape[2], *longest, causal, window, scale, softcap, sinks, batch_invariant)
+    settings = checked_options(q, *longest, causal, window, scale, softcap, sinks, batch_invariant)
     tensors = q, k_pages, v_pages, cu_seqlens_q, seqlens_k, page_table, sinks, k_scale, v_scale
     out, lse = _attend(*tensors, *longest, *settings, batch_invariant)
     return (out, lse) if return_lse else out
@@ -91,6 +98,7 @@ def _check_pages(q: Tensor, k_pages: Tensor, v_pages: Tensor, k_scale: Tensor | 
         raise ValueError(f"k_pages must have shape [N, P, Hk, {dim}] with P at least 1, not {tuple(k_shape)}")
     if len(v_shape) != 4 or v_shape[:3] != k_shape[:3]:
         raise ValueError(f"v_pages {tuple(v_shape)} must have the pages, slots and heads of k_pages {tuple(k_shape)}")
+    check_head_groups(q.shape[1], k_shape[2], "k_pages")
     if (dim, v_shape[3]) != _MLA:
         check_head_dim("q", dim)
         check_head_dim("v_pages", v_shape[3])
