@@ -43,7 +43,9 @@ def search(trial: Trial, _: Case, context: RunContext, part: int | None = None) 
         pytest.skip("on a CPU it has only back ends that are searched on their own")
     # The test starts again if it runs out of memory.
     trial.record.draws = 0
-    for run_draw in draws_of(trial, context.suite, part):
+    if not (draws := draws_of(trial, context.suite, part)):
+        pytest.skip("the domain has so few pairs that the other tests cover them all")
+    for run_draw in draws:
         run_draw()
 
 

@@ -84,12 +84,13 @@ class _Covering:
         self._backgrounds = [point for point in (small, *varied, *drawn) if self._fits(point, self._budgets[-1])]
         laid_out = [each for point in self._backgrounds for each in self._facts_at(point).layouts if with_layouts]
         self._edges = values + [_Edge(*each, is_layout=True) for each in dict.fromkeys(laid_out)]
-        wanted = [(a, b) for a, b in itertools.combinations(self._edges, 2) if not (a.is_layout or a.excludes(b))]
-        self._wanted = chance.sample(wanted, len(wanted))
-        self._missing = set(map(frozenset, wanted))
+        pairs = [[a, b] for a, b in itertools.combinations(self._edges, 2) if not (a.is_layout or a.excludes(b))]
+        # A value may have nothing to pair with, as the only size of a tensor does when it is 0.
+        self._wanted = [*chance.sample(pairs, len(pairs)), *([edge] for edge in values)]
+        self._missing = set(map(frozenset, self._wanted))
 
     def _edge_values(self, name: str, small: Point) -> list[_Edge]:
-        """Those beside the largest tile that is affordable. 129 is also one past a tile of 64, 32 or 16."""
+        """A parameter's edges, for the largest tile that is affordable. 129 is also one past 64, 32 and 16."""
         kind, budget = self._space.domain.parameters[name], self._budgets[-1] / 3
         tile = min(_TILES, key=lambda tile: sum(not self._fits(small | {name: x}, budget) for x in kind.edges(tile)))
         return [_Edge(name, value, degenerate=kind.is_degenerate(value)) for value in kind.edges(tile)]
@@ -97,7 +98,7 @@ class _Covering:
     def rows(self) -> Iterator[Row]:
         for budget, pair in itertools.product(self._budgets, self._wanted):
             if frozenset(pair) in self._missing and (point := self._point_for(pair, budget)):
-                point, edges = self._filled(point, list(pair), budget)
+                point, edges = self._filled(point, pair, budget)
                 self._missing -= {frozenset(pair), *_covered(edges)}
                 yield point, {edge.name: edge.value for edge in edges if edge.is_layout}
 
@@ -149,7 +150,7 @@ def _with(point: Point, edges: Sequence[_Edge]) -> Point:
 
 def _covered(edges: Sequence[_Edge]) -> Iterator[frozenset[_Edge]]:
     degenerate = {edge for edge in edges if edge.degenerate}
-    return (pair for pair in map(frozenset, itertools.combinations(edges, 2)) if degenerate <= pair)
+    return (pair for pair in map(frozenset, itertools.product(edges, edges)) if degenerate <= pair)
 
 
 def _facts_of(spec: Spec, args: Arguments) -> _Facts:
@@ -157,6 +158,8 @@ def _facts_of(spec: Spec, args: Arguments) -> _Facts:
     found = [
         (name, layout.__name__)
         for name, tensor in inputs.items()
+        # Two tensors of a list stand for all of it.
+        if name.partition("[")[2] in ("", "0]", "1]")
         for layout in layouts.allowed_layouts(spec, name, tensor)
         # One item can't be told from its broadcast.
         if tensor.numel() and not (layout is layouts.broadcast and len(tensor) == 1)

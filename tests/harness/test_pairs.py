@@ -76,6 +76,12 @@ def test_a_domain_with_constraints_and_no_small_case_is_covered_too(context):
     assert {(point["N"], point["H"]) for point in points} >= set(itertools.product([1000, 1024, 1032, 3000], [1, 3]))
 
 
+def test_a_lone_parameter_still_takes_each_edge_value(context):
+    domain = Domain({"N": Size(0, 300)}, params=lambda N: {"N": N, "H": 1, "D": 8})
+    space = Space(dataclasses.replace(context.suite.specs["sliding_window"], domain=domain), torch.bfloat16)
+    assert [point["N"] for point, _ in pairs.cover(space, False, False, 0)] == [0, 1, 3, 127, 128, 129, 300]
+
+
 def spoiled(condition, declines=lambda q, k, v: False):
     """Attention in plain PyTorch, whose output is wrong where `condition` holds."""
 
