@@ -9,7 +9,7 @@ import pytest
 
 from kernelgate.checks import RunContext, Subject, Variant, all_checks, check
 from kernelgate.draw import stable_seed
-from kernelgate.search import modes, pairs
+from kernelgate.search import pairs
 from kernelgate.search.drawing import CPU_BUDGET, GPU_BUDGET
 from kernelgate.search.running import Search
 from kernelgate.spec import Case
@@ -54,7 +54,7 @@ def draws_of(trial: Trial, suite: Suite, part: int | None = None) -> list[Callab
     runner, on_gpu = Search(trial, suite.location, find_variants), trial.device.type == "cuda"
     budget = GPU_BUDGET if on_gpu else CPU_BUDGET if trial.impl.own else 4 * CPU_BUDGET
     if part is not None:
-        rows = pairs.cover(runner.space, on_gpu, "layout" not in modes.waived(trial), trial.seed)
+        rows = pairs.cover(runner.space, on_gpu, "layout" not in trial.waives, trial.seed)
         return [functools.partial(runner.run_fixed, *row, budget) for row in rows[part::_PAIR_TESTS]]
     numbers = range(_random_draws(trial, len(suite.rows(trial.spec.name))))
     return [functools.partial(runner.run_random, stable_seed(trial.seed, trial.dtype, n), budget) for n in numbers]

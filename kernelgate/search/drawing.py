@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from kernelgate.domain import Domain, Maybe, Parameter, Point, Size
-from kernelgate.draw import Draw
 from kernelgate.errors import SetupError
 from kernelgate.numerics import calling
 from kernelgate.search import notation
@@ -39,7 +38,7 @@ class Space:
 
     def meta_inputs(self, point: Point) -> Arguments:
         """The kernel's arguments at `point`, as meta tensors: shapes without memory."""
-        return self.spec.make_inputs(Draw(self.dtype, "meta", 0), **self.domain.params_at(point))
+        return self.spec.meta_inputs(self.dtype, self.domain.params_at(point))
 
     def allows(self, point: Point) -> bool:
         return self.domain.allows(self.domain.params_at(point))

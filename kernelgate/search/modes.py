@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kernelgate.draw import Draw, stable_seed
+from kernelgate.draw import stable_seed
 from kernelgate.errors import SetupError, suggest
 from kernelgate.numerics import calling
 from kernelgate.runtime import layouts
@@ -71,20 +71,15 @@ def repeats_values(layout: str) -> bool:
     return layout.startswith(("broadcast", "constant"))
 
 
-def waived(trial: Trial) -> set[str]:
-    """The names of the checks from which this trial's implementation is excused."""
-    return {*trial.spec.waives, *trial.impl.declared.waives}
-
-
 def choose(trial: Trial, case: Case, chance: random.Random, find_variants: FindVariants) -> CallingMode:
     """Draws a calling mode that applies to `case`."""
     # All are drawn before any is looked at, so that a waiver changes only the draws that it concerns.
     for name in [*chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=3), "strict"]:
-        if (name == "strict" or name not in waived(trial)) and (labels := list(find_variants(trial, name, case))):
+        if (name == "strict" or name not in trial.waives) and (labels := list(find_variants(trial, name, case))):
             break
     label = chance.choice(labels)
     # `guarded_memory` has a layout of its own.
-    if chance.random() > _SHARE_WITH_LAYOUTS or name == "guarded_memory" or "layout" in waived(trial):
+    if chance.random() > _SHARE_WITH_LAYOUTS or name == "guarded_memory" or "layout" in trial.waives:
         return CallingMode(name, label)
     chosen: dict[str, str] = {}
     for operand, tensor in _operands(trial, case).items():
@@ -99,7 +94,7 @@ def choose(trial: Trial, case: Case, chance: random.Random, find_variants: FindV
 
 def _operands(trial: Trial, case: Case) -> dict[str, Tensor]:
     """A meta tensor of the right rank for each input and incoming gradient."""
-    found = calling.tensors(trial.spec.make_inputs(Draw(trial.dtype, "meta", 0), **case.params))
+    found = calling.tensors(trial.spec.meta_inputs(trial.dtype, case.params))
     if (like := next(iter(calling.floats(found).values()), None)) is None:
         return found
     outputs = [output for output in trial.spec.outputs if output.differentiable]
