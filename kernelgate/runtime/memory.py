@@ -54,6 +54,7 @@ class OperatorMode(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
+        """Lets `torch.compile` work under this mode."""
         return True
 
     @staticmethod

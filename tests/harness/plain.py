@@ -94,7 +94,8 @@ def sol_attention(q, k, v, *, sink_tokens=0, sink_start=None, return_routes=Fals
     start = tokens - sink_tokens if sink_start is None else sink_start
     if not 0 <= start <= start + sink_tokens <= tokens:
         raise ValueError("the sinks must lie among the tokens")
-    kc, vc, threshold = sol_prepare(q, k, v, **options)
+    # A block's sum of values may overflow float16, although their mean doesn't.
+    kc, vc, threshold = sol_prepare(q, k, v.float(), **options)
     queries = q.float() * (q.shape[3] ** -0.5 if scale is None else scale)
     owner = torch.arange(tokens, device=q.device) // 64
     blocks = torch.arange(kc.shape[1], device=q.device)
@@ -106,7 +107,7 @@ def sol_attention(q, k, v, *, sink_tokens=0, sink_start=None, return_routes=Fals
     # Each token of a block that isn't exact stands for its block's mean.
     exact = routes[:, :, owner][..., owner]
     weights = fine.where(exact, coarse[..., owner]).softmax(-1)
-    mean_values = (vc.float() / members.sum(1)[:, None, None])[:, owner]
+    mean_values = (vc / members.sum(1)[:, None, None])[:, owner]
     out = torch.einsum("bhij,bjhd->bihd", weights * exact, v.float())
     out = (out + torch.einsum("bhij,bjhd->bihd", weights * ~exact, mean_values)).to(q.dtype)
     return (out, routes) if return_routes else out

@@ -22,7 +22,7 @@ def test_plain_pytorch_passes(context, kernel, dtype):
     subject = Subject(first.spec, first.impl, first.dtype, first_dtype=first.dtype == torch.bfloat16)
     compared = set()
     # The loose check would spend minutes in torch.compile, and the layouts of other dtypes show nothing new.
-    left_out = {"loose"} if subject.first_dtype else {"loose", "layout", "huge_offsets", "search"}
+    left_out = {"loose"} if subject.first_dtype else {"loose", "layout", "huge_offsets", "repeated_calls", "search"}
     for check in (check for check in all_checks() if check.needs is None and check.name not in left_out):
         for variant in check.variants(subject):
             if not variant.case.gpu_only and not variant.case.many_programs:
