@@ -71,6 +71,12 @@ def check_beside(name: str, tensor: Tensor, q: Tensor, dtypes: tuple[torch.dtype
         raise ValueError(f"{name} is on {tensor.device}, but {q_name} is on {q.device}")
 
 
+def check_tokens(name: str, tokens: int) -> None:
+    """A packed tensor's descriptor reaches no further."""
+    if tokens > 2**30:
+        raise ValueError(f"{name} must have at most 2³⁰ tokens, not {tokens:,}")
+
+
 def checked_options(
     q: Tensor,
     max_seqlen_q: int,
@@ -83,7 +89,8 @@ def checked_options(
     batch_invariant: bool,
 ) -> tuple[int | None, int | None, float, float | None]:
     """Checks what packed and paged attention both take. Returns the first four fields of their `Variant`."""
-    _, heads, dim = q.shape
+    queries, heads, dim = q.shape
+    check_tokens("q", queries)
     check_integer("max_seqlen_q", max_seqlen_q, least=0)
     check_integer("max_seqlen_k", max_seqlen_k, least=0)
     check_flag("causal", causal)

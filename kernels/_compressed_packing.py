@@ -10,11 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._helpers import (
-    cdiv,
+    check_alike,
     check_head_dim,
     check_head_groups,
     check_integer,
-    check_tensors,
     resolve_scale,
 )
 from kernelgate.kernels._plans import launch
@@ -63,20 +62,11 @@ def key_ranges(
     q: Tensor, k: Tensor, size: int, stride: int, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_k: int
 ) -> Tensor:
     """[total_q, 2] int32: where each query's sequence starts in k, and how many keys it sees from there."""
-    total_q, sequences = q.shape[0], cu_seqlens_q.shape[0] - 1
-    ranges = q.new_empty(total_q, 2, dtype=torch.int32)
-    launch(compressed_ranges_kernel, (cdiv(total_q, _QUERIES_PER_PROGRAM),))(
-        cu_seqlens_q.contiguous(),
-        cu_seqlens_k.contiguous(),
-        ranges,
-        sequences,
-        sequences.bit_length(),
-        total_q,
-        k.shape[0],
-        size,
-        stride,
-        max_seqlen_k,
-        QUERIES=_QUERIES_PER_PROGRAM,
+    total_q, sequences = q.shape[0], cu_seqlens_q.numel() - 1
+    ranges = cu_seqlens_q.new_empty(total_q, 2)
+    launch(compressed_ranges_kernel, (-(-total_q // _QUERIES_PER_PROGRAM),))(
+        *(cu_seqlens_q.contiguous(), cu_seqlens_k.contiguous(), ranges, sequences, sequences.bit_length(), total_q),
+        *(k.shape[0], size, stride, max_seqlen_k, _QUERIES_PER_PROGRAM),
     )
     return ranges
 
@@ -98,20 +88,25 @@ def check_arguments(
     scale: float | None,
 ) -> float:
     """Checks all that can be checked without waiting for the device, and returns the scale."""
-    check_tensors(q=(q, 3), k=(k, 3))
-    check_head_dim("q", q.shape[2])
-    if k.shape[2] != q.shape[2]:
-        raise ValueError(f"k must have the head dimension of q, {q.shape[2]}, not {k.shape[2]}")
-    check_head_groups(q.shape[1], k.shape[1])
+    check_alike(3, q, k, k)
+    (_, heads, dim), (_, key_heads, key_dim) = q.shape, k.shape
+    check_head_dim("q", dim)
+    if key_dim != dim:
+        raise ValueError(f"k must have the head dimension of q, {dim}, not {key_dim}")
+    check_head_groups(heads, key_heads)
     check_integer("kernel_size", kernel_size, least=1)
     check_integer("kernel_stride", kernel_stride, least=1)
     check_integer("max_seqlen_q", max_seqlen_q, least=0)
     check_integer("max_seqlen_k", max_seqlen_k, least=0)
-    check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
-    check_prefix_sums("cu_seqlens_k", cu_seqlens_k, q.device)
-    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+    check_both_prefix_sums(cu_seqlens_q, cu_seqlens_k, q.device)
+    return resolve_scale(scale, dim)
+
+
+def check_both_prefix_sums(cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, device: torch.device) -> None:
+    check_prefix_sums("cu_seqlens_q", cu_seqlens_q, device)
+    check_prefix_sums("cu_seqlens_k", cu_seqlens_k, device)
+    if cu_seqlens_k.numel() != cu_seqlens_q.numel():
         raise ValueError(f"cu_seqlens_k has {len(cu_seqlens_k)} entries, but cu_seqlens_q has {len(cu_seqlens_q)}")
-    return resolve_scale(scale, q.shape[2])
 
 
 def check_prefix_sums(name: str, sums: Tensor, device: torch.device) -> None:
@@ -119,7 +114,7 @@ def check_prefix_sums(name: str, sums: Tensor, device: torch.device) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(sums).__name__}")
     if sums.dtype != torch.int32:
         raise TypeError(f"{name} must be int32, not {sums.dtype}")
-    if sums.dim() != 1 or sums.shape[0] == 0:
+    if sums.dim() != 1 or not sums.numel():
         raise ValueError(f"{name} must have shape [sequences + 1], not {tuple(sums.shape)}")
     if sums.device != device:
         raise ValueError(f"{name} is on {sums.device}, but the other inputs are on {device}")

@@ -4,6 +4,8 @@ The heads of a group share their blocks, so they are the rows of a tile, and a p
 never loads a key that the token may not see.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -65,18 +67,24 @@ def tokens_of_a_head(tensor: Tensor, rows: int) -> Strided:
 
 
 def tiling_for_queries(q: Tensor, backward: bool = False) -> Tiling:
-    dim = padded_dim(q)
-    if q.dtype == torch.float32:
-        return choose([Tiling(16, 32 if dim <= 64 else 16, 4, 1)])
+    return choose((_tiling(q.dtype, padded_dim(q), backward),))
+
+
+@functools.cache
+def _tiling(dtype: torch.dtype, dim: int, backward: bool) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(16, 32 if dim <= 64 else 16, 4, 1)
     # A warp on its own exchanges no maxima and no weights through shared memory.
-    return choose([Tiling(16, 32, 4, 2) if dim == 256 else Tiling(16, 16 if backward and dim == 128 else 32, 1, 3)])
+    return Tiling(16, 32, 4, 2) if dim == 256 else Tiling(16, 16 if backward and dim == 128 else 32, 1, 3)
 
 
 def grid_over_queries(q: Tensor, k: Tensor, rows: int) -> tuple[int]:
-    return (k.shape[0] * k.shape[1] * cdiv(q.shape[1] // k.shape[1], rows),)
+    total, key_heads, _ = k.shape
+    return (total * key_heads * cdiv(q.shape[1] // key_heads, rows),)
 
 
 def sizes_of(q: Tensor, block_indices: Tensor, block_size: int) -> tuple[int, int, int, int, int]:
     """The values of `SIZES`. A block that holds all tokens needn't be any longer."""
     key_heads, total, top_k = block_indices.shape
-    return total, q.shape[1], q.shape[1] // key_heads, top_k, min(block_size, total)
+    heads = q.shape[1]
+    return total, heads, heads // key_heads, top_k, min(block_size, total)

@@ -5,6 +5,8 @@
 t and j count within a sequence. The device code is in `_compressed_probs_passes`.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -19,12 +21,13 @@ from kernelgate.kernels._operators import operator
 from kernelgate.kernels._plans import launch
 
 
-def _tilings(q: Tensor) -> tuple[Tiling, Tiling]:
+@functools.cache
+def _tilings(dtype: torch.dtype, dim: int) -> tuple[Tiling, Tiling]:
     """Those of the first pass and of the second."""
-    if q.dtype == torch.float32:
-        return float32_tiling(q.shape[2]), float32_tiling(q.shape[2])
+    if dtype == torch.float32:
+        return float32_tiling(dim), float32_tiling(dim)
     first = Tiling(queries=64, keys=64, warps=4, stages=3)
-    return first, Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=4, stages=3)
+    return first, Tiling(queries=64, keys=128 if dim <= 128 else 64, warps=4, stages=3)
 
 
 def _allocate(q: Tensor, k: Tensor, max_seqlen_k: int) -> Tensor:
@@ -38,9 +41,9 @@ def _probs(
     out = _allocate(q, k, max_seqlen_k)
     if 0 in (out.numel(), q.numel(), k.numel()):
         return out.zero_()
-    total_q, heads, _ = q.shape
-    peak, weight = (q.new_empty(heads, total_q, dtype=torch.float32) for _ in range(2))
-    first, second = _tilings(q)
+    total_q, heads, dim = q.shape
+    peak, weight = q.new_empty(heads, total_q, dtype=torch.float32), q.new_empty(heads, total_q, dtype=torch.float32)
+    first, second = _tilings(q.dtype, dim)
     with on_supported_gpu(q):
         shared = (aligned(q), aligned(k), key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k), scale * LOG2_E)
         launch(compressed_probs_normalise_kernel, (cdiv(total_q, first.queries) * heads,))(

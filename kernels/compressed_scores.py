@@ -6,6 +6,7 @@ t and j count within a sequence. The output is far larger than the inputs, so th
 once, in whole aligned vectors: a program keeps a tile of queries of one head, and walks along their rows.
 """
 
+import functools
 import math
 
 import torch
@@ -68,10 +69,11 @@ def compressed_scores_kernel(
         sequence = next_sequence(first, sequence)
 
 
-def _tiling(q: Tensor) -> Tiling:
-    if q.dtype == torch.float32:
-        return float32_tiling(q.shape[2])
-    return Tiling(queries=64, keys=128 if q.shape[2] <= 128 else 64, warps=8, stages=3)
+@functools.cache
+def _tiling(dtype: torch.dtype, dim: int) -> Tiling:
+    if dtype == torch.float32:
+        return float32_tiling(dim)
+    return Tiling(queries=64, keys=128 if dim <= 128 else 64, warps=8, stages=3)
 
 
 def _allocate(q: Tensor, max_seqlen_k: int) -> Tensor:
@@ -86,7 +88,7 @@ def _padded_scores(
     if out.numel() == 0 or k.numel() == 0:
         return out.fill_(-math.inf)
     heads, total_q, width = out.shape
-    tiling = _tiling(q)
+    tiling = _tiling(q.dtype, q.shape[2])
     with on_supported_gpu(q):
         ranges = key_ranges(q, k, size, stride, cu_q, cu_k, max_seqlen_k)
         launch(compressed_scores_kernel, (heads * cdiv(total_q, tiling.queries),))(

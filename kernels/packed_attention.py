@@ -21,8 +21,8 @@ from kernelgate.kernels._attention_backward import empty_gradients, fill_gradien
 from kernelgate.kernels._attention_sequences import bounds_of
 from kernelgate.kernels._attention_sinks_backward import sinks_backward
 from kernelgate.kernels._attention_tiles import hopper_refusal
-from kernelgate.kernels._attention_variant import Variant, Window, check_flag, checked_options
-from kernelgate.kernels._compressed_packing import check_prefix_sums
+from kernelgate.kernels._attention_variant import Variant, Window, check_flag, check_tokens, checked_options
+from kernelgate.kernels._compressed_packing import check_both_prefix_sums
 from kernelgate.kernels._helpers import (
     aligned,
     check_alike,
@@ -82,13 +82,11 @@ def packed_attention(
         raise ValueError(f"k must have the head dimension of q, {q.shape[2]}, not {dim}")
     if v_shape[0] != keys or v_shape[1] != key_heads:
         raise ValueError(f"v {tuple(v_shape)} must have the tokens and heads of k {tuple(k.shape)}")
+    check_tokens("k", keys)
     check_head_groups(q.shape[1], key_heads)
     check_head_dim("q", dim)
     check_head_dim("v", v_shape[2])
-    check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
-    check_prefix_sums("cu_seqlens_k", cu_seqlens_k, q.device)
-    if cu_seqlens_k.shape != cu_seqlens_q.shape:
-        raise ValueError(f"cu_seqlens_k has {len(cu_seqlens_k)} entries, but cu_seqlens_q has {len(cu_seqlens_q)}")
+    check_both_prefix_sums(cu_seqlens_q, cu_seqlens_k, q.device)
     check_flag("return_lse", return_lse)
     longest = max_seqlen_q, max_seqlen_k
     settings = checked_options(q, *longest, causal, window, scale, softcap, sinks, batch_invariant)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided
 from kernelgate.kernels._attention_softmax import accumulate, nothing_seen, reciprocal
+from kernelgate.kernels._attention_variant import check_beside
 from kernelgate.kernels._compressed_packing import check_prefix_sums, token_ranges
 from kernelgate.kernels._helpers import (
     LOG2_E,
@@ -81,7 +82,8 @@ def selected_fwd_kernel(
 
 
 def _allocate(q: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty(*q.shape), q.new_empty(*q.shape[:2], dtype=torch.float32)
+    total, heads, dim = q.shape
+    return q.new_empty(total, heads, dim), q.new_empty(total, heads, dtype=torch.float32)
 
 
 @operator("kernelgate::selected_attention")
@@ -96,11 +98,10 @@ def _attend(
     with on_supported_gpu(q):
         launch(selected_fwd_kernel, grid_over_queries(q, k, rows))(
             heads_of_a_token(aligned(q), rows),
-            *(tokens_of_a_head(aligned(tensor), columns) for tensor in (k, v)),
+            tokens_of_a_head(aligned(k), columns),
+            tokens_of_a_head(aligned(v), columns),
             *(heads_of_a_token(out, rows), lse, distinct_blocks(block_indices), token_ranges(q, cu_seqlens)),
-            *(*sizes_of(q, block_indices, block_size), scale * LOG2_E),
-            ROWS=rows,
-            COLUMNS=columns,
+            *(*sizes_of(q, block_indices, block_size), scale * LOG2_E, rows, columns),
             num_warps=warps,
             num_stages=stages,
         )
@@ -119,19 +120,6 @@ def _backward(ctx: Any, g: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 _attend.register_fake(_allocate)
 _attend.register_autograd(_backward, setup_context=_save)
-
-
-def _check_indices(indices: Tensor, k: Tensor) -> None:
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"block_indices must be a tensor, not {type(indices).__name__}")
-    if indices.dtype != torch.int32:
-        raise TypeError(f"block_indices must be int32, not {indices.dtype}")
-    if indices.dim() != 3 or indices.shape[:2] != (k.shape[1], k.shape[0]):
-        raise ValueError(
-            f"block_indices must have shape [{k.shape[1]}, {k.shape[0]}, top_k], not {tuple(indices.shape)}"
-        )
-    if indices.device != k.device:
-        raise ValueError(f"block_indices is on {indices.device}, but q is on {k.device}")
 
 
 def selected_attention(
@@ -162,13 +150,17 @@ def selected_attention(
         out, in the shape of q.
     """
     check_alike(3, q, k, v)
-    if k.shape[0] != q.shape[0] or k.shape[2] != q.shape[2]:
+    (total, heads, dim), (keys, key_heads, key_dim) = q.shape, k.shape
+    if keys != total or key_dim != dim:
         raise ValueError(f"k {tuple(k.shape)} must have the tokens and the head dimension of q {tuple(q.shape)}")
     if v.shape != k.shape:
         raise ValueError(f"v {tuple(v.shape)} must have the shape of k {tuple(k.shape)}")
-    check_head_dim("q", q.shape[2])
-    check_head_groups(q.shape[1], k.shape[1])
-    _check_indices(block_indices, k)
+    check_head_dim("q", dim)
+    check_head_groups(heads, key_heads)
+    check_beside("block_indices", block_indices, q, (torch.int32,))
+    shape = block_indices.shape
+    if len(shape) != 3 or shape[0] != key_heads or shape[1] != total:
+        raise ValueError(f"block_indices must have shape [{key_heads}, {total}, top_k], not {tuple(shape)}")
     check_prefix_sums("cu_seqlens", cu_seqlens, q.device)
     check_integer("block_size", block_size, least=1)
-    return _attend(q, k, v, block_indices, cu_seqlens, block_size, resolve_scale(scale, q.shape[2]))[0]
+    return _attend(q, k, v, block_indices, cu_seqlens, block_size, resolve_scale(scale, dim))[0]
