@@ -8,9 +8,10 @@ import math
 import os
 import re
 import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -28,7 +29,9 @@ Outcome = Literal["passed", "failed", "skipped", "unsupported"]
 SkipCause = Literal["", "no GPU", "memory", "memory held", "waived"]
 """Why a test or some of its draws were skipped. "memory held": the card is large enough, but others had filled it."""
 
-
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
+_MALFORMED = (msgspec.MsgspecError, ValueError, TypeError, LookupError, AttributeError, RecursionError, OverflowError)
 # A run of version 1 stores no cause, but its messages start with these words.
 _VERSION_1_SKIPS: dict[str, SkipCause] = {"needs a GPU": "no GPU", "needs about ": "memory"}
 
@@ -156,10 +159,6 @@ class Record:
     def subject(self) -> str:
         return f"{self.kernel} ({self.impl})" if self.impl else self.kernel
 
-    @property
-    def worst(self) -> Measure | None:
-        return max(self.measures, key=lambda measure: measure.share, default=None)
-
     def add(self, new: Measure) -> None:
         """Keeps `new` if it is the worst measure so far of its output and metric."""
         rivals = [old for old in self.measures if (old.output, old.metric) == (new.output, new.metric)]
@@ -197,22 +196,20 @@ class Run:
     def check_target(cls, path: Path) -> None:
         """Refuses a `path` that can't be written, or that holds anything but a saved run. Call it before the run."""
         try:
-            if path.exists() and not (path.is_file() and cls._is_replaceable(path)):
+            if path.exists() and not cls._is_replaceable(path):
                 kind = "is a folder" if path.is_dir() else "exists, and is not a saved run"
                 raise SetupError(f"can't save the run: {path} {kind}; name another file")
             if path.exists() and not os.access(path, os.W_OK):
                 raise SetupError(f"can't save the run: {path} is read-only")
-            tempfile.TemporaryFile(dir=next(filter(os.path.lexists, path.resolve().parents))).close()
+            probe_folder(path.resolve().parent)
         except (OSError, RuntimeError) as error:
             raise _unwritable(path, error) from None
 
     @classmethod
     def _is_replaceable(cls, path: Path) -> bool:
-        if starts_with(path, rf'\Z|\s*{{\s*"format":\s*"{FORMAT}"'):
-            return True
         # Another tool may have sorted the keys.
         with contextlib.suppress(SetupError):
-            return bool(cls.load(path))
+            return starts_with(path, rf'\Z|\s*{{\s*"format":\s*"{FORMAT}"') or (path.is_file() and bool(cls.load(path)))
         return False
 
     def save(self, path: Path) -> None:
@@ -220,10 +217,9 @@ class Run:
         self.check_target(path)
         if not self.records and path.exists() and path.stat().st_size:
             raise SetupError(f"no kernel test ran, so {path} stays as it was")
+        text = json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)})
         try:
-            write_atomically(
-                path, json.dumps({"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}) + "\n"
-            )
+            write_atomically(path, text + "\n")
         except OSError as error:
             raise _unwritable(path, error) from None
 
@@ -242,21 +238,32 @@ class Run:
                 raise ValueError
         except OSError as error:
             raise SetupError(f"can't read {path}: {error.strerror}") from None
-        except (
-            msgspec.MsgspecError,
-            ValueError,
-            TypeError,
-            LookupError,
-            AttributeError,
-            RecursionError,
-            OverflowError,
-        ):
+        except _MALFORMED:
             raise SetupError(f"{path} is not a whole run saved by `pytest --save-run`") from None
         return run
 
 
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    """Groups records, or any other `items`, by `key`, in the order in which they come."""
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def worst_of(records: Iterable[Record]) -> tuple[Measure, Record] | None:
+    """The measure in `records` that uses the most of its limit, with its test."""
+    measures = ((measure, record) for record in records for measure in record.measures)
+    return max(measures, key=lambda pair: pair[0].share, default=None)
+
+
 def _unwritable(path: Path, error: Exception) -> SetupError:
     return SetupError(f"can't save the run as {path}: {getattr(error, 'strerror', None) or error}")
+
+
+def probe_folder(folder: Path) -> None:
+    """Raises OSError unless files can be written in `folder`, which need not exist yet."""
+    tempfile.TemporaryFile(dir=next(filter(os.path.lexists, (folder, *folder.parents)))).close()
 
 
 def starts_with(path: Path, pattern: str) -> bool:

@@ -8,7 +8,7 @@ import functools
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
 import pytest
@@ -19,6 +19,7 @@ from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, RunRequest, Test
 from kernelgate.checks import Subject
 from kernelgate.errors import Fault
 from kernelgate.numerics import calling
+from kernelgate.plugin import Wrapper
 from kernelgate.plugin.collection import PLAN, TrialPlan
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.spec import Case
@@ -34,9 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper[pytest.TestReport]:
     report = yield
     if report.failed:
         item.stash.setdefault(_ERROR, call.excinfo.value if call.excinfo else AssertionError(report.longreprtext))

@@ -48,7 +48,7 @@ def _unreachable(seconds: float, work: str) -> InvalidTiming:
     )
 
 
-def check_unseen_values(call: CheckedCall, watch: timing.Sampler) -> float:
+def check_unseen_values(call: CheckedCall, watch: timing.Stopwatch) -> float:
     """Returns the seconds of `call` by `watch`. Raises InvalidTiming if it is slower on new values, as a cache is."""
 
     def sample(values: Values) -> float:

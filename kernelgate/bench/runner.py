@@ -3,13 +3,14 @@
 This runs in a process of its own, which holds one case at a time.
 """
 
+import contextlib
 import dataclasses
 import functools
 import gc
 import math
 import pickle
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -30,6 +31,9 @@ from kernelgate.trial import Trial
 
 COMPILED = "compiled"
 _COPY = ""
+
+Result = tuple[Record, list[float]]
+"""A benchmark's outcome and figures, and its samples in seconds."""
 
 
 @dataclass(frozen=True)
@@ -187,8 +191,16 @@ def check(case: BenchmarkCase, name: str, record: Record | None = None) -> Entry
 
 def enter(case: BenchmarkCase, name: str, record: Record) -> Record:
     """Like `check`, but returns `record` with the outcome, and raises nothing for a wrong or declined call."""
-    try:
+    with _noting_outcome(record):
         check(case, name, record)
+    return record
+
+
+@contextlib.contextmanager
+def _noting_outcome(record: Record) -> Iterator[None]:
+    """Ends the block at a call that can't be timed, and says why in `record`."""
+    try:
+        yield
     except Unsupported as reason:
         record.outcome, record.message = "unsupported", str(reason)
     except InvalidTiming as fault:
@@ -197,55 +209,40 @@ def enter(case: BenchmarkCase, name: str, record: Record) -> Record:
         record.outcome, record.message = "failed", f"not timed, since its result is wrong:\n{fault}"
     except torch.OutOfMemoryError as error:
         record.outcome, record.message = "skipped", f"doesn't fit in memory: {'.'.join(str(error).split('. ')[1:2])}"
-    return record
 
 
-@dataclass
-class _UntilInvalid:
+def _sample_until_failed(entry: Entry) -> float:
     """Lets the others go on when one entry fails."""
-
-    entry: Entry
-    cause: str = ""
-
-    def sample(self) -> float:
-        try:
-            return math.nan if self.cause else self.entry.sample()
-        except InvalidTiming as fault:
-            self.cause = str(fault)
-            return math.nan
+    if entry.call.trial.record.outcome == "passed":
+        with _noting_outcome(entry.call.trial.record):
+            return entry.sample()
+    return math.nan
 
 
-def time_together(
-    case: BenchmarkCase, names: Sequence[str], seconds_each: float
-) -> dict[str, tuple[Timing, list[float]] | Fault]:
-    """Times the checked implementations in turns. Returns the figures and samples of each, or why it has none."""
-    samplers = {name: _UntilInvalid(_entries[case, name]) for name in names}
-    work = plausibility.work_of(_entries[case, names[0]].call)
+def time_together(case: BenchmarkCase, names: Sequence[str], seconds_each: float) -> dict[str, Result]:
+    """Times the checked implementations in turns. The record of each gets its figures, or why it has none."""
+    entries = {name: _entries[case, name] for name in names}
+    work = plausibility.work_of(entries[names[0]].call)
     copy, factor = timing.copy_moving(work.bytes)
-    samples = timing.interleaved({**samplers, _COPY: timing.Stopwatch(copy)}, seconds_each)
-    results: dict[str, tuple[Timing, list[float]] | Fault] = {}
-    for name, sampler in samplers.items():
-        timed, seconds = sampler.entry, statistics.median(samples[name])
-        try:
-            if sampler.cause:
-                raise InvalidTiming(sampler.cause)
-            plausibility.check_reachable(timed.call, seconds, min(samples[_COPY]) * factor)
-            peak = timed.peak_bytes()
-        except InvalidTiming as fault:
-            results[name] = Fault(f"not timed, since {fault}")
+    samplers = {name: functools.partial(_sample_until_failed, entry) for name, entry in entries.items()}
+    samples = timing.interleaved({**samplers, _COPY: timing.Stopwatch(copy).sample}, seconds_each)
+    for name, entry in entries.items():
+        record, seconds = entry.call.trial.record, statistics.median(samples[name])
+        if record.outcome != "passed":
             continue
-        figures = Timing(
-            case=case.case_id,
-            direction="backward" if case.backward else "forward",
-            seconds=seconds,
-            host_seconds=timed.watch.host_seconds,
-            peak_bytes=peak,
-            flops=work.flops,
-            bytes=work.bytes,
-            copy_seconds=statistics.median(samples[_COPY]) * factor,
-            matmul_rate=timing.matmul_rate(),
-            source=timed.source,
-            wall_seconds=timed.watch.wall_seconds,
-        )
-        results[name] = figures, samples[name]
-    return results
+        with _noting_outcome(record):
+            plausibility.check_reachable(entry.call, seconds, min(samples[_COPY]) * factor)
+            record.timing = Timing(
+                case=case.case_id,
+                direction="backward" if case.backward else "forward",
+                seconds=seconds,
+                host_seconds=entry.watch.host_seconds,
+                peak_bytes=entry.peak_bytes(),
+                flops=work.flops,
+                bytes=work.bytes,
+                copy_seconds=statistics.median(samples[_COPY]) * factor,
+                matmul_rate=timing.matmul_rate(),
+                source=entry.source,
+                wall_seconds=entry.watch.wall_seconds,
+            )
+    return {name: (entry.call.trial.record, samples[name]) for name, entry in entries.items()}

@@ -6,7 +6,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Protocol
 from unittest import mock
 
 import torch
@@ -44,10 +43,6 @@ class Staged:
 
     def snapshot(self) -> None:
         """Queues what must happen at the first moment after the call."""
-
-
-class Sampler(Protocol):
-    def sample(self) -> float: ...
 
 
 def synchronize() -> None:
@@ -148,17 +143,17 @@ def delaying_other_streams(seconds: float) -> Iterator[None]:
         yield
 
 
-def interleaved(watches: Mapping[str, Sampler], seconds_each: float) -> dict[str, list[float]]:
-    """Samples the `watches` in shuffled rounds for about `seconds_each`, so that clocks and heat treat all alike."""
-    samples: dict[str, list[float]] = {name: [] for name in watches}
-    order, shuffler = list(watches), random.Random(0)
-    deadline = time.perf_counter() + seconds_each * len(watches)
+def interleaved(samplers: Mapping[str, Callable[[], float]], seconds_each: float) -> dict[str, list[float]]:
+    """Calls the `samplers` in shuffled rounds for about `seconds_each`, so that clocks and heat treat all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    order, shuffler = list(samplers), random.Random(0)
+    deadline = time.perf_counter() + seconds_each * len(samplers)
     for finished in range(MOST_ROUNDS):
         if finished >= LEAST_ROUNDS and time.perf_counter() > deadline:
             break
         shuffler.shuffle(order)
         for name in order:
-            samples[name].append(watches[name].sample())
+            samples[name].append(samplers[name]())
     return samples
 
 
@@ -182,5 +177,5 @@ def copy_moving(nbytes: float) -> tuple[Timed, float]:
 def matmul_rate() -> float:
     """FLOP/s of a large bfloat16 matrix product of random numbers."""
     left, right = torch.randn(2, _MATMUL_SIDE, _MATMUL_SIDE, dtype=torch.bfloat16, device="cuda")
-    samples = interleaved({"matmul": Stopwatch(lambda: left @ right)}, seconds_each=0.3)["matmul"]
+    samples = interleaved({"matmul": Stopwatch(lambda: left @ right).sample}, seconds_each=0.3)["matmul"]
     return 2 * _MATMUL_SIDE**3 / statistics.median(samples)

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import NamedTuple
 
-from kernelgate.records import Measure, Record
-from kernelgate.report.terminal import grouped
+from kernelgate.records import Measure, Record, grouped
 from kernelgate.suite.tolerances import Row, Table
 
 MARGINS = {"rms": 1.3, "max": 1.5}
@@ -69,7 +68,7 @@ def gather(records: Iterable[Record], trusted: Collection[str] = ()) -> Evidence
             continue
         for record in group:
             if record.outcome == "failed":
-                near = record.worst is not None and 1 < record.worst.share <= NEAR_MISS
+                near = 1 < max((measure.share for measure in record.measures), default=0) <= NEAR_MISS
                 (evidence.near_misses if near else evidence.ignored).append(record)
                 if not near:
                     continue

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 
 from kernelgate.calibration import MARGINS, NEAR_MISS, Evidence, LimitKey, WorstError, proposed_limit
-from kernelgate.records import Record
-from kernelgate.report.terminal import aligned, grouped
+from kernelgate.records import Record, grouped
+from kernelgate.report.terminal import aligned
 from kernelgate.suite.tolerances import Table
 
 _METRICS = ("rms", "max", "bias", "loose")

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelgate.gate.findings import Finding, Status, Topic
 from kernelgate.gate.pytest_runs import PytestRun
-from kernelgate.records import Measure, Record
-from kernelgate.report.terminal import grouped
+from kernelgate.records import Measure, Record, grouped
 from kernelgate.report.text import first_line
 
 _GROWTH, _NOTABLE_SHARE = 1.1, 0.02

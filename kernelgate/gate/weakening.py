@@ -12,8 +12,7 @@ from pathlib import Path
 from kernelgate.gate.findings import Finding, Status
 from kernelgate.gate.messages import Coverage, Inventory
 from kernelgate.gate.pytest_runs import PytestRun
-from kernelgate.records import Record
-from kernelgate.report.terminal import grouped
+from kernelgate.records import Record, grouped
 from kernelgate.report.text import first_line
 from kernelgate.suite.tolerances import KEYS, Row
 

@@ -8,6 +8,13 @@ The other modules have no place in the list: `context` holds what a process know
 `frames` trims tracebacks, and only `kernelgate run` loads `bundled`.
 """
 
+from collections.abc import Generator
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+Wrapper = Generator[None, _Result, _Result]
+"""The type of a hook wrapper: its `yield` runs the other hooks and gives their result, which it then returns."""
+
 pytest_plugins = [
     # These three stay when a run includes none of our tests.
     "kernelgate.plugin.settings",  # the spellings and values of our options
@@ -15,12 +22,11 @@ pytest_plugins = [
     "kernelgate.plugin.neighbours",  # turns the rest off if they aren't needed
     "kernelgate.plugin.workers",  # starts and replaces xdist's workers
     "kernelgate.plugin.collection",  # turns each SPEC into tests, and provides `trial`
-    "kernelgate.plugin.history",  # notes which tests ran earlier in a process
     "kernelgate.plugin.recording",  # gives each test a record and a rerun command
     "kernelgate.plugin.failures",  # prints failures by cause
     "kernelgate.plugin.crash_recovery",  # turns a crash or a hang into one failed test
     "kernelgate.plugin.gpu_lock",  # shares the GPU's memory
-    "kernelgate.plugin.replay",  # --after
+    "kernelgate.plugin.replay",  # notes which tests ran earlier in a process, and repeats them for --after
     "kernelgate.plugin.benchmarks",  # --benchmark-only
     "kernelgate.plugin.baselines",  # --benchmark-save and --benchmark-compare
     "kernelgate.plugin.search",  # --case and --calling, and the search's reports

@@ -3,26 +3,25 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import pickle
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import pytest
 import torch
 
 from kernelgate.bench import precompile, runner
-from kernelgate.bench.runner import BenchmarkCase
+from kernelgate.bench.runner import BenchmarkCase, Result
 from kernelgate.checks import Subject, Variant
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.isolation.pipes import Died
+from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.collection import PLAN, RECORD, TrialPlan, add_test, spec_under_test
-from kernelgate.plugin.context import CONTEXT, Context
-from kernelgate.plugin.settings import Settings, add_option, value
+from kernelgate.plugin.context import CONTEXT
+from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record
 from kernelgate.spec import Case, Spec
 from kernelgate.suite import implementations
@@ -41,12 +40,6 @@ class _Clock:
 
     def advance(self, samples: Iterator[float]) -> None:
         self._now += next(samples)
-
-
-@dataclass
-class _Result:
-    record: Record
-    samples: list[float] = dataclasses.field(default_factory=list)
 
 
 class _Progress:
@@ -70,26 +63,7 @@ _PROGRESS_SECONDS = 10
 _MEMORY_PER_TRAFFIC = 4
 _CLOCK = _Clock()
 _PROGRESS = pytest.StashKey[_Progress]()
-_RESULTS = pytest.StashKey[dict[tuple[BenchmarkCase, str], _Result]]()
-
-
-def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
-    add = functools.partial(add_option, parser, pluginmanager)
-    add(
-        "tune-peers",
-        action="store_true",
-        help="with --benchmark-only, also time the peers that tune slowly for each shape, such as `compiled`",
-    )
-    add(
-        "no-precompile",
-        action="store_true",
-        help="with --benchmark-only, don't compile on all cores first: quicker when the caches are warm",
-    )
-
-
-def pytest_configure(config: pytest.Config) -> None:
-    if value(config, "tune_peers") and not config.option.benchmark_only:
-        raise pytest.UsageError("--tune-peers needs --benchmark-only: no other run times anything")
+_RESULTS = pytest.StashKey[dict[tuple[BenchmarkCase, str], Result]]()
 
 
 def _implementations(config: pytest.Config, spec: Spec, case: Case, backward: bool) -> list[Implementation]:
@@ -133,18 +107,22 @@ def _benchmark_case(item: pytest.Item) -> BenchmarkCase:
 
 
 def _is_benchmark(item: pytest.Item) -> bool:
-    return getattr(item, "originalname", "") == "test_benchmark" and PLAN in item.stash
+    return PLAN in item.stash and item.stash[PLAN].check == "benchmark"
+
+
+def _impl(item: pytest.Item) -> Implementation:
+    return item.stash[PLAN].subject.impl
 
 
 def awaits_tuning(item: pytest.Item) -> bool:
     """Whether this benchmark is left out for lack of --tune-peers. A peer that --impl names is always timed."""
-    asked = value(item.config, "tune_peers") or Settings.of(item.config).impl
-    return _is_benchmark(item) and not asked and runner.tunes_slowly(item.stash[PLAN].subject.impl)
+    settings = Settings.of(item.config)
+    return _is_benchmark(item) and runner.tunes_slowly(_impl(item)) and not (settings.tune_peers or settings.impl)
 
 
 def _to_time(session: pytest.Session) -> list[pytest.Item]:
     items = [item for item in session.items if _is_benchmark(item) and not awaits_tuning(item)]
-    return [item for item in items if not runner.waiver((subject := item.stash[PLAN].subject).spec, subject.impl)]
+    return [item for item in items if not runner.waiver(item.stash[PLAN].subject.spec, _impl(item))]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -153,14 +131,14 @@ def pytest_runtestloop(session: pytest.Session) -> None:
     if not config.option.benchmark_only or config.option.collectonly:
         return
     config.stash[_PROGRESS] = _Progress(config)
-    if config.stash[CONTEXT].on_gpu and not session.testsfailed and not value(config, "no_precompile"):
+    if not session.testsfailed and config.stash[CONTEXT].on_gpu and not Settings.of(config).no_precompile:
         _precompile(session)
 
 
 def _precompile(session: pytest.Session) -> None:
     """Compiles the benchmarks on all cores, but not peers that tune slowly, which need the GPU to themselves."""
     config, context, progress = session.config, session.config.stash[CONTEXT], session.config.stash[_PROGRESS]
-    items = [item for item in _to_time(session) if not runner.tunes_slowly(item.stash[PLAN].subject.impl)]
+    items = [item for item in _to_time(session) if not runner.tunes_slowly(_impl(item))]
     free = torch.cuda.mem_get_info(context.device)[0]
     if (processes := precompile.process_count(min(len(items), len(os.sched_getaffinity(0))), free)) < 2:
         return
@@ -168,7 +146,7 @@ def _precompile(session: pytest.Session) -> None:
     with precompile.CompilerPool(processes, free, Settings.of(config).hang_timeout) as pool:
         pending = set()
         # Peers go first: the longest compilations are theirs.
-        for item in sorted(items, key=lambda item: item.stash[PLAN].subject.impl.own):
+        for item in sorted(items, key=lambda item: _impl(item).own):
             subject, variant = item.stash[PLAN].subject, item.stash[PLAN].variant
             nbytes = _MEMORY_PER_TRAFFIC * subject.traffic(variant.case) if variant else 0
             pending.add(pool.compile(nbytes, runner.compile_only, _benchmark_case(item), subject.impl.request))
@@ -178,19 +156,18 @@ def _precompile(session: pytest.Session) -> None:
 
 
 def _report(item: pytest.Item, benchmark: Any) -> None:
-    case, impl, record = _benchmark_case(item), item.stash[PLAN].subject.impl, item.stash[RECORD]
+    case, impl, record = _benchmark_case(item), _impl(item), item.stash[RECORD]
     if awaits_tuning(item):
         pytest.skip(f"{impl.name} tunes slowly for each shape, and is timed only with --tune-peers")
     results = item.config.stash.setdefault(_RESULTS, {})
     if (case, impl.request) not in results:
         items = _to_time(item.session)
-        if progress := item.config.stash.get(_PROGRESS, None):
-            progress.say(f"timed {len(results)} of {len(items)} benchmarks; next is {case.kernel} {record.variant}")
-        names = [other.stash[PLAN].subject.impl.request for other in items if _benchmark_case(other) == case]
-        seconds = float(item.config.option.benchmark_max_time)
-        for name, result in _check_and_time(item.config.stash[CONTEXT], case, names, seconds).items():
-            results[case, name] = result
-    found, samples = results[case, impl.request].record, results[case, impl.request].samples
+        progress = f"timed {len(results)} of {len(items)} benchmarks; next is {case.kernel} {record.variant}"
+        item.config.stash[_PROGRESS].say(progress)
+        names = [_impl(other).request for other in items if _benchmark_case(other) == case]
+        sidecar, seconds = item.config.stash[CONTEXT].sidecar, float(item.config.option.benchmark_max_time)
+        results.update({(case, name): each for name, each in _check_and_time(sidecar, case, names, seconds).items()})
+    found, samples = results[case, impl.request]
     record.measures, record.notes, record.heat_maps = found.measures, found.notes, found.heat_maps
     if found.outcome == "unsupported":
         raise Unsupported(found.message)
@@ -206,37 +183,26 @@ def _report(item: pytest.Item, benchmark: Any) -> None:
     benchmark.pedantic(_CLOCK.advance, args=(iter(samples),), rounds=len(samples))
 
 
-def _check_and_time(context: Context, case: BenchmarkCase, names: list[str], seconds_each: float) -> dict[str, _Result]:
+def _check_and_time(sidecar: Sidecar, case: BenchmarkCase, names: list[str], seconds: float) -> dict[str, Result]:
     """Checks each in the sidecar, then times those that are right. If one wrecks the sidecar, the rest start again."""
-
-    def blank(name: str) -> Record:
-        return Record("", case.kernel, "benchmark", name, dtype_name(case.dtype))
-
-    def failed(name: str, fault: Fault) -> _Result:
-        return _Result(dataclasses.replace(blank(name), outcome="failed", message=_gist(fault)))
-
-    results = {}
+    results: dict[str, Result] = {}
     for name in names:
         try:
-            results[name] = _Result(context.sidecar.call(runner.enter, case, name, blank(name)))
+            results[name] = sidecar.call(runner.enter, case, name, Record("", case.kernel, "benchmark")), []
         except Fault as fault:
-            context.sidecar.close()
-            rest = _check_and_time(context, case, [other for other in names if other != name], seconds_each)
-            return {**rest, name: failed(name, fault)}
-    if fit := [name for name in names if results[name].record.outcome == "passed"]:
-        try:
-            for name, timed in context.sidecar.call(runner.time_together, case, fit, seconds_each).items():
-                if isinstance(timed, Fault):
-                    results[name].record.outcome, results[name].record.message = "failed", str(timed)
-                else:
-                    results[name].record.timing, results[name].samples = timed
-        except Fault as fault:
-            context.sidecar.close()
-            results |= {name: failed(name, fault) for name in fit}
-    return results
+            sidecar.close()
+            rest = _check_and_time(sidecar, case, [other for other in names if other != name], seconds)
+            return rest | {name: _failure(fault)}
+    fit = [name for name, (record, _) in results.items() if record.outcome == "passed"]
+    try:
+        return results | sidecar.call(runner.time_together, case, fit, seconds) if fit else results
+    except Fault as fault:
+        sidecar.close()
+        return results | dict.fromkeys(fit, _failure(fault))
 
 
-def _gist(fault: Fault) -> str:
-    """The message for `fault`, with the error itself first, since a skip shows only the first lines."""
+def _failure(fault: Fault) -> Result:
+    """The result of a benchmark that raised `fault`. The error comes first, since a skip shows only two lines."""
     lines = str(fault).strip().splitlines()
-    return str(fault) if isinstance(fault, Died) else "\n".join(["not timed, since it raised", lines[-1], *lines])
+    message = str(fault) if isinstance(fault, Died) else "\n".join(["not timed, since it raised", lines[-1], *lines])
+    return Record("", "", "benchmark", outcome="failed", message=message), []

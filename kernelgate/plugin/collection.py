@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from kernelgate.checks import Check, Subject, Variant, all_checks, skip_if_waived
+from kernelgate.checks import Check, Subject, Variant, skip_if_waived
 from kernelgate.plugin import neighbours
 from kernelgate.plugin.context import CONTEXT, Context
 from kernelgate.plugin.settings import Settings
@@ -77,7 +77,7 @@ def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytes
     if config.option.benchmark_only or not (spec := spec_under_test(collector, name)):
         return None
     items = []
-    for check in all_checks():
+    for check in context.checks:
         plans = [
             TrialPlan(subject, seed, variant)
             for subject in subjects(context, spec.name)
@@ -143,43 +143,43 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     context = config.stash[CONTEXT]
-    kernels = {path: context.kernel_of(path) for path in {item.path for item in items}}
-    ours = neighbours.gpu_mark_is_ours(config)
-    marked_for_us = {path for path, kernel in kernels.items() if kernel or (ours and neighbours.uses_kernelgate(path))}
+    mark_is_ours = neighbours.gpu_mark_is_ours(config)
     kept: list[pytest.Item] = []
     dropped: list[pytest.Item] = []
     for item in items:
+        kernel = context.kernel_of(item.path)
         if plan := _plan_of(item):
             item.stash[PLAN] = plan
-        (kept if _is_wanted(item, kernels[item.path]) else dropped).append(item)
-        if item.path in marked_for_us and item.get_closest_marker("gpu"):
+        (kept if _is_wanted(item, kernel) else dropped).append(item)
+        if item.get_closest_marker("gpu") and (kernel or (mark_is_ours and neighbours.uses_kernelgate(item.path))):
             item.add_marker(neighbours.GPU)
         if needs_gpu(item) and not context.on_gpu:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        elif kernels[item.path] and _is_benchmark(item) and not config.option.benchmark_only:
+        elif kernel and _uses(item, "benchmark") and not config.option.benchmark_only:
             # A timing in passing would mean nothing.
             item.add_marker(pytest.mark.skip(reason="a benchmark: see --benchmark-only"))
     config.hook.pytest_deselected(items=dropped)
     # Tests that compile the same kernels stay together, and so mostly in one worker. Other tests keep their places.
     paths = {path: number for number, path in enumerate(dict.fromkeys(item.path for item in kept))}
-    ordered = iter(sorted((i for i in kept if kernels[i.path]), key=lambda i: (paths[i.path], dtype_order(i))))
-    items[:] = [next(ordered) if kernels[item.path] else item for item in kept]
+    ours = [item for item in kept if context.kernel_of(item.path)]
+    ordered = iter(sorted(ours, key=lambda item: (paths[item.path], dtype_order(item))))
+    items[:] = [next(ordered) if context.kernel_of(item.path) else item for item in kept]
 
 
 def _is_wanted(item: pytest.Item, kernel: str | None) -> bool:
     settings, plan = Settings.of(item.config), item.stash.get(PLAN, None)
-    if (settings.kernel and kernel not in settings.kernel) or (
-        item.config.option.benchmark_only and not _is_benchmark(item)
-    ):
+    if (settings.kernel and kernel not in settings.kernel) or (settings.case and not (plan and plan.variant)):
+        return False
+    if item.config.option.benchmark_only and not _uses(item, "benchmark"):
         return False
     if plan is None:
         # A test that calls no implementation says nothing of --impl, and one with no plan has nothing to call.
-        return not (settings.impl or settings.dtype or (kernel and "trial" in getattr(item, "fixturenames", ())))
+        return not (settings.impl or settings.dtype or (kernel and _uses(item, "trial")))
     return not settings.dtype or dtype_name(plan.subject.dtype) in map(dtype_name, settings.dtype)
 
 
-def _is_benchmark(item: pytest.Item) -> bool:
-    return "benchmark" in getattr(item, "fixturenames", ())
+def _uses(item: pytest.Item, fixture: str) -> bool:
+    return fixture in getattr(item, "fixturenames", ())
 
 
 def _plan_of(item: pytest.Item) -> TrialPlan | None:
@@ -199,17 +199,10 @@ def dtype_order(item: pytest.Item) -> str:
 def checks_without_a_case(context: Context, kernel: str, impl: Implementation) -> list[str]:
     """Names the checks for which the spec gives `impl` no test, except those that concern our own code alone."""
     theirs = [subject for subject in subjects(context, kernel) if subject.impl is impl]
-    own = [dataclasses.replace(subject, impl=implementations.public(subject.spec)) for subject in theirs]
-    backends = [
-        dataclasses.replace(subject, impl=Implementation(declared, subject.spec.kernel, own=True))
-        for subject in theirs
-        for declared in subject.spec.backends
-    ]
-
-    def has_tests(check: Check, candidates: list[Subject]) -> bool:
-        return any(True for subject in candidates for _ in check.variants(subject))
-
-    return [check.name for check in all_checks() if not has_tests(check, [*theirs, *own, *backends])]
+    spec = context.suite.specs[kernel]
+    ours = [implementations.public(spec), *(Implementation(each, spec.kernel, own=True) for each in spec.backends)]
+    everyone = [dataclasses.replace(subject, impl=each) for subject in theirs for each in (impl, *ours)]
+    return [check.name for check in context.checks if not any(list(check.variants(each)) for each in everyone)]
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """What one process of a run knows: the suite, the device, and the implementations under test."""
 
+import contextlib
 import functools
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from kernelgate import suite
-from kernelgate.checks import all_checks
+from kernelgate.checks import Check, all_checks
 from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.settings import Settings
+from kernelgate.report import text
 from kernelgate.runtime import devices, loading
 from kernelgate.suite.implementations import Implementation
 
@@ -29,7 +30,16 @@ def root_of(config: pytest.Config) -> Path:
     return suite.find_root([*paths, config.rootpath]).resolve()
 
 
-@dataclass
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Makes pytest show a SetupError as one line, and stop."""
+    try:
+        yield
+    except SetupError as error:
+        raise pytest.UsageError(text.plain(str(error))) from None
+
+
+@dataclass(eq=False)
 class Context:
     suite: suite.Suite
     device: torch.device
@@ -40,7 +50,8 @@ class Context:
     """By kernel."""
     absent: list[str] = field(default_factory=list)
     """A sentence on each thing that the run leaves out."""
-    _kernels_at: dict[Path, str | None] = field(default_factory=dict, init=False, repr=False)
+    checks: list[Check] = field(default_factory=all_checks)
+    """The generic checks to run. `--case` and `--calling` narrow them."""
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Context":
@@ -85,11 +96,10 @@ class Context:
     def dtypes(self, kernel: str) -> list[torch.dtype]:
         return [getattr(torch, name) for name in self.suite.rows(kernel)]
 
+    @functools.cache  # noqa: B019
     def kernel_of(self, path: Path) -> str | None:
         """The kernel to which the test module at `path` belongs, if any."""
-        if path not in self._kernels_at:
-            self._kernels_at[path] = suite.kernel_at(path, self._kernel_files)
-        return self._kernels_at[path]
+        return suite.kernel_at(path, self._kernel_files)
 
     def name_of(self, path: Path) -> str:
         """The `path` of a kernel's test module, relative to the suite."""
@@ -99,13 +109,6 @@ class Context:
     @functools.cached_property
     def _kernel_files(self) -> dict[str, Path]:
         return suite.kernel_files(self.suite.location.root)
-
-    @staticmethod
-    def share_cores(workers: int) -> None:
-        """Gives this process its share among so many `workers`, each of which would start a thread for every core."""
-        share = max(1, len(os.sched_getaffinity(0)) // workers)
-        torch.set_num_threads(share)
-        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 CONTEXT = pytest.StashKey[Context]()

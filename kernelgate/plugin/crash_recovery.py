@@ -9,12 +9,11 @@ import functools
 import os
 import sys
 import traceback
-from collections.abc import Generator
 from typing import NoReturn
 
 import pytest
 
-from kernelgate.plugin import frames, recording, watchdog
+from kernelgate.plugin import Wrapper, frames, recording, watchdog
 from kernelgate.plugin.collection import RECORD, TRIAL
 from kernelgate.plugin.context import CONTEXT, is_worker
 from kernelgate.plugin.watchdog import WATCHDOG, Watchdog
@@ -60,15 +59,7 @@ def _give_up(item: pytest.Item, why: str) -> NoReturn:
     if not is_worker(item.config):
         ending = "The run ends here, since it has no worker to replace."
         watchdog.say(item.config, f"{item.nodeid}: {record.message}\n\nrerun: {record.rerun}\n{ending}")
-    _exit(item.config, pytest.ExitCode.TESTS_FAILED)
-
-
-def _exit(config: pytest.Config, status: int) -> NoReturn:
-    try:
-        if CONTEXT in config.stash:
-            config.stash[CONTEXT].sidecar.close()
-    finally:
-        os._exit(status)
+    os._exit(pytest.ExitCode.TESTS_FAILED)
 
 
 def importing(config: pytest.Config, what: str) -> Watchdog:
@@ -76,25 +67,20 @@ def importing(config: pytest.Config, what: str) -> Watchdog:
 
     def give_up(why: str) -> NoReturn:
         watchdog.say(config, f"importing {what}: {why}")
-        _exit(config, pytest.ExitCode.INTERRUPTED)
+        os._exit(pytest.ExitCode.INTERRUPTED)
 
     return Watchdog(config, give_up)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(
-    collector: pytest.Collector,
-) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    if collector.config.option.usepdb or collector.config.option.trace:
-        return (yield)
+def pytest_make_collect_report(collector: pytest.Collector) -> Wrapper[pytest.CollectReport]:
     with importing(collector.config, collector.nodeid or "the tests"):
         return (yield)
 
 
-def _watched(item: pytest.Item) -> Generator[None, None, None]:
+def _watched(item: pytest.Item) -> Wrapper[None]:
     """Wraps one phase of a test. It ends the process if the test hangs, or leaves the process unfit for others."""
-    option = item.config.option
-    if RECORD not in item.stash or option.usepdb or option.trace:
+    if RECORD not in item.stash or watchdog.debugging(item.config):
         return (yield)
     with Watchdog(item.config, functools.partial(_give_up, item)) as item.stash[WATCHDOG]:
         try:
@@ -103,25 +89,25 @@ def _watched(item: pytest.Item) -> Generator[None, None, None]:
             del item.stash[WATCHDOG]
             if TRIAL in item.stash and item.stash[TRIAL].spoiled_process:
                 _give_up(item, "".join(traceback.format_exception_only(sys.exception())))
-            if not option.benchmark_only and (error := device_error(item.config.stash[CONTEXT].device)):
+            if not item.config.option.benchmark_only and (error := device_error(item.config.stash[CONTEXT].device)):
                 _give_up(item, f"{error}\nThis ends the CUDA context. compute-sanitizer can name the access.")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_setup(item: pytest.Item) -> Wrapper[None]:
     if RECORD in item.stash:
         announce(item, "")
     return (yield from _watched(item))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Wrapper[None]:
     # Benchmarks run in the sidecar, which has a timeout of its own.
     return (yield) if item.config.option.benchmark_only else (yield from _watched(item))
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_teardown(item: pytest.Item) -> Wrapper[None]:
     return (yield from _watched(item))
 
 

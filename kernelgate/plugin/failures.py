@@ -1,12 +1,11 @@
 """Shows one example of each cause of failure in place of every traceback, and escapes control characters."""
 
 import copy
-from collections.abc import Generator
 from typing import Any
 
 import pytest
 
-from kernelgate.plugin import recording, settings
+from kernelgate.plugin import Wrapper, recording, settings
 from kernelgate.plugin.context import is_worker
 from kernelgate.report import causes, text
 
@@ -20,7 +19,7 @@ class _ByCause:
         self.hidden: dict[str, list[pytest.TestReport]] = {}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
-    def pytest_terminal_summary_hide(self, terminalreporter: Any) -> Generator[None, None, None]:
+    def pytest_terminal_summary_hide(self, terminalreporter: Any) -> Wrapper[None]:
         stats = terminalreporter.stats
         whole = {kind: stats[kind] for kind in _KINDS if kind in stats}
         for kind, reports in whole.items():
@@ -67,13 +66,13 @@ def _in_one_line(report: pytest.TestReport) -> pytest.TestReport:
 
 def pytest_configure(config: pytest.Config) -> None:
     option = config.option
-    each_one = settings.value(config, "all-failures") or option.fulltrace or option.tbstyle in ("no", "line")
+    each_one = settings.Settings.of(config).all_failures or option.fulltrace or option.tbstyle in ("no", "line")
     if not is_worker(config) and not each_one:
         config.pluginmanager.register(_ByCause())
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport() -> Wrapper[pytest.TestReport]:
     """Escapes what a kernel's test printed or gave as a reason, so that it can't act on a terminal or a CI log."""
     report = yield
     if recording.attached(report):
@@ -92,6 +91,6 @@ def pytest_warning_recorded(warning_message: Any) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_report_to_serializable() -> Generator[None, Any, Any]:
+def pytest_report_to_serializable() -> Wrapper[Any]:
     """Escapes lone surrogates in any test's report, since a worker can't send them."""
     return text.encodable((yield))

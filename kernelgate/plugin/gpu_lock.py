@@ -11,14 +11,14 @@ import os
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock, Timeout
 
-from kernelgate.plugin import watchdog
+from kernelgate.plugin import Wrapper, watchdog
 from kernelgate.plugin.collection import PLAN, RECORD, TRIAL, TrialPlan
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
@@ -141,7 +141,7 @@ def _wait_until_alone(item: pytest.Item) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Wrapper[object]:
     """Repeats a test that runs out of memory, once, with the card to itself."""
     item = pyfuncitem
     if TRIAL not in item.stash or REPEATED in item.stash or item.config.option.benchmark_only:
@@ -172,9 +172,7 @@ def release(item: pytest.Item) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper[pytest.TestReport]:
     report = yield
     if _LOCKS in item.stash and call.excinfo and call.excinfo.tb and not item.config.option.usepdb:
         # The frames of a failure or a skip hold its tensors, and the next test needs that memory.

@@ -1,9 +1,9 @@
 """Keeps the plugin from affecting a repository's other tests."""
 
-import contextlib
+import functools
+import itertools
 import re
 import sys
-from collections.abc import Generator, Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -11,7 +11,7 @@ import pytest
 
 from kernelgate import plugin, suite
 from kernelgate.errors import SetupError
-from kernelgate.plugin import settings
+from kernelgate.plugin import Wrapper, settings
 from kernelgate.plugin.context import CONTEXT, root_of
 
 GPU = "kernelgate_gpu"
@@ -29,19 +29,18 @@ def gpu_mark_is_ours(config: pytest.Config) -> bool:
     return not any(re.match(r"\s*gpu\s*(\(|:|$)", line) for line in set(config.getini("markers")) - {GPU_MARK_LINE})
 
 
+@functools.cache
 def uses_kernelgate(path: Path) -> bool:
     """Whether a test module, or the conftest.py beside it, imports kernelgate."""
-    return any(
-        file.is_file() and _IMPORTS_US.search(file.read_bytes()) for file in (path, path.with_name("conftest.py"))
-    )
+    files = filter(Path.is_file, (path, path.with_name("conftest.py")))
+    return any(_IMPORTS_US.search(file.read_bytes()) for file in files)
 
 
 def _asks_for_us(config: pytest.Config) -> bool:
-    if (
-        settings.any_given(config)
-        or config.option.pyargs
-        or config.pluginmanager.has_plugin(f"{plugin.__name__}.bundled")
-    ):
+    given = settings.Settings.of(config)
+    if given.kernel or given.impl or given.dtype or given.case or given.after or given.save_run:
+        return True
+    if config.option.pyargs or config.pluginmanager.has_plugin("kernelgate.plugin.bundled"):
         return True
     here = config.invocation_params.dir
     asked = [(here / str(arg).partition("::")[0]).resolve() for arg in config.args]
@@ -50,21 +49,14 @@ def _asks_for_us(config: pytest.Config) -> bool:
         files = suite.kernel_files(root_of(config))
     except (SetupError, OSError):
         return True
-
-    def modules() -> Iterator[Path]:
-        yield from (file for file in files.values() if any(file.is_relative_to(path) for path in asked))
-        for path in asked:
-            yield from suite.test_modules(path) if path.is_dir() else [path]
-
-    return any(
-        suite.kernel_at(path, files) or uses_kernelgate(path)
-        for path in modules()
-        if not any(path.is_relative_to(other) for other in ignored)
-    )
+    specs = (file for file in files.values() if any(map(file.is_relative_to, asked)))
+    modules = itertools.chain(specs, *(suite.test_modules(path) if path.is_dir() else [path] for path in asked))
+    kept = (path for path in modules if not any(map(path.is_relative_to, ignored)))
+    return any(suite.kernel_at(path, files) or uses_kernelgate(path) for path in kept)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+def pytest_cmdline_main(config: pytest.Config) -> Wrapper[int]:
     """Unregisters most of the plugin if the run includes none of our tests."""
     config.stash[WANTED] = not (config.option.help or config.option.markers) and _asks_for_us(config)
     if not config.stash[WANTED]:
@@ -74,9 +66,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(
-    collector: pytest.Collector,
-) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+def pytest_make_collect_report(collector: pytest.Collector) -> Wrapper[pytest.CollectReport]:
     """Lets a kernel's test module and another of the same name both load, by swapping their entry of sys.modules."""
     config, name = collector.config, collector.path.stem
     if CONTEXT in config.stash and isinstance(collector, pytest.Module) and name in sys.modules:
@@ -85,7 +75,7 @@ def pytest_make_collect_report(
         in_a_package = collector.path.with_name("__init__.py").exists()
         if holder != ours and not in_a_package and any(map(config.stash[CONTEXT].kernel_of, (holder, ours))):
             modules[holder] = sys.modules.pop(name)
-            with contextlib.suppress(KeyError):
+            if ours in modules:
                 sys.modules[name] = modules[ours]
             sys.path.insert(0, str(collector.path.parent))
     return (yield)

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import os
 import shlex
-from collections.abc import Generator
 
 import pytest
 
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.numerics import calling
-from kernelgate.plugin import frames, history, settings
+from kernelgate.plugin import Wrapper, frames, replay, settings
 from kernelgate.plugin.collection import PLAN, RECORD, needs_gpu
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.records import Record
@@ -46,7 +45,7 @@ def command(item: pytest.Item, test: str = "", /, **options: object) -> str:
 def rerun_command(item: pytest.Item, failed: bool = False) -> str:
     """The command that runs `item` again. If it `failed`, that names the tests before it, which may be the cause."""
     given, test = settings.Settings.of(item.config), item.nodeid.partition("::")[2]
-    seeds, after = given.seeds > 1 and given.seeds, failed and (history.earlier(item) or given.after)
+    seeds, after = given.seeds > 1 and given.seeds, failed and (item.stash.get(replay.EARLIER, "") or given.after)
     return command(item, test, seeds=seeds, case=given.case, calling=given.calling, after=after)
 
 
@@ -70,7 +69,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Wrapper[None]:
     try:
         return (yield)
     except Unsupported as reason:
@@ -81,9 +80,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper[pytest.TestReport]:
     report = yield
     if RECORD not in item.stash:
         return report
@@ -135,9 +132,8 @@ def _elements(item: pytest.Item) -> int:
     # Some variants stand for many cases, and the failure may be that the inputs can't be made.
     with contextlib.suppress(Exception):
         if plan and plan.variant:
-            return sum(
-                tensor.numel() for tensor in calling.tensors(plan.subject.meta_inputs(plan.variant.case)).values()
-            )
+            inputs = calling.tensors(plan.subject.meta_inputs(plan.variant.case))
+            return sum(tensor.numel() for tensor in inputs.values())
     return 0
 
 

@@ -1,25 +1,95 @@
-"""`--after`: a test that passes alone is repeated in a fresh process, after the tests that ran before it failed."""
+"""`--after`: a test that passes alone is repeated in a fresh process, after the tests that ran before it failed.
 
+A rerun command names those tests in few characters: each by a hash of its id, and with `A-B` for the tests of one
+module from A to B, in the order of a whole run.
+"""
+
+import argparse
+import hashlib
+import itertools
 import os
+import re
 import sys
-from collections.abc import Generator
+from collections.abc import Sequence
 
 import pytest
 
 from kernelgate import suite
-from kernelgate.errors import Fault, SetupError
+from kernelgate.errors import Fault
 from kernelgate.isolation import processes, runs
-from kernelgate.plugin import gpu_lock, history, settings, watchdog
-from kernelgate.plugin.collection import RECORD
+from kernelgate.plugin import Wrapper, gpu_lock, watchdog
+from kernelgate.plugin.collection import RECORD, dtype_order
 from kernelgate.plugin.context import CONTEXT, is_worker
+from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record
+
+_DIGITS = 6
+_RANGE = f"[0-9a-f]{{{_DIGITS}}}(-[0-9a-f]{{{_DIGITS}}})?"
+
+_PREVIOUS = pytest.StashKey[pytest.Item]()
+"""The test before this one, if nothing were deselected."""
+_RANGES = pytest.StashKey[dict[str, list[list[pytest.Item]]]]()
+"""By kernel, the first and last test of each range."""
+EARLIER = pytest.StashKey[str]()
+"""The same kernel's tests that this process ran before this one, as `--after` takes them."""
+
+
+def checked(text: str) -> str:
+    if not re.fullmatch(f"{_RANGE}(,{_RANGE})*", text):
+        raise argparse.ArgumentTypeError(f"must be copied whole from a rerun command, not {text!r}")
+    return text
+
+
+def _name(item: pytest.Item) -> str:
+    test = f"{item.path.name}::{item.nodeid.partition('::')[2]}"
+    return hashlib.sha256(test.encode(errors="backslashreplace")).hexdigest()[:_DIGITS]
+
+
+def _named(text: str, items: Sequence[pytest.Item]) -> list[pytest.Item]:
+    """The tests among `items` that `text`, a value of `--after`, names."""
+    by_name = {_name(item): item for item in items}
+    found = []
+    for ends in (part.split("-") for part in text.split(",")):
+        first, item = by_name.get(ends[0]), by_name.get(ends[-1])
+        backwards = []
+        while item is not None and item is not first:
+            backwards.append(item)
+            item = item.stash.get(_PREVIOUS, None)
+        if item is None:
+            raise pytest.UsageError(f"--after: the suite no longer has {'-'.join(ends)}; run it for a new command")
+        found += [item, *reversed(backwards)]
+    return found
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_make_collect_report(collector: pytest.Collector) -> Wrapper[pytest.CollectReport]:
+    """Links each test to the one before it. A module yields all its tests here, even if only some were asked for."""
+    report = yield
+    if collector.config.stash[CONTEXT].kernel_of(collector.path):
+        items = sorted((node for node in report.result if isinstance(node, pytest.Item)), key=dtype_order)
+        for previous, item in itertools.pairwise(items):
+            item.stash[_PREVIOUS] = previous
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Wrapper[object]:
+    # Benchmarks run in the sidecar, each with its rivals.
+    if (kernel := item.config.stash[CONTEXT].kernel_of(item.path)) and not item.config.option.benchmark_only:
+        ranges = item.config.stash.setdefault(_RANGES, {}).setdefault(kernel, [])
+        item.stash[EARLIER] = ",".join("-".join(dict.fromkeys(map(_name, ends))) for ends in ranges)
+        if ranges and ranges[-1][1] is item.stash.get(_PREVIOUS, None):
+            ranges[-1][1] = item
+        else:
+            ranges.append([item, item])
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Wrapper[None]:
     yield
-    config = item.config
-    if RECORD not in item.stash or not settings.value(config, "after") or settings.value(config, "replay"):
+    config, settings = item.config, Settings.of(item.config)
+    if RECORD not in item.stash or not settings.after or settings.replay:
         return
     record = item.stash[RECORD]
     watchdog.say(config, f"{item.nodeid} passes alone, so it is repeated after the earlier tests of its process")
@@ -43,7 +113,7 @@ def _replayed(item: pytest.Item) -> tuple[Record, int]:
     given = [str(argument) for argument in config.invocation_params.args if argument != "--"]
     with processes.scratch("kernelgate-replay-") as folder:
         command = [sys.executable, "-P", "-m", "pytest", *given, f"--basetemp={folder}/tmp"]
-        command += [runs.option("replay", history.name(item)), runs.option("kernel", record.kernel)]
+        command += [runs.option("replay", _name(item)), runs.option("kernel", record.kernel)]
         if config.pluginmanager.has_plugin("cacheprovider"):
             command.append(f"--override-ini=cache_dir={folder}/cache")
         request = runs.Request(command, environment, config.invocation_params.dir, folder / "log")
@@ -56,27 +126,24 @@ def _replayed(item: pytest.Item) -> tuple[Record, int]:
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+def pytest_cmdline_main(config: pytest.Config) -> Wrapper[int]:
     """Gives the fresh pytest one worker, so that a crash is a result too."""
-    if settings.value(config, "replay") and not is_worker(config):
+    if Settings.of(config).replay and not is_worker(config):
         vars(config.option).update(numprocesses=1, dist="load", xmlpath=None)
     return (yield)
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
-    if settings.value(config, "replay"):
-        root, kernel = config.stash[CONTEXT].suite.location.root, settings.value(config, "kernel")[-1]
+    if Settings.of(config).replay:
+        root, kernel = config.stash[CONTEXT].suite.location.root, Settings.of(config).kernel[-1]
         config.args = [str(path) for path in suite.kernel_modules(root, kernel)]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
-    everything = list(items)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Wrapper[None]:
+    everything, settings = list(items), Settings.of(config)
     yield
-    if target := settings.value(config, "replay"):
-        try:
-            wanted = history.named(f"{settings.value(config, 'after')},{target}", everything)
-        except SetupError as error:
-            raise pytest.UsageError(f"--after: {error}") from None
-        items[:] = [*(item for item in wanted if item is not wanted[-1]), wanted[-1]]
+    if settings.replay:
+        *earlier, target = _named(f"{settings.after},{settings.replay}", everything)
+        items[:] = [*(item for item in earlier if item is not target), target]

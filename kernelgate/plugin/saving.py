@@ -1,22 +1,20 @@
 """`--save-failures`: for each failed test, its tensors and a script that shows the fault without the suite."""
 
-import contextlib
 import functools
 import inspect
 import re
 import string
 import sys
-import tempfile
-from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 import torch
 
-import kernelgate
+from kernelgate import records
 from kernelgate.draw import stable_seed
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.numerics.transcript import Transcript
+from kernelgate.plugin import Wrapper
 from kernelgate.plugin.collection import TRIAL
 from kernelgate.plugin.context import CONTEXT
 from kernelgate.plugin.settings import Settings
@@ -25,7 +23,7 @@ from kernelgate.runtime.counting import counting_launches
 from kernelgate.suite import Location
 from kernelgate.trial import Trial
 
-_PACKAGE = Path(kernelgate.__file__).parent
+_TEMPLATE = Path(__file__).parents[1] / "templates/failure.py.tmpl"
 _SCRIPT, _TENSORS = "show_fault.py", "tensors.pt"
 _HEADING = "# Written by kernelgate for "
 _LONGEST_NAME = 120
@@ -36,9 +34,9 @@ importlib.import_module("kernelgate.runtime.loading").activate("cpu")"""
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if CONTEXT in config.stash and (folder := _folder(config)):
+    if folder := _folder(config):
         try:
-            tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
+            records.probe_folder(folder)
         except OSError as error:
             raise pytest.UsageError(f"--save-failures {folder}: {error.strerror}") from None
 
@@ -49,7 +47,7 @@ def _folder(config: pytest.Config) -> Path | None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+def pytest_runtest_call(item: pytest.Item) -> Wrapper[None]:
     if TRIAL not in item.stash or not (folder := _folder(item.config)) or item.config.option.benchmark_only:
         return (yield)
     trial = item.stash[TRIAL]
@@ -79,7 +77,7 @@ def _save(folder: Path, trial: Trial, error: Exception, where: Location, launche
     name = re.sub(r"[^\w.+-]+", "-", f"{trial.spec.name}-{test.partition('::')[2].removeprefix('test_')}").strip("-")
     folder = folder / f"{name[:_LONGEST_NAME]}-{stable_seed(test) % 2**16:04x}"
     try:
-        if folder.exists() and any(folder.iterdir()) and not _is_ours(folder):
+        if folder.exists() and any(folder.iterdir()) and not records.starts_with(folder / _SCRIPT, _HEADING):
             return f"not saved: {folder} holds other files"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _SCRIPT).write_text(_script(trial, transcript, error, where, launched), encoding="utf-8")
@@ -90,12 +88,6 @@ def _save(folder: Path, trial: Trial, error: Exception, where: Location, launche
     return f"saved: {folder / _SCRIPT}"
 
 
-def _is_ours(folder: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return (folder / _SCRIPT).read_bytes().startswith(_HEADING.encode())
-    return False
-
-
 def _script(trial: Trial, transcript: Transcript, error: Exception, where: Location, launched: bool) -> str:
     loading = _loading(trial, where)
     if trial.device.type == "cpu" and launched:
@@ -104,7 +96,7 @@ def _script(trial: Trial, transcript: Transcript, error: Exception, where: Locat
     if isinstance(error, Fault) and not transcript.asserts:
         ending = "These were the calls. The fault above is no error in their values, so only the suite can see it."
     comment = text.plain(f"{_HEADING[2:]}{trial.record.test}, which failed so:\n\n{error}").splitlines()
-    return string.Template((_PACKAGE / "templates/failure.py.tmpl").read_text(encoding="utf-8")).substitute(
+    return string.Template(_TEMPLATE.read_text(encoding="utf-8")).substitute(
         comment="".join(f"# {line}".rstrip() + "\n" for line in comment),
         loading="\n".join(loading),
         device=repr(trial.device.type),
@@ -117,9 +109,10 @@ def _loading(trial: Trial, where: Location) -> list[str]:
     """Lines that define `kernel`."""
     if location := trial.impl.location:
         source, _, name = location.rpartition(":")
-        if Path(source).is_file():
-            return _importing_file(Path(source).resolve(), name)
-        return _importing(Path.cwd(), source, name)
+        if not (file := Path(source).resolve()).is_file():
+            return _importing(Path.cwd(), source, name)
+        root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
+        return _importing(root, ".".join(file.with_suffix("").relative_to(root).parts), name)
     given = trial.impl.function
     partial = given if isinstance(given, functools.partial) and not given.args else None
     function, keywords = (partial.func, partial.keywords) if partial else (given, {})
@@ -144,11 +137,6 @@ def _loading(trial: Trial, where: Location) -> list[str]:
         f"spec = {place}.load({trial.spec.name!r}).specs[{trial.spec.name!r}]",
         f"kernel = implementations.load(spec, {trial.impl.request!r}).function",
     ]
-
-
-def _importing_file(file: Path, name: str) -> list[str]:
-    root = next(folder for folder in file.parents if not (folder / "__init__.py").exists())
-    return _importing(root, ".".join(file.with_suffix("").relative_to(root).parts), name)
 
 
 def _importing(folder: Path, module: str, name: str) -> list[str]:

@@ -1,17 +1,16 @@
 """Connects the search to pytest, and runs the user's own cases: `--case` and `--calling`."""
 
 import dataclasses
-from collections.abc import Generator
 
 import pytest
 
-from kernelgate.checks import Subject, Variant
+from kernelgate.checks import Check, Subject, Variant
 from kernelgate.checks.search import find_variants
 from kernelgate.errors import Fault, SetupError, suggest
 from kernelgate.numerics import calling
-from kernelgate.plugin import collection, crash_recovery, gpu_lock, recording
-from kernelgate.plugin.collection import PLAN, TrialPlan
-from kernelgate.plugin.context import CONTEXT, Context
+from kernelgate.plugin import Wrapper, crash_recovery, gpu_lock, recording
+from kernelgate.plugin.collection import PLAN
+from kernelgate.plugin.context import CONTEXT, Context, as_usage_error
 from kernelgate.plugin.settings import Settings
 from kernelgate.search import modes, notation, running
 from kernelgate.search.drawing import CPU_BUDGET
@@ -24,19 +23,18 @@ _NOT_OF_ONE_CASE = ("options_varied", "compiles")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if CONTEXT not in config.stash:
-        return
     context, settings = config.stash[CONTEXT], Settings.of(config)
     specs = context.suite.specs
-    try:
+    with as_usage_error():
         if settings.case:
             if len(specs) != 1:
                 raise SetupError("--case needs exactly one --kernel, to say whose parameters it gives")
             specs.update({name: _with_cases(context, spec, settings.case) for name, spec in specs.items()})
+            context.checks = [check for check in context.checks if check.name not in _NOT_OF_ONE_CASE]
         if settings.calling:
-            _check_calling(settings.calling, bool(settings.case) and not config.option.benchmark_only)
-    except SetupError as error:
-        raise pytest.UsageError(str(error)) from None
+            if not settings.case or config.option.benchmark_only:
+                raise SetupError("--calling says how to check a --case, and needs one")
+            context.checks = [_check_calling_as(CallingMode.parse(settings.calling))]
 
 
 def _with_cases(context: Context, spec: Spec, texts: list[str]) -> Spec:
@@ -59,44 +57,21 @@ def _case(context: Context, spec: Spec, text: str) -> Case:
     return dataclasses.replace(case, gpu_only=large, probe=all(sizes))
 
 
-def _check_calling(text: str, has_case: bool) -> None:
-    if not has_case:
-        raise SetupError("--calling says how to check a --case, and needs one")
-    if (check := CallingMode.parse(text).check) not in modes.WEIGHTS:
-        raise SetupError(f"--calling {text}: the search has no calling mode '{check}'; {suggest(check, modes.WEIGHTS)}")
+def _check_calling_as(mode: CallingMode) -> Check:
+    """Returns a check that runs each case in this calling `mode` alone, as the search did."""
+    if mode.check not in modes.WEIGHTS:
+        valid = suggest(mode.check, modes.WEIGHTS)
+        raise SetupError(f"--calling {mode}: the search has no calling mode '{mode.check}'; {valid}")
 
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytest.Item] | None:
-    settings = Settings.of(collector.config)
-    if not settings.calling or not (spec := collection.spec_under_test(collector, name)):
-        return None
-    context, mode = collector.config.stash[CONTEXT], CallingMode.parse(settings.calling)
-    plans = [
-        TrialPlan(subject, settings.seed, Variant(case))
-        for subject in collection.subjects(context, spec.name)
-        if context.on_gpu or not subject.impl.declared.gpu_only
-        for case in spec.cases
-    ]
-
-    def test(trial: Trial, request: pytest.FixtureRequest) -> None:
-        if not modes.run(trial, request.node.stash[PLAN].variant.case, mode, find_variants):
+    def search(trial: Trial, case: Case) -> None:
+        if not modes.run(trial, case, mode, find_variants):
             raise Fault(f"--calling {mode}: {mode.check} has no such variant for this case and dtype")
 
-    return collection.add_test(collector, "search", test, plans)
-
-
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if not Settings.of(config).case:
-        return
-    wanted = [item for item in items if PLAN in item.stash and item.stash[PLAN].variant]
-    wanted = [item for item in wanted if item.name.partition("[")[0].removeprefix("test_") not in _NOT_OF_ONE_CASE]
-    config.hook.pytest_deselected(items=list(set(items).difference(wanted)))
-    items[:] = wanted
+    return Check(search, lambda subject: map(Variant, subject.spec.cases), needs=None, interface=True)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Wrapper[object]:
     """Tells the search how to report to this test."""
     item = pyfuncitem
 

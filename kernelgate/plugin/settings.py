@@ -5,13 +5,12 @@ Each is registered as `--kernelgate-NAME`. The short `--NAME` is ours only if no
 
 import argparse
 import contextlib
-import dataclasses
-from collections.abc import Generator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pytest
+
+from kernelgate.plugin import Wrapper
 
 _LONG = "--kernelgate-"
 _DEST = "kernelgate_"
@@ -21,37 +20,13 @@ _claimed: set[str] = set()
 """The short spellings that are registered as ours."""
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The values of our options. In `config.option`, a name such as `seed` may be the repository's own."""
-
-    kernel: list[str]
-    impl: list[str]
-    dtype: list[str]
-    device: str | None
-    tolerances: Path | None
-    seed: int
-    seeds: int
-    case: list[str]
-    calling: str | None
-    after: str | None
-    save_run: Path | None
-    save_failures: Path | None
-    hang_timeout: int
+class Settings(argparse.Namespace):
+    """The values of our options, which `options` declares. In `config.option`, `seed` may be the repository's own."""
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Settings":
-        return cls(**{field.name: value(config, field.name) for field in dataclasses.fields(cls)})
-
-
-def value(config: pytest.Config, name: str) -> Any:
-    """The value of our option of this `name`."""
-    return getattr(config.option, _DEST + name.replace("-", "_"))
-
-
-def any_given(config: pytest.Config) -> bool:
-    """Whether an option of ours that selects, or asks for a file, was given."""
-    return any(value(config, name) for name in ("kernel", "impl", "dtype", "case", "after", "save-run"))
+        ours = {dest: value for dest, value in vars(config.option).items() if dest.startswith(_DEST)}
+        return cls(**{dest.removeprefix(_DEST): value for dest, value in ours.items()})
 
 
 def add_option(parser: pytest.Parser, plugins: pytest.PytestPluginManager, name: str, **attributes: Any) -> None:
@@ -98,7 +73,7 @@ def respell(parser: pytest.Parser, args: list[str]) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Generator[None, None, None]:
+def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Wrapper[None]:
     """Respells options under `-p kernelgate.plugin`. If a conftest.py loads us, `file_options` does it."""
     yield
     respell(parser, args)

@@ -1,13 +1,13 @@
 """The header, the closing tables and the saved run. All of it happens in the process that the user started."""
 
+import dataclasses
 import datetime
-from collections.abc import Generator
 from typing import Any
 
 import pytest
 
 from kernelgate.errors import SetupError
-from kernelgate.plugin import recording
+from kernelgate.plugin import Wrapper, recording
 from kernelgate.plugin.collection import checks_without_a_case
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
 from kernelgate.plugin.settings import Settings
@@ -24,20 +24,16 @@ _WEIGHTS = {"passed": 1, "failed": 2}
 _MEMORY_HELD = "Another process held the GPU's memory, so tests that this card can run were skipped, and the run fails."
 
 
-def _environment(context: Context) -> dict[str, str]:
-    return devices.environment(context.device) | {"tolerances": str(context.suite.location.table_path)}
-
-
-def _not_covered(context: Context) -> list[str]:
-    if context.on_gpu:
-        return context.absent
+def _empty_run(context: Context) -> Run:
+    """A run without records: the environment of this process, and what it can't cover."""
+    environment = devices.environment(context.device) | {"tolerances": str(context.suite.location.table_path)}
     gpu_only = [
         f"{kernel}: {impl.name} needs a GPU, and is {'only compiled' if impl.declared.compile_for else 'not run'}"
         for kernel, impls in context.implementations.items()
         for impl in impls
         if impl.declared.gpu_only
     ]
-    return [_NOT_ON_A_CPU, *gpu_only, *context.absent]
+    return Run(environment, [], not_covered=[*([] if context.on_gpu else [_NOT_ON_A_CPU, *gpu_only]), *context.absent])
 
 
 def _no_case(config: pytest.Config) -> dict[str, list[str]]:
@@ -57,10 +53,9 @@ class _Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._records: dict[str, Record] = {}
-        context = config.stash[CONTEXT]
-        self._remote = context.remote
+        self._remote = config.stash[CONTEXT].remote
+        self._run = Run({}, []) if self._remote else _empty_run(config.stash[CONTEXT])
         self._unsaved = ""
-        self._run = Run({}, []) if context.remote else Run(_environment(context), [], 0, list(_not_covered(context)))
 
     def pytest_report_header(self) -> list[str]:
         if self._remote:
@@ -87,7 +82,7 @@ class _Summary:
         if theirs := getattr(node, "workeroutput", {}).get("kernelgate"):
             self._run.environment = self._run.environment or theirs["environment"]
             self._run.not_covered = list(dict.fromkeys([*self._run.not_covered, *theirs["not_covered"]]))
-            self._run.no_case |= theirs.get("no_case", {})
+            self._run.no_case |= theirs["no_case"]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run = self._run
@@ -114,7 +109,7 @@ class _Summary:
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> Generator[None, None, None]:
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Wrapper[None]:
         try:
             return (yield)
         finally:
@@ -127,11 +122,8 @@ class _Summary:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if CONTEXT not in config.stash:
-        return
-    context = config.stash[CONTEXT]
     if is_worker(config):
-        facts = {"environment": _environment(context), "not_covered": _not_covered(context)}
-        vars(config)["workeroutput"]["kernelgate"] = text.encodable(facts | {"no_case": _no_case(config)})
+        run = dataclasses.replace(_empty_run(config.stash[CONTEXT]), no_case=_no_case(config))
+        vars(config)["workeroutput"]["kernelgate"] = text.encodable(dataclasses.asdict(run))
     else:
         config.pluginmanager.register(_Summary(config))

@@ -17,7 +17,7 @@ from kernelgate.plugin import frames
 from kernelgate.plugin.settings import Settings
 from kernelgate.report import text
 
-_GRACE_SECONDS = 10
+_GRACE_SECONDS, _NEVER = 10, 10**8
 _STACK_DEPTH = 8
 _PR_SET_PDEATHSIG = 1
 _STDERR = pytest.StashKey[int]()
@@ -35,11 +35,17 @@ def say(config: pytest.Config, message: str) -> None:
         os.write(config.stash[_STDERR], f"\n{text.plain(message)}\n".encode())
 
 
+def debugging(config: pytest.Config) -> bool:
+    """Whether the run may stop in a debugger, and so has no time limits."""
+    return config.option.usepdb or config.option.trace
+
+
 class Watchdog:
     """Calls `give_up` from another thread, with a message and the user's frames, if its block outlasts the timeout."""
 
     def __init__(self, config: pytest.Config, give_up: Callable[[str], object]) -> None:
-        self._seconds, self._give_up = min(Settings.of(config).hang_timeout, 10**8), give_up
+        self._seconds = _NEVER if debugging(config) else min(Settings.of(config).hang_timeout, _NEVER)
+        self._give_up = give_up
         self._stderr, self._thread = config.stash[_STDERR], threading.get_ident()
 
     def __enter__(self) -> Self:

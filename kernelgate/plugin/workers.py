@@ -1,13 +1,12 @@
 """Starts xdist's workers, and sees that replacing them comes to an end."""
 
 import argparse
-from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-from kernelgate.plugin import watchdog
+from kernelgate.plugin import Wrapper, watchdog
 from kernelgate.plugin.context import is_worker
 from kernelgate.plugin.neighbours import WANTED
 from kernelgate.report import text
@@ -74,14 +73,12 @@ class _Replacements:
         pytest.exit(text.plain(reason), pytest.ExitCode.INTERRUPTED)
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
-    def pytest_xdist_make_scheduler(self) -> Generator[None, Any, Any]:
-        from xdist.scheduler import EachScheduling, LoadScopeScheduling
+    def pytest_xdist_make_scheduler(self) -> Wrapper[Any]:
+        from xdist.scheduler import LoadScopeScheduling
 
         scheduler = yield
         if isinstance(scheduler, LoadScopeScheduling):
             _never_repeat_a_crash(scheduler)
-        elif isinstance(scheduler, EachScheduling):
-            _let_replacements_crash(scheduler)
         return scheduler
 
 
@@ -120,24 +117,8 @@ def _never_repeat_a_crash(scheduler: Any) -> None:
     scheduler.remove_node = remove
 
 
-def _let_replacements_crash(scheduler: Any) -> None:
-    """Keeps a replacement's list of tests. `--dist each` forgets it, and fails if that worker crashes or idles."""
-    add_node_collection = scheduler.add_node_collection
-
-    def add(node: Any, collection: list[str], *more: object) -> None:
-        is_replacement = scheduler.collection_is_completed
-        add_node_collection(node, collection, *more)
-        if is_replacement and scheduler.node2pending[node]:
-            scheduler.node2collection[node] = list(collection)
-        elif is_replacement:
-            scheduler.remove_node(node)
-            node.shutdown()
-
-    scheduler.add_node_collection = add
-
-
 @pytest.hookimpl(wrapper=True)
-def pytest_cmdline_main(config: pytest.Config) -> Generator[None, int, int]:
+def pytest_cmdline_main(config: pytest.Config) -> Wrapper[int]:
     """Sets xdist's options. It is a wrapper so that it comes before xdist's hook, whichever was loaded first."""
     if not config.stash[WANTED]:
         return (yield)

@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from kernelgate.errors import SetupError
 from kernelgate.records import Run
-from kernelgate.report import GENERATOR, VERSION, speed, terminal
+from kernelgate.report import GENERATOR, VERSION, gaps, speed
 from kernelgate.report.text import escaped
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
@@ -46,7 +46,7 @@ def _run(run: Run) -> Iterator[str]:
     for group, benchmarks in groups.items():
         yield from ("", f"#### {group}", "", *_HEADER)
         yield from (_row(benchmark, usual_dtype) for benchmark in benchmarks)
-    if notes := [*speed.sources(run), *terminal.left_out(run.records), *run.not_covered]:
+    if notes := [*speed.sources(run), *gaps.left_out(run.records), *run.not_covered]:
         yield from ("", "#### Peers, and what was left out", "", *(f"- {escaped(note)}" for note in notes))
 
 

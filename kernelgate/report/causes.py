@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kernelgate.records import Record
-from kernelgate.report.terminal import grouped
+from kernelgate.records import Record, grouped
 
 SLIGHTLY = 2.0
 """A result that stays within this multiple of every strict limit is imprecise rather than wrong. It fails too."""

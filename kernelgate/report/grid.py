@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from kernelgate.records import HUGE, Record
-from kernelgate.report.terminal import grouped, worst_of
+from kernelgate.records import HUGE, Record, grouped, worst_of
 
 _OWN_TESTS = "own tests"
 _FIRST = ("strict", "loose")

@@ -3,8 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from kernelgate.records import Record, Run, Timing
-from kernelgate.report.terminal import grouped
+from kernelgate.records import Record, Run, Timing, grouped
 
 USUAL, NEARBY, TENFOLD = "Usual shapes", "Nearby shapes", "Ten times the usual size"
 METHOD = (

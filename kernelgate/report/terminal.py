@@ -1,36 +1,17 @@
 """A run as lines of text."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Container, Sequence
 
-from kernelgate.records import Measure, Record, Run
+from kernelgate.records import Record, Run, grouped, worst_of
 from kernelgate.report import gaps, text
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
 
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
-
-
-def worst_of(records: Iterable[Record]) -> tuple[Measure, Record] | None:
-    """The measure in `records` that uses the most of its limit, with its test."""
-    measures = ((measure, record) for record in records for measure in record.measures)
-    return max(measures, key=lambda pair: pair[0].share, default=None)
-
-
-def aligned(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
     """Columns padded to one width. Those numbered in `right` are flush right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    pads = [str.rjust if number in set(right) else str.ljust for number in range(len(widths))]
-    return [
-        "  ".join(pad(cell, width) for pad, cell, width in zip(pads, row, widths, strict=True)).rstrip() for row in rows
-    ]
+    line = "  ".join(f"{{:{'>' if number in right else '<'}{width}}}" for number, width in enumerate(widths))
+    return [line.format(*row).rstrip() for row in rows]
 
 
 def summary(run: Run) -> list[str]:
@@ -38,7 +19,7 @@ def summary(run: Run) -> list[str]:
     trials = [record for record in run.records if record.impl]
     timed = [record for record in trials if record.check == "benchmark"]
     table = _speed(timed) if timed else _headroom(trials)
-    lines = [*table, *gaps.draws(trials), *left_out(trials), *run.not_covered, *gaps.never_ran(run)]
+    lines = [*table, *gaps.draws(trials), *gaps.left_out(trials), *run.not_covered, *gaps.never_ran(run)]
     return [text.plain(line) for line in lines]
 
 
@@ -69,21 +50,3 @@ def _speed(records: list[Record]) -> list[str]:
         rows.append([record.kernel, f"{timing.case} {record.dtype}", timing.direction, record.impl, *figures])
     ceilings = f"Ceilings: a copy of as many bytes, and a matmul at {timing.matmul_rate / 1e12:.0f} TFLOP/s."
     return [*aligned(rows, right=range(4, 10)), f"Median device time on {record.device}, with a cold L2. {ceilings}"]
-
-
-def left_out(records: list[Record]) -> list[str]:
-    """Everything that was skipped, declined or waived, counted by reason."""
-    reasons: Counter[tuple[str, str]] = Counter()
-    for record in records:
-        reason = text.first_line(record.message)
-        if record.outcome == "unsupported":
-            reasons[reason, record.kernel] += 1
-        elif record.skip_cause == "waived":
-            reasons[" ".join(record.message.split()), f"{record.check} on {record.subject}"] += 1
-        elif record.outcome == "skipped":
-            reasons[f"skipped: {reason}", record.kernel] += 1
-        reasons.update((note, record.subject) for note in record.notes)
-    by_reason = defaultdict(list)
-    for (reason, subject), count in sorted(reasons.items()):
-        by_reason[reason].append(f"{subject} ×{count}")
-    return [f"{reason}: {', '.join(subjects)}" for reason, subjects in by_reason.items()]

@@ -53,9 +53,9 @@ class Limits:
         return self._space.fits(point, budget) and self.accepts(self._space.domain.params_at(point))
 
     @functools.cached_property
-    def anchor(self) -> Point | None:
-        """A small point that it accepts, from which the others are found by changing a parameter at a time."""
-        return next((point for point in self._plain_points() if self._takes(point, GPU_BUDGET // 8)), None)
+    def anchor(self) -> Point:
+        """A small point that it accepts, or {} if there is none. Others are found by changing a parameter at a time."""
+        return next((point for point in self._plain_points() if self._takes(point, GPU_BUDGET // 8)), {})
 
     def _plain_points(self) -> Iterator[Point]:
         regular = [{name: kind.regular(tile) for name, kind in self._parameters.items()} for tile in _TILES]
@@ -87,14 +87,12 @@ class Limits:
 
     @functools.cached_property
     def _budget(self) -> float:
-        assert self.anchor is not None
         return min(max(4 * CPU_BUDGET, _ROOM * self._space.cost(self.anchor)), GPU_BUDGET)
 
     def _adjustments(self, name: str) -> list[Adjustment]:
         """Adjustments for a parameter, from the mildest that it mostly accepts to taking the anchor's value."""
         if name not in self._levels:
             anchor = self.anchor
-            assert anchor is not None
             levels: list[Adjustment] = [lambda value: value, *self._parameters[name].adjustments()]
             samples = [value for value in self._samples(name) if self._space.fits(anchor | {name: value}, self._budget)]
             while levels:
@@ -108,7 +106,6 @@ class Limits:
         return self._levels[name]
 
     def _adjusted(self, name: str, value: Any) -> Any:
-        assert self.anchor is not None
         if self._parameters[name].adjustments():
             return self._adjustments(name)[0](value)
         return value if self._takes(self.anchor | {name: value}, self._budget) else self.anchor[name]
@@ -117,25 +114,25 @@ class Limits:
         """The accepted point within `budget` that keeps the most of `wanted`, or None if it accepts nothing."""
         if self.accepts(self._space.domain.params_at(wanted)):
             return wanted
-        if self.anchor is None:
+        if not self.anchor:
             return None
-        candidates = self._ever_plainer(wanted, self.anchor, chance)
+        candidates = self._ever_plainer(wanted, chance)
         return next((point for point in candidates if self._takes(point, max(budget, self._budget))), self.anchor)
 
-    def _ever_plainer(self, wanted: Point, anchor: Point, chance: random.Random) -> Iterator[Point]:
+    def _ever_plainer(self, wanted: Point, chance: random.Random) -> Iterator[Point]:
         point = {name: self._adjusted(name, value) for name, value in wanted.items()}
         yield point
         # Some limits concern two parameters at once, or only large values.
         for name in chance.sample(list(point), len(point)):
             for other in chance.sample(list(point), len(point)):
                 yield from (point | {other: adjust(point[other])} for adjust in self._adjustments(other)[1:])
-                yield point | {other: anchor[other]}
-            point = point | {name: anchor[name]}
+                yield point | {other: self.anchor[other]}
+            point = point | {name: self.anchor[name]}
 
     @functools.cached_property
     def most_awkward(self) -> Case | None:
         """The accepted small case that is most like a probe: several items on each axis, odd sizes, options set."""
-        if (point := self.anchor) is None:
+        if not (point := self.anchor):
             return None
         # Every axis gets a second item before any gets an odd number.
         for thoroughness in (1, 2, 4):
@@ -163,7 +160,7 @@ class Limits:
 
     @property
     def plainest(self) -> Case | None:
-        return None if self.anchor is None else self._space.case(self.anchor)
+        return self._space.case(self.anchor) if self.anchor else None
 
     @functools.cached_property
     def largest(self) -> Case | None:
@@ -175,7 +172,7 @@ class Limits:
     def with_many_items(self, declined: Case) -> Case | None:
         """The smallest case that it accepts, with those params of `declined` that are too large for a grid's axis."""
         many = {name: size for name, size in declined.params.items() if type(size) is int and size > _GRID_LIMIT}
-        if self.anchor is None or not many:
+        if not self.anchor or not many:
             return None
 
         def taken(point: Point) -> bool:

@@ -78,10 +78,8 @@ def parse(text: str) -> Params:
             raise ValueError
         return {str(keyword.arg): _value(keyword.value) for keyword in call.keywords}
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise SetupError(
-            f"--case {text!r}: write NAME=VALUE once for each parameter, with commas between, as in "
-            "'N=300,H=8,causal=True,window=(5,0)'"
-        ) from None
+        advice = "write NAME=VALUE once for each parameter, with commas between"
+        raise SetupError(f"--case {text!r}: {advice}, as in 'N=300,H=8,causal=True,window=(5,0)'") from None
 
 
 def _value(node: ast.expr) -> Any:
@@ -99,10 +97,7 @@ def check_names(spec: Spec, params: Params) -> None:
     """Refuses `params` with a missing name, or with one that the spec never uses: `make_inputs` may take any."""
     declared = list(inspect.signature(spec.make_inputs).parameters.values())[1:]
     named = [each for each in declared if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-    known = {
-        *(each.name for each in named),
-        *(name for case in (*spec.cases, *spec.benchmarks) for name in case.params),
-    }
+    known = {each.name for each in named}.union(*(case.params for case in (*spec.cases, *spec.benchmarks)))
     if len(named) < len(declared):
         known |= set(inspect.signature(spec.kernel).parameters) - {tensor.name for tensor in spec.inputs}
         known |= set(spec.domain.parameters) if spec.domain and not spec.domain.params else set()

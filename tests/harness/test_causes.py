@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate.plugin import collection, frames, history
+from kernelgate.plugin import collection, frames, replay
 from kernelgate.records import HUGE, HeatMap, Measure, Run
 from kernelgate.report import causes, gaps, page, terminal, text
 from kernelgate.suite import implementations
@@ -105,4 +105,4 @@ def test_the_summary_counts_the_draws_of_each_implementation():
 @pytest.mark.parametrize("given_", ["", "abc", "abcdef-", "abcdef,", "abcdef-abcdef-abcdef", "ABCDEF"])
 def test_a_mangled_list_of_earlier_tests_is_refused(given_):
     with pytest.raises(argparse.ArgumentTypeError):
-        history.checked(given_)
+        replay.checked(given_)

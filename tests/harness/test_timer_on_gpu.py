@@ -94,8 +94,8 @@ def test_our_joined_second_stream_is_timed(enter, monkeypatch):
     job, record = enter("sol_prepare", "diag-T75600-H40", "triton")
     assert record.outcome == "passed", record.message
     assert switches, "v should be read on a second stream"
-    timed = runner.time_together(job, ["triton"], 0.1)["triton"]
-    assert isinstance(timed, tuple), timed
+    timed, _ = runner.time_together(job, ["triton"], 0.1)["triton"]
+    assert timed.timing, timed.message
 
 
 @pytest.fixture(scope="module")
