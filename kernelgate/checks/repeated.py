@@ -174,9 +174,10 @@ def _judge_calls(trial: Trial, case: Case, mode: CallingMode, arrangement: Arran
     judge(args, "a second call, with new tensors")
     # A cache may record its second call, and replay it in the third. Broadcast inputs add nothing to that.
     if not _has_broadcast(args) and "new_values" not in trial.waives:
-        values = redrawn(trial, case.params, first, step=2)
+        # Another integer option would be compiled anew.
+        values = redrawn(trial, case.params, first, step=2, longer=not mode.compiled)
         with mode.scope(trial.device):
-            refill(args, values)
+            args = refill(args, values)
         judge(args, "a third call, with new values in the second's tensors")
 
 

@@ -52,11 +52,12 @@ def new_values(trial: Trial, case: Case) -> None:
     refill(args, redrawn(trial, case.params, args, step=1))
     with explaining("in a second call, with new values in the same buffers"):
         trial.verify(args, case.ordinary)
-    refill(args, redrawn(trial, case.params, args, step=2))
+    third = refill(args, redrawn(trial, case.params, args, step=2, longer=True))
     with explaining("in a third call, without gradients and with new values in the same buffers"), torch.no_grad():
-        trial.assess(trial.attempt(args, None), case.ordinary)
+        trial.assess(trial.attempt(third, None), case.ordinary)
+    del third
     for step, make_grads in ((1, trial.gradients), (0, None)):
-        values = redrawn(trial, case.params, args, step)
+        values = redrawn(trial, case.params, args, step, longer=not step)
         del args
         args = calling.cloned(values)
         with explaining("in a later call, with new tensors made after the earlier ones were freed"):

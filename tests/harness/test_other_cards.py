@@ -20,7 +20,8 @@ def test_every_kernel_refuses_a_card_before_ampere(context, monkeypatch):
 def test_rocm_is_refused_although_it_reports_hoppers_capability(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     monkeypatch.setattr(_helpers, "_cuda_gpu", lambda index: _helpers.Gpu(90, 104))
-    tensor = types.SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0))
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
+    tensor = types.SimpleNamespace(is_cuda=True, device=torch.device("cuda", 0), get_device=lambda: 0)
     with pytest.raises(RuntimeError, match="don't run on ROCm"):
         _helpers.on_supported_gpu(tensor)
     assert _helpers.on_device_of(tensor).idx == 0

@@ -84,6 +84,23 @@ def test_lengths_that_were_read_once_fail(context):
         run_check(trial, "repeated_calls.*-no_grad")
 
 
+@pytest.mark.parametrize("check", ["new_values", "repeated_calls.*-no_grad"])
+@pytest.mark.parametrize("key", [torch.Tensor.data_ptr, torch.Tensor.size], ids=["address", "shape"])
+def test_a_greatest_length_that_was_read_once_fails(context, check, key):
+    known = {}
+
+    def scores(q, k, size, stride, cu_q, *rest, **options):
+        longest = known.setdefault(key(cu_q), (cu_q, int(cu_q.diff().max())))[1]
+        found = plain.compressed_scores(q, k, size, stride, cu_q, *rest, **options)
+        position = torch.cat([torch.arange(length) for length in cu_q.diff().tolist()]).to(q.device)
+        return found.index_fill(found.shape.index(len(q)), (position >= longest).nonzero()[:, 0], 0)
+
+    trial = trial_for(context, trial_of(context, "compressed_scores", "triton").spec, scores)
+    run_check(trial, r"strict\[T7")
+    with pytest.raises(Fault, match=r"in a third call.*\nscores: "):
+        run_check(trial, check)
+
+
 @pytest.mark.parametrize("mode", ["no_grad", "compile"])
 def test_a_layout_that_is_declined_hides_no_other(run_mode, mode):
     def choosy(function):
