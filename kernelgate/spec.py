@@ -1,8 +1,9 @@
 """The typed description of a kernel. A test module that defines `SPEC = Spec(...)` inherits every generic check."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ Function = Callable[..., Any]
 
 Precision = torch.dtype | Literal["inputs"] | None
 """The dtype whose rounding a result carries, if that is coarser than its own. "inputs" is the dtype under test."""
+
+LayoutContract = Literal["contiguous", "dense_rows", "fixed"]
+Unused = Literal["anything", "finite"]
 
 
 def declared_name(name: str) -> str:
@@ -48,6 +52,10 @@ class Input:
         range: the least and the most that it may hold, or "fixed" for values that no check may alter.
         precision: the coarser dtype whose rounding its gradient and its new value carry.
         widened: False hands it to `Spec.expected` in its own dtype, as for a large cache of which little is read.
+        layout: what the kernel may assume, so that no check tries anything else: "contiguous", "dense_rows" for a
+            stride of 1 in the last axis, or "fixed" for the very strides that it is made with.
+        unused: what its elements may hold where the reference doesn't depend on them: "anything", NaN included, or
+            only "finite" values, which a kernel may multiply by 0. By default only a paged cache may hold anything.
     """
 
     name: str
@@ -61,11 +69,15 @@ class Input:
     range: tuple[float, float] | Literal["fixed"] | None = None
     precision: Precision = None
     widened: bool = True
+    layout: LayoutContract | None = None
+    unused: Unused | None = None
 
     def __post_init__(self) -> None:
         _check_precision(self.name, self.precision)
-        if self.used_up_by not in (None, "forward", "backward"):
-            raise ValueError(f'{self.name}: used_up_by must be "forward" or "backward", not {self.used_up_by!r}')
+        words = {"used_up_by": ("forward", "backward"), "layout": get_args(LayoutContract), "unused": get_args(Unused)}
+        for option, valid in words.items():
+            if (word := getattr(self, option)) not in (None, *valid):
+                raise ValueError(f"{self.name}: {option} must be {' or '.join(map(repr, valid))}, not {word!r}")
         if self.in_place + self.write_only + (self.used_up_by == "forward") > 1:
             raise ValueError(f'{self.name} can be only one of in_place, write_only and used_up_by="forward"')
         if self.write_only and self.grad:
@@ -179,6 +191,27 @@ class Invalid:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Says how a call's items lie in its tensors, so that the check `batch_invariance` can put them in other batches.
+
+    Args:
+        axis: the axis that has one entry for each item, such as a sequence.
+        invariant: True if an item's results keep their bits in any batch, or the name of the option that asks for
+            that. With False, only an `Impl` that is `batch_invariant` is held to it.
+        packed: for each axis along which the items lie end to end, the input with their prefix sums.
+        pages: for each axis of a pool's pages, the input with their numbers, whose last axis may be wider than needed.
+        maxima: for each integer argument that bounds the lengths, the input with those lengths or their prefix sums.
+    """
+
+    axis: str
+    _: KW_ONLY
+    invariant: bool | str = True
+    packed: Mapping[str, str] = field(default_factory=dict)
+    pages: Mapping[str, str] = field(default_factory=dict)
+    maxima: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Impl:
     """Declares a named implementation: a back end of the kernel, or a peer.
 
@@ -192,6 +225,7 @@ class Impl:
         source: says which package or build stands behind the name, for saved runs.
         approximate: why this peer is known to miss the strict limits. It is then timed after a coarser check.
         waives: checks that it is excused from, each with the reason.
+        batch_invariant: an item's results keep their bits in any batch, without being asked to. See `Spec.batch`.
     """
 
     name: str
@@ -204,6 +238,7 @@ class Impl:
     source: Callable[[], str] | None = None
     approximate: str | None = None
     waives: Mapping[str, str] = field(default_factory=dict)
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -261,6 +296,8 @@ class Spec:
         waives: checks that every implementation is excused from, each with the reason.
         compile_for: the architectures for which a run without a GPU compiles `kernel`. A back end names its own.
         rows_optional: a table without this kernel's rows leaves it out, unless `--kernel` names it.
+        batch: what the items of a batch are, and whether their results must keep their bits in any other.
+        takes_any_layout: `kernel` and its back ends may refuse no layout, except as an `Input` declares.
     """
 
     kernel: Function
@@ -285,17 +322,24 @@ class Spec:
     waives: Mapping[str, str] = field(default_factory=dict)
     compile_for: tuple[int, ...] = (80, 90)
     rows_optional: bool = False
+    batch: Batch | None = None
+    takes_any_layout: bool = False
 
     def __post_init__(self) -> None:
-        known = {
-            "independent": [axis for tensor in self.inputs for axis in tensor.axes],
-            "propagates_nan": [tensor.name for tensor in self.inputs],
-        }
-        for option, names in known.items():
-            if isinstance(given := getattr(self, option), str):
+        axes, inputs = {axis for each in self.inputs for axis in each.axes}, {each.name for each in self.inputs}
+        uses = [("independent", self.independent, axes), ("propagates_nan", self.propagates_nan, inputs)]
+        if batch := self.batch:
+            options = [*batch.maxima, *([batch.invariant] if isinstance(batch.invariant, str) else [])]
+            uses += [
+                ("batch", [batch.axis, *batch.packed, *batch.pages], axes),
+                ("batch", [*batch.packed.values(), *batch.pages.values(), *batch.maxima.values()], inputs),
+                ("batch", options, set(inspect.signature(self.kernel).parameters)),
+            ]
+        for option, given, known in uses:
+            if isinstance(given, str):
                 raise ValueError(f"{option} takes a list of names, such as [{given!r}]")
-            for name in set(given).difference(names):
-                raise ValueError(f"{option}: no input has the name or axis '{name}'; {suggest(name, sorted({*names}))}")
+            for name in set(given) - known:
+                raise ValueError(f"{option}: no input has the name or axis '{name}'; {suggest(name, sorted(known))}")
         if not isinstance(self.waives, Mapping) or not all(isinstance(x, str) and x for x in self.waives.values()):
             raise ValueError("waives must give a reason for each check, as in {'cuda_graph': 'why'}")
 
@@ -346,6 +390,10 @@ class Spec:
     def meta_inputs(self, dtype: torch.dtype, params: Mapping[str, Any]) -> Arguments:
         """Returns the arguments for `params` in `dtype` as meta tensors, which have shapes but take no memory."""
         return self.make_inputs(Draw(dtype, "meta", 0), **params)
+
+    def layout_of(self, name: str) -> LayoutContract | None:
+        """Returns the layout that the kernel may assume for the tensor `name`, if one is declared."""
+        return declared.layout if (declared := self.input(name)) else None
 
     def input(self, name: str) -> Input | None:
         """Returns the declaration of the argument `name`, or of the list that holds a tensor such as `xs[0]`."""

@@ -94,9 +94,17 @@ def changed_strides(trial: Trial, case: Case) -> None:
     """Calls on one shape twice: dense, and then with a gap after every row."""
     trial.verify(trial.inputs(**case.params), case.ordinary, case.float64)
     args = trial.inputs(**case.params)
-    rows = {name: layouts.padded(tensor) for name, tensor in calling.floats(args).items() if tensor.dim() > 1}
-    with explaining("in a later call of the same shape, with a gap after each row of every input"):
-        trial.verify(calling.with_tensors(args, rows), case.ordinary, case.float64)
+    rows = {
+        name: layouts.padded(tensor)
+        for name, tensor in calling.floats(args).items()
+        if tensor.dim() > 1 and layouts.may_have_gaps(trial.spec, name, tensor)
+    }
+    if not rows:
+        pytest.skip("no input may have a gap after each row")
+    with explaining(f"in a later call of the same shape, with a gap after each row of {' and '.join(rows)}"):
+        with layouts.refusable(trial):
+            call = trial.attempt(calling.with_tensors(args, rows), trial.gradients)
+        trial.assess(call, case.ordinary, case.float64)
 
 
 def _dtype_variants(subject: Subject) -> list[Variant]:

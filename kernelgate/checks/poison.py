@@ -14,6 +14,8 @@ def _variants(subject: Subject) -> list[Variant]:
 @check(_variants)
 def guarded_memory(trial: Trial, case: Case) -> None:
     """Finds reads and writes outside a tensor. On a CPU it checks each load and store, for races too."""
-    call = guarding.attempt(trial, trial.inputs(**case.params), trial.gradients, layouts.surrounded)
+    fixed = any(each.layout == "fixed" for each in trial.spec.inputs)
+    surround = layouts.surrounded_as_it_is if fixed else layouts.surrounded
+    call = guarding.attempt(trial, trial.inputs(**case.params), trial.gradients, surround)
     with explaining("with NaN around every input and in every fresh buffer"):
         trial.assess(call, case.ordinary, case.float64)

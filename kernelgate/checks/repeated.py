@@ -79,16 +79,16 @@ def _arrangements(trial: Trial, case: Case, mode: CallingMode) -> Iterator[Arran
     tests ran before.
     """
     gap = _MODES.index(mode) + 2
-    tensors = calling.tensors(trial.spec.meta_inputs(trial.dtype, case.params))
-    yield dict.fromkeys(tensors, functools.partial(layouts.with_gaps, gap=gap, dense_rows=False))
+    spec, every = trial.spec, calling.tensors(trial.spec.meta_inputs(trial.dtype, case.params))
+    if not (tensors := {name: x for name, x in every.items() if layouts.may_have_gaps(spec, name, x)}):
+        return
+    yield {x: functools.partial(layouts.with_gaps, gap=gap, dense_rows=bool(spec.layout_of(x))) for x in tensors}
     if mode.compiled and mode.backward:
         # Each arrangement would take seconds to compile.
         return
     rows: Arrangement = dict.fromkeys(tensors, functools.partial(layouts.with_gaps, gap=gap, dense_rows=True))
     # One at a time, since the rounding errors of two repeated inputs would be correlated.
-    may_repeat = [
-        name for name, x in tensors.items() if layouts.broadcast in layouts.allowed_layouts(trial.spec, name, x)
-    ]
+    may_repeat = [name for name, x in tensors.items() if layouts.broadcast in layouts.allowed_layouts(spec, name, x)]
     for name in may_repeat:
         yield {**rows, name: lambda x: layouts.with_gaps(x[:1], gap, dense_rows=True).expand(x.shape)}
     if not may_repeat:
@@ -157,7 +157,7 @@ def _judge_calls(trial: Trial, case: Case, mode: CallingMode, arrangement: Arran
         strides = {name: tensor.stride() for name, tensor in calling.tensors(args).items()}
         places = ", ".join(f"{name} at strides {strides[name]}" for name in arrangement) or "dense inputs"
         with explaining(f"{mode.description}, with {places}, in {which}"):
-            with mode.scope(trial.device):
+            with layouts.refusable(trial) if arrangement else contextlib.nullcontext(), mode.scope(trial.device):
                 call = trial.attempt(args, new_gradients if mode.backward else None)
             with torch.set_grad_enabled(mode.backward):
                 trial.assess(call, case.ordinary and not _has_broadcast(args), case.float64)

@@ -51,13 +51,15 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
     if layouts.repeats_values(layout) and not operand.startswith("grad_"):
         args = calling.without_nan(args)
     inputs = {name: place(name, tensor) for name, tensor in calling.tensors(args).items()}
-    with explaining(f"with {operand} in another layout"):
+    way_out = " (if it needs another layout, make it raise, or declare that)" if operand in inputs else ""
+    with explaining(f"with {operand} in another layout{way_out}"), layouts.refusable(trial):
         call = trial.attempt(calling.with_tensors(args, inputs), make_grads)
     if not call.grads and operand not in inputs:
         pytest.skip("there is no backward pass to give a gradient to")
     if not placed:
         raise Unsupported(f"{operand.removeprefix('grad_')} is unsupported")
-    with explaining(f"with {operand} at strides {placed[0].stride()}, {placed[0].data_ptr() % 16} bytes off alignment"):
+    place_of = f"at strides {placed[0].stride()}, {placed[0].data_ptr() % 16} bytes off alignment"
+    with explaining(f"with {operand} {place_of}{way_out}"):
         trial.assess(call, ordinary)
 
 
@@ -81,7 +83,7 @@ def _huge_variants(subject: Subject) -> Iterator[Variant]:
     for case in subject.probes if subject.in_full else []:
         for name, axes, meta in _operands(subject, case):
             for dim, axis in enumerate(axes[:-1]):
-                if meta.is_floating_point() and meta.shape[dim] > 1:
+                if meta.is_floating_point() and meta.shape[dim] > 1 and layouts.may_have_gaps(subject.spec, name, meta):
                     nbytes = span(meta.shape, layouts.huge_strides(meta.shape, dim)) * meta.element_size()
                     yield Variant(case, f"{name}-{axis}", {"operand": name, "dim": dim}, extra_bytes=nbytes)
 

@@ -1,13 +1,18 @@
 """Layouts: functions that copy a tensor's values to other strides, with NaN between and around them."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import re
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from kernelgate.errors import Fault, Unsupported
 from kernelgate.runtime.memory import GUARD_BYTES, poisoned, span
 from kernelgate.spec import Spec
+from kernelgate.trial import Trial
 
 _ALIGNMENT = 16
 
@@ -118,10 +123,36 @@ def distinct_layouts(tensor: Tensor) -> list[Layout]:
 
 
 def allowed_layouts(spec: Spec, name: str, tensor: Tensor) -> list[Layout]:
-    """Returns the `distinct_layouts` of the input `name`, without broadcasts if `spec` calls it writable or fixed."""
-    declared = spec.input(name)
-    own_values = declared is not None and (declared.name in spec.writable or declared.range == "fixed")
-    return [layout for layout in distinct_layouts(tensor) if not (own_values and repeats_values(layout))]
+    """Returns the `distinct_layouts` that `spec` allows the input `name`. Fixed values rule out a broadcast."""
+    declared, found = spec.input(name), distinct_layouts(tensor)
+    if declared is None:
+        return found
+    own_values = declared.name in spec.writable or declared.range == "fixed"
+    split_rows = [transposed, broadcast_along(tensor.dim() - 1), *([fused] if tensor.dim() == 1 else [])]
+    gaps = [layout for layout in found if layout is not odd_offset]
+    ruled_out = {None: [], "dense_rows": split_rows, "contiguous": gaps, "fixed": found}[declared.layout]
+    return [layout for layout in found if layout not in ruled_out and not (own_values and repeats_values(layout))]
+
+
+def may_have_gaps(spec: Spec, name: str, tensor: Tensor) -> bool:
+    """Whether `spec` allows gaps in the input `name`: between its rows, or if it has but one, between its elements."""
+    return spec.layout_of(name) is None or (spec.layout_of(name) == "dense_rows" and tensor.dim() > 1)
+
+
+@contextlib.contextmanager
+def refusable(trial: Trial) -> Iterator[None]:
+    """Goes around a call in other layouts, and raises Unsupported if `trial`'s kernel refuses them."""
+    try:
+        yield
+    except Exception as error:
+        deliberate = isinstance(error, NotImplementedError | ValueError | AssertionError)
+        # PyTorch's `view` and the checks in C++ extensions raise RuntimeError, as a lost device does.
+        about_layout = type(error) is RuntimeError and re.search(r"(?i)contiguous|stride|\balign", str(error))
+        bound = trial.spec.takes_any_layout and trial.impl.own
+        if bound or isinstance(error, Fault) or not (deliberate or about_layout):
+            raise
+        reason = "".join(str(error).splitlines()[:1]) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise Unsupported(f"it refuses the layout ({reason or type(error).__name__})") from None
 
 
 def huge_strides(shape: Sequence[int], dim: int) -> list[int]:
