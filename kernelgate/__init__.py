@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from kernelgate.errors import Fault, SetupError, Unsupported
     from kernelgate.expected import Expected, Rounding, Sample
     from kernelgate.records import Record, Run
-    from kernelgate.spec import Case, Impl, Input, Invalid, Output, Query, Spec, Work
+    from kernelgate.spec import Batch, Case, Impl, Input, Invalid, Output, Query, Spec, Work
     from kernelgate.trial import Call, Trial
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Batch",
     "Call",
     "Case",
     "Domain",
