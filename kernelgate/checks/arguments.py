@@ -54,6 +54,10 @@ def options_varied(trial: Trial, _: Case, subject: Subject) -> None:
     if not options:
         pytest.skip("the kernel has no optional arguments")
     calls = [subject.meta_inputs(case) for case in trial.spec.cases if case.small]
-    for option in options:
-        if all(repr(args.get(option.name, option.default)) == repr(option.default) for args in calls):
-            raise Fault(f"no small case varies {option.name}: add one in which it isn't {option.default!r}")
+    same = [x for x in options if all(repr(args.get(x.name, x.default)) == repr(x.default) for args in calls)]
+    if same:
+        raise Fault(
+            f"no small case varies {', '.join(f'{each.name} (by default {each.default!r})' for each in same)}.\n"
+            "Give each another value in some case. To leave options out of the contract, make the spec's kernel a "
+            "function without them, or waive options_varied"
+        )
