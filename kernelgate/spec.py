@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, get_args
 
 import torch
@@ -242,6 +244,31 @@ class Impl:
 
 
 @dataclass(frozen=True)
+class Dialect:
+    """Declares a signature other than the kernel's, in which `--impl FILE.py:FUNCTION@DIALECT` can call a function.
+
+    Args:
+        name: what follows the @.
+        function: the usual name of such a function. One of this name needs no @.
+        adapt: takes such a function, and returns one with the kernel's signature.
+        mark: a parameter that tells it from other dialects of the same `function`. The first that fits is taken.
+        import_file: imports a file that needs special care, and returns it with a remark for the summary. For any
+            other file it returns None.
+        repeatable: such a function gives the same bits on every call.
+        waives: checks that it is excused from, each with the reason.
+    """
+
+    name: str
+    function: str
+    adapt: Callable[[Function], Function]
+    _: KW_ONLY
+    mark: str | None = None
+    import_file: Callable[[Path], tuple[ModuleType, str] | None] | None = None
+    repeatable: bool = True
+    waives: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Query:
     """The call that `Spec.expected` is asked about.
 
@@ -288,6 +315,7 @@ class Spec:
         backends: the back ends among which `kernel` chooses. Without any, `kernel` is the back end `triton`.
         backend_argument: the parameter that selects a back end, which therefore no case needs to vary.
         peers: other people's kernels, for `--impl` and the benchmarks.
+        dialects: other people's signatures, in which `--impl` can call a function.
         benchmarks: the problems to time.
         work: takes the arguments, and whether the pass is backward. By default, one pass over every tensor.
         domain: what the search draws from. Without one, the kernel isn't searched.
@@ -314,6 +342,7 @@ class Spec:
     backends: Sequence[Impl] = ()
     backend_argument: str | None = None
     peers: Sequence[Impl] = ()
+    dialects: Sequence[Dialect] = ()
     benchmarks: Sequence[Case] = ()
     work: Callable[[Arguments, bool], Work] | None = None
     domain: Domain | None = None

@@ -34,7 +34,8 @@ def select(
     They are the `impls` that the user named, or else our own and, with `peers`, the peers. It refuses one that needs a
     GPU unless the run is `on_gpu`, and any of the `dtypes` for which no selected kernel has a row.
     """
-    chosen, absent = implementations.requested(list(suite.specs.values()), impls, on_gpu), []
+    chosen = implementations.requested(list(suite.specs.values()), impls, on_gpu)
+    absent = [f"{impl.name}: {impl.remark}" for found in chosen.values() for impl in found if impl.remark]
     for spec in () if impls else suite.specs.values():
         found, missing = implementations.installed(spec, [*spec.backends, *(spec.peers if peers else [])])
         chosen[spec.name] = [implementations.public(spec), *found]

@@ -33,6 +33,8 @@ class Implementation:
     """FILE.py:FUNCTION or MODULE:FUNCTION, for one from outside."""
     cannot_ask: tuple[str, ...] = ()
     """The arguments that ask for an optional output, and that its signature lacks."""
+    remark: str = ""
+    """What the summary says about how it was loaded and is called."""
 
     @property
     def request(self) -> str:
