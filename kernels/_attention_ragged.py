@@ -77,6 +77,13 @@ def _starts(rows: Rows, page: tl.tensor, token: tl.tensor, head: tl.tensor) -> t
 
 
 @triton.jit
+def _from_e4m3(code: tl.tensor) -> tl.tensor:
+    """For cards that lack the type. As a float16, the same exponent and mantissa stand for 2⁻⁸ of the value."""
+    bits = (code & 0x80).to(tl.uint16) << 8 | (code & 0x7F).to(tl.uint16) << 7
+    return tl.where(code & 0x7F == 0x7F, float("nan"), bits.to(tl.float16, bitcast=True).to(tl.float32) * 256)
+
+
+@triton.jit
 def _load(
     rows: Rows, starts: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
@@ -84,6 +91,8 @@ def _load(
     channels = FIRST + tl.arange(0, WIDTH)[None, :]
     pointers = rows.base + starts[:, None] + channels.to(tl.int64) * rows.channel_stride
     tile = tl.load(pointers, real[:, None] & (channels < rows.row_bytes // size), 0.0)
+    if tile.dtype.is_uint8():
+        tile = _from_e4m3(tile)
     # Straight from FP8 to bfloat16, the compiler would take a slow instruction.
     return (tile.to(tl.float32) if size == 1 and DTYPE.is_bf16() else tile).to(DTYPE)
 

@@ -161,6 +161,8 @@ def forward(
         short = Config(tile, short.warps, (batch + 2) * key_heads * -(-longest * group // tile[0]))
     out, lse = q.new_empty(queries, heads, v_dim), q.new_empty(heads, queries, dtype=torch.float32)
     sums = lse.new_empty(capacity * heads * (v_dim + 2)) if capacity else lse
+    if gpu.capability < 89 and k.dtype == torch.float8_e4m3fn:
+        k, v = k.view(torch.uint8), v.view(torch.uint8)
     shared = v_dim == dims[0] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
     arguments = (
         *(_rows(q, dim), _rows(k, dim), None if shared else _rows(v, v_dim)),

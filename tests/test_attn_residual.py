@@ -144,6 +144,7 @@ SPEC = Spec(
     independent=("batch", "token", "query"),
     propagates_nan=("values", "queries"),
     compile_for=ARCHITECTURES,
+    takes_any_layout=True,
 )
 
 

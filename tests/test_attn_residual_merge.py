@@ -102,6 +102,7 @@ SPEC = Spec(
     independent=("batch", "token"),
     propagates_nan=("partial", "query", "out", "lse"),
     compile_for=ARCHITECTURES,
+    takes_any_layout=True,
 )
 
 

@@ -41,6 +41,7 @@ SPEC = Spec(
     # The softmax needs two passes, since the scores are never stored.
     work=lambda args, backward: Work(2 * visible_flops(args), bytes_moved(args, args["k"].shape[1])),
     compile_for=ARCHITECTURES,
+    takes_any_layout=True,
 )
 
 

@@ -27,6 +27,7 @@ SPEC = Spec(
     benchmarks=[*BENCHMARKS, Case("40xT8192-x10", model([8192] * 40), rivals=())],
     work=lambda args, backward: Work(visible_flops(args), bytes_moved(args, args["q"].shape[1])),
     compile_for=ARCHITECTURES,
+    takes_any_layout=True,
 )
 
 

@@ -174,6 +174,7 @@ SPEC = Spec(
     work=work,
     compile_for=ARCHITECTURES,
     rows_optional=True,
+    takes_any_layout=True,
 )
 
 PACKED = {"lengths": (5, 0, 7), "top_k": 2, "block_size": 2}

@@ -148,6 +148,7 @@ SPEC = Spec(
     independent=INDEPENDENT,
     propagates_nan=("q", "k"),
     compile_for=ARCHITECTURES,
+    takes_any_layout=True,
 )
 
 

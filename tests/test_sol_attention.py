@@ -149,6 +149,7 @@ SPEC = Spec(
     work=work,
     compile_for=ARCHITECTURES,
     rows_optional=True,
+    takes_any_layout=True,
 )
 
 

@@ -130,6 +130,7 @@ SPEC = Spec(
         *in_both_modes("T327600-H12-x10", sized(1, 327600, 12, 128), rivals=()),
     ],
     compile_for=ARCHITECTURES,
+    takes_any_layout=True,
 )
 
 
