@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.numerics import calling, compare
-from kernelgate.runtime.dependence import Dependence, is_integer
+from kernelgate.runtime.dependence import Dependence, Pool, is_integer
 from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Call, Trial, explaining
 
@@ -48,8 +48,7 @@ def unused_elements(trial: Trial, case: Case) -> None:
 
 def _in_paged_caches(trial: Trial, args: Arguments, dependence: Dependence, names: list[str]) -> dict[str, Tensor]:
     pools = {name: pool for name, pool in dependence.pools().items() if name in names}
-    # Channels that are used in no page are no slots.
-    masks = {name: x & ~x.flatten(0, -2).all(0) for name, x in dependence.unused(pools).items()}
+    masks = {name: _empty_slots(mask, pools[name]) for name, mask in dependence.unused(pools).items()}
     masks = {name: mask for name, mask in masks.items() if mask.any()}
     if any(pools[name].used.dim() > 2 and (mask & pools[name].used).any() for name, mask in masks.items()):
         return masks
@@ -60,6 +59,13 @@ def _in_paged_caches(trial: Trial, args: Arguments, dependence: Dependence, name
     results = _attempt(trial, args, remote, nan=True).results
     clean = trial.attempt(args, trial.gradients).results
     return masks if all(torch.equal(results[name].isnan(), x.isnan()) for name, x in clean.items()) else {}
+
+
+def _empty_slots(unused: Tensor, pool: Pool) -> Tensor:
+    """A page fills from its start, so slots left of a window hold tokens. Channels that no page uses are no slots."""
+    for dim in range(1 - pool.used.dim(), 0):
+        unused = unused.flip(dim).cummin(dim).values.flip(dim)
+    return unused & ~unused.flatten(0, -2).all(0)
 
 
 def _attempt(trial: Trial, args: Arguments, masks: Mapping[str, Tensor], nan: bool) -> Call:

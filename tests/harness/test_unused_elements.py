@@ -48,6 +48,20 @@ def test_reading_the_tail_of_a_page_fails_however_the_reference_is_written(run, 
         run(serving.PAGED, serving.decoder(tail=True), reference=reference)
 
 
+def test_a_kernel_may_multiply_the_slots_left_of_its_window_by_zero(run):
+    def sliced(q, k, v, table, lens, longest):
+        return v[table[:, 0].long()][:, 3:9].sum(1)
+
+    def weighted(end):
+        weights = torch.arange(end) >= 3
+        weights[9:] = False
+        return lambda q, k, v, table, *_: (v[table[:, 0].long(), :end].float() * weights.to(q)[:, None]).sum(1).to(q)
+
+    run(serving.PAGED, weighted(9), reference=sliced)
+    with pytest.raises(Fault, match=READ):
+        run(serving.PAGED, weighted(10), reference=sliced)
+
+
 def test_a_kernel_may_declare_that_unused_slots_are_finite(run):
     with pytest.raises(NothingPoisoned):
         run(serving.PAGED, serving.decoder(tail=True), inputs=declaring(serving.PAGED, "finite"))
