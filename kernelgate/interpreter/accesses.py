@@ -19,6 +19,21 @@ def watch() -> None:
         program = stock.interpreter_builder.grid_idx
         memcheck.access(kind, pointers.data, mask, width, program, None if values is None else values.data)
 
+    @replace(stock, "_implicit_cvt")
+    def convert_argument(original: Original, argument: Any) -> Any:
+        converted = original(argument)
+        if hasattr(argument, "data_ptr"):
+            converted.handle.data[0] = memcheck.pointer_to(argument.data_ptr())
+        return converted
+
+    @replace(stock._interpreter, "load", "store", "atomic_cas")
+    def touch(original: Original, pointers: Any, *rest: Any) -> Any:
+        return original(memcheck.addresses_of(pointers), *rest)
+
+    @replace(stock._interpreter, "atomic_rmw")
+    def update(original: Original, operation: Any, pointers: Any, *rest: Any) -> Any:
+        return original(operation, memcheck.addresses_of(pointers), *rest)
+
     @replace(builder, "create_masked_load")
     def load(original: Original, self: Any, pointers: Handle, mask: Any, *rest: Any, **options: Any) -> Handle:
         report("load", pointers, mask, None)

@@ -2,6 +2,9 @@
 
 Grids are always held to CUDA's limits, and accesses to the storages that the launch was given, so that a wrong
 kernel can't corrupt the process. Inside `exact`, each element is followed as well: see `shadow`.
+
+A pointer carries the number of the argument that it comes from in its upper bits, which no address uses. So an access
+is held to that argument's storage, even if it happens to hit another.
 """
 
 import contextlib
@@ -20,6 +23,7 @@ from kernelgate.errors import Fault
 from kernelgate.interpreter.shadow import Kind, Shadow
 
 GRID_LIMITS = (2**31 - 1, 65_535, 65_535)
+_ADDRESS_BITS = 52
 
 
 class _NotRun(Exception):
@@ -28,7 +32,7 @@ class _NotRun(Exception):
 
 @dataclass
 class _Buffer:
-    """The storage behind a kernel's argument."""
+    """A kernel's argument, and the storage behind it."""
 
     name: str
     tensor: Tensor
@@ -77,20 +81,16 @@ def grids_only() -> Iterator[list[tuple[int, ...]]]:
 
 @contextlib.contextmanager
 def launch(kernel: str, tensors: Sequence[tuple[str, Tensor]]) -> Iterator[None]:
-    buffers: dict[int, _Buffer] = {}
+    buffers, shadows = [], {}
     for name, tensor in tensors:
-        storage = tensor.untyped_storage()
-        start = storage.data_ptr()
-        buffers.setdefault(start, _Buffer(name, tensor, start, start + storage.nbytes()))
-    if _state.inputs is not None:
-        for buffer in buffers.values():
-            views = {name: x for name, x in _state.inputs.items() if x.untyped_storage().data_ptr() == buffer.start}
+        start, size = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+        if _state.inputs is not None and start not in shadows:
+            views = {name: x for name, x in _state.inputs.items() if x.untyped_storage().data_ptr() == start}
             writable = [view for name, view in views.items() if name in _state.writable]
-            memory = (ctypes.c_uint8 * (buffer.end - buffer.start)).from_address(buffer.start)
-            buffer.shadow = Shadow(
-                np.ctypeslib.as_array(memory), buffer.tensor.element_size(), [*views.values()], writable
-            )
-    _state.kernel, _state.buffers, _state.lost, _state.synchronised = kernel, list(buffers.values()), False, ()
+            memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start))
+            shadows[start] = Shadow(memory, tensor.element_size(), [*views.values()], writable)
+        buffers.append(_Buffer(name, tensor, start, start + size, shadows.get(start)))
+    _state.kernel, _state.buffers, _state.lost, _state.synchronised = kernel, buffers, False, ()
     try:
         with contextlib.suppress(_NotRun):
             yield
@@ -115,6 +115,17 @@ def lose_track() -> None:
     _state.lost = True
 
 
+def pointer_to(address: int) -> int:
+    """Returns the pointer that a kernel gets for the argument at `address`."""
+    numbers = (number for number, buffer in enumerate(_state.buffers, 1) if buffer.tensor.data_ptr() == address)
+    return address + (next(numbers, 0) << _ADDRESS_BITS)
+
+
+def addresses_of(pointers: Any) -> Any:
+    """Returns the addresses behind an array of `pointers`."""
+    return pointers & np.uint64(2**_ADDRESS_BITS - 1)
+
+
 def access(kind: Kind, pointers: Any, mask: Any, width: int, program: tuple[int, ...], values: Any) -> None:
     if np.shape(mask) != pointers.shape:
         mask = np.broadcast_to(mask, pointers.shape)
@@ -124,32 +135,38 @@ def access(kind: Kind, pointers: Any, mask: Any, width: int, program: tuple[int,
     if _state.inputs is not None and values is not None:
         values = np.broadcast_to(values, pointers.shape)[mask]
     while addresses.size:
-        first = int(addresses[0])
-        buffer = next((buffer for buffer in _state.buffers if buffer.start <= first <= buffer.end - width), None)
+        origin = round(int(addresses[0]) / 2**_ADDRESS_BITS)
+        label = origin << _ADDRESS_BITS
+        first = int(addresses[0]) - label
+        known = 0 < origin <= len(_state.buffers) and not _state.lost
+        own = [_state.buffers[origin - 1]] if known else _state.buffers
+        buffer = next((buffer for buffer in own if buffer.start <= first <= buffer.end - width), None)
         if buffer is None:
             if _state.lost:
                 return
-            raise _fault("out of bounds", kind, first, program)
-        inside = (addresses >= buffer.start) & (addresses <= buffer.end - width)
+            nearest = min(own, key=lambda buffer: max(buffer.start - first, first - buffer.end + 1))
+            raise _fault("out of bounds", kind, nearest, first, program)
+        inside = (addresses >= label + buffer.start) & (addresses <= label + buffer.end - width)
         if buffer.shadow is not None:
             number = int(np.ravel_multi_index(program, _state.grid))
             stored = None if values is None else values[inside]
-            offsets = addresses[inside] - buffer.start
+            offsets = addresses[inside] - (label + buffer.start)
             if found := buffer.shadow.access(kind, offsets, number, stored, _state.synchronised == program):
-                raise _fault(found.what, kind, buffer.start + found.offset, program, found.other)
+                raise _fault(found.what, kind, buffer, buffer.start + found.offset, program, found.other)
             values = None if values is None else values[~inside]
         addresses = addresses[~inside]
 
 
-def _fault(what: str, kind: Kind, address: int, program: tuple[int, ...], other: int | None = None) -> Fault:
-    nearest = min(_state.buffers, key=lambda buffer: max(buffer.start - address, address - buffer.end + 1))
-    offset = (address - nearest.tensor.data_ptr()) // nearest.tensor.element_size()
-    layout = f"shape {tuple(nearest.tensor.shape)}, strides {nearest.tensor.stride()}"
+def _fault(
+    what: str, kind: Kind, buffer: _Buffer, address: int, program: tuple[int, ...], other: int | None = None
+) -> Fault:
+    offset = (address - buffer.tensor.data_ptr()) // buffer.tensor.element_size()
+    layout = f"shape {tuple(buffer.tensor.shape)}, strides {buffer.tensor.stride()}"
     if other is not None:
         what += f" program {tuple(int(at) for at in np.unravel_index(other, _state.grid))}"
     hint = "\n  An offset this far out may have overflowed 32 bits." if abs(offset) >= 2**29 else ""
     return Fault(
-        f"{what}: {kind} at offset {offset:,} from {nearest.name} ({layout}), "
+        f"{what}: {kind} at offset {offset:,} from {buffer.name} ({layout}), "
         f"in program {program} of {_state.kernel}{_source_lines()}{hint}"
     )
 

@@ -124,3 +124,30 @@ def test_the_gaps_of_a_strided_input_are_out_of_bounds():
     x = torch.ones(8)[::2]
     with memcheck.exact({"x": x}), pytest.raises(Fault, match="out of bounds: load at offset 1 from x_ptr"):
         total[(1,)](x, torch.zeros(1))
+
+
+@triton.jit
+def store_far_off(first_ptr, second_ptr, offset):
+    tl.store(first_ptr + offset, 1.0)
+
+
+def test_a_stray_store_is_charged_to_its_own_tensor_and_never_reaches_the_one_that_it_hits():
+    first, second = torch.zeros(8), torch.zeros(8)
+    offset = (second.data_ptr() - first.data_ptr()) // 4
+    with pytest.raises(Fault, match=f"out of bounds: store at offset {offset:,} from first_ptr"):
+        store_far_off[(1,)](first, second, offset)
+    assert not second.any()
+
+
+@triton.jit
+def store_to_either(first_ptr, second_ptr):
+    lanes = tl.arange(0, 8)
+    tl.store(tl.where(lanes < 4, first_ptr + lanes, second_ptr + lanes), 1.0)
+    tl.store(first_ptr + 7 + (second_ptr.to(tl.int64) - first_ptr.to(tl.int64)) // 4, 2.0)
+    tl.store(first_ptr.to(tl.int64).to(tl.pointer_type(tl.float32)), 3.0)
+
+
+def test_a_kernel_may_choose_between_tensors_and_compute_with_their_addresses():
+    first, second = torch.zeros(8), torch.zeros(8)
+    store_to_either[(1,)](first, second)
+    assert (first.tolist(), second.tolist()) == ([3, 1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1, 1, 2])
