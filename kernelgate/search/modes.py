@@ -1,5 +1,6 @@
 """Calling modes: the check that calls a drawn case, and the layouts of its inputs and incoming gradients."""
 
+import contextlib
 import dataclasses
 import random
 from collections.abc import Callable, Mapping
@@ -55,6 +56,17 @@ class _TrialWithLayouts(Trial):
 
     def gradients(self, results: calling.Results) -> dict[str, Tensor]:
         return {name: self._placed(f"grad_{name}", grad) for name, grad in super().gradients(results).items()}
+
+    def forward(self, args: Arguments) -> calling.Results:
+        with self._refusable():
+            return super().forward(args)
+
+    def _backward(self, *args: Any, **kwargs: Any) -> calling.Results:
+        with self._refusable():
+            return super()._backward(*args, **kwargs)
+
+    def _refusable(self) -> contextlib.AbstractContextManager[None]:
+        return layouts.refusable(self) if self.layouts else contextlib.nullcontext()
 
     def _placed(self, name: str, tensor: Tensor) -> Tensor:
         if name not in self.layouts or not tensor.numel():

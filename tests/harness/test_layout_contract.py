@@ -6,10 +6,10 @@ import dataclasses
 import pytest
 import torch
 
-from kernelgate import Fault, Unsupported
+from kernelgate import Domain, Fault, Size, Unsupported
 from kernelgate.checks import Subject, all_checks
 
-from .running import trial_for
+from .running import run_check, trial_for
 from .test_repeated_calls import SPEC_OF_PRODUCT
 
 VARYING = {"layout", "huge_offsets", "changed_strides", "repeated_calls"}
@@ -81,3 +81,25 @@ def test_a_declaration_excuses_no_other_input(context):
     assert (
         failed_checks(context, lambda a, b: assuming(torch.Tensor.is_contiguous)(b, a), layout="contiguous") == VARYING
     )
+
+
+@pytest.mark.parametrize(
+    ("function", "layout", "passes"),
+    [
+        (raising(ValueError("a")), None, True),
+        (assuming(torch.Tensor.is_contiguous), "contiguous", True),
+        (assuming(torch.Tensor.is_contiguous), None, False),
+    ],
+)
+def test_the_search_keeps_the_same_contract(context, function, layout, passes):
+    spec = dataclasses.replace(
+        SPEC_OF_PRODUCT,
+        inputs=[dataclasses.replace(SPEC_OF_PRODUCT.inputs[0], layout=layout), SPEC_OF_PRODUCT.inputs[1]],
+        make_inputs=lambda draw, rows=5: {"a": draw.normal(rows, 67), "b": draw.normal(rows, 67)},
+        domain=Domain({"rows": Size(2, 3)}),
+    )
+    trial = trial_for(context, spec, function, partial=False)
+    with contextlib.nullcontext() if passes else pytest.raises(Fault, match="called as strict,a="):
+        for part in range(6):
+            run_check(trial, f"search.*pairs-{part}", context)
+    assert trial.record.measures
