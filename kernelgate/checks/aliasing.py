@@ -7,7 +7,7 @@ import pytest
 from kernelgate.checks import Subject, Variant, check, first_probe
 from kernelgate.expected import Expected
 from kernelgate.numerics import calling
-from kernelgate.report.terminal import grouped
+from kernelgate.records import grouped
 from kernelgate.spec import Arguments, Case, Input, Spec
 from kernelgate.trial import Trial, explaining
 

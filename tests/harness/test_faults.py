@@ -12,8 +12,8 @@ from kernelgate.kernels.attn_residual import attn_residual
 from kernelgate.kernels.compressed_scores import compressed_scores
 from kernelgate.kernels.sliding_window import sliding_window
 
-from . import faults
-from .running import plant, run_check, trial_of
+from . import faults, serving
+from .running import plant, run_check, trial_for, trial_of
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +68,27 @@ def test_a_spec_that_never_varies_an_option_fails(context):
     trial.spec = dataclasses.replace(trial.spec, cases=[c for c in trial.spec.cases if "scale" not in c.params])
     with pytest.raises(Fault, match="no small case varies scale"):
         arguments.options_varied(trial, None, Subject(trial.spec, trial.impl, trial.dtype, True))
+
+
+def test_all_options_that_never_vary_are_named_at_once(context):
+    def decode(q, k, v, table, lens, longest=None, causal=True, scale=1.0): ...
+
+    trial = trial_for(context, dataclasses.replace(serving.PAGED, kernel=decode), decode)
+    with pytest.raises(Fault, match=r"varies causal \(by default True\), scale \(by default 1.0\)\."):
+        arguments.options_varied(trial, None, Subject(trial.spec, trial.impl, trial.dtype, True))
+
+
+def test_a_formula_that_cannot_be_compiled_is_compared_as_it_is(context, capfd):
+    def formula(q, k, v, table, lens, longest):
+        return serving.gathering(q, k, v, table, lens) if max(lens.tolist()) > 0 else q
+
+    spec = dataclasses.replace(serving.PAGED, reference=formula)
+    trial = trial_for(context, spec, serving.decoder())
+    run_check(trial, "loose")
+    assert re.search(r"uncompiled, .* at test_faults.py:\d+\), .*tolist.*`compiled`", trial.record.notes[0])
+    assert not capfd.readouterr().err
+    with pytest.raises(Fault, match=r"uncompiled.*\nout: "):
+        run_check(trial_for(context, spec, lambda *args: -serving.decoder()(*args)), "loose")
 
 
 def test_a_differentiable_output_that_carries_no_gradient_breaks_the_contract(context):
