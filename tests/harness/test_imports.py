@@ -49,5 +49,6 @@ def test_a_kernel_has_one_name_which_the_machinery_never_uses(kernel):
     assert (ROOT / "kernels" / f"{kernel}.py").is_file()
     assert (ROOT / "references" / f"{kernel}.py").is_file()
     machinery = [path for path in (ROOT / "kernelgate").rglob("*.py") if path.resolve() == path]
+    machinery = [path for path in machinery if not path.is_relative_to(ROOT / "kernelgate" / "integrations")]
     naming = re.compile(rf"""["']{kernel}["']|(kernels|references)\.{kernel}\b""")
     assert [path.name for path in machinery if naming.search(path.read_text())] == []
