@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 
 from kernelgate.errors import SetupError, suggest
-from kernelgate.spec import Function, Impl, Spec
+from kernelgate.spec import Dialect, Function, Impl, Spec
 from kernelgate.suite import signatures
 from kernelgate.suite.modules import blame
 
@@ -30,7 +30,9 @@ class Implementation:
     dispatcher: bool = False
     """Only picks among back ends that are tested on their own."""
     location: str | None = None
-    """FILE.py:FUNCTION or MODULE:FUNCTION, for one from outside."""
+    """FILE.py:FUNCTION or MODULE:FUNCTION, for one from outside that is called with the kernel's arguments."""
+    in_dialect: str | None = None
+    """The same with @DIALECT, for one that is called in a dialect."""
     cannot_ask: tuple[str, ...] = ()
     """The arguments that ask for an optional output, and that its signature lacks."""
     remark: str = ""
@@ -39,7 +41,7 @@ class Implementation:
     @property
     def request(self) -> str:
         """The name by which `load` finds it again."""
-        return self.location or self.name
+        return self.location or self.in_dialect or self.name
 
     @property
     def name(self) -> str:
@@ -69,15 +71,7 @@ def names(spec: Spec) -> list[str]:
 def load(spec: Spec, name: str) -> Implementation:
     """Loads `spec`'s implementation `name`, or FILE.py:FUNCTION. Raises ImportError for one that isn't installed."""
     if ":" in name:
-        function = _outside_function(name)
-        repeatable = bool(getattr(function, "repeatable", True))
-        waives = _waivers(name, function)
-        cannot_ask = signatures.missing_parameters(
-            spec.kernel, function, [out.only_if for out in spec.outputs if out.only_if]
-        )
-        function = signatures.fitted(spec.kernel, function, optional=cannot_ask)
-        declared = Impl(Path(name).name, lambda: function, repeatable=repeatable, waives=waives)
-        return Implementation(declared, function, own=False, location=name, cannot_ask=cannot_ask)
+        return _outside(spec, name)
     if name == public(spec).name:
         return public(spec)
     declared = next(impl for impl in (*spec.backends, *spec.peers) if impl.name == name)
@@ -115,7 +109,14 @@ def requested(specs: Sequence[Spec], requests: Sequence[str], on_gpu: bool) -> d
         for spec in specs:
             if ":" in request or request in names(spec):
                 chosen.setdefault(spec.name, []).append(_usable(spec, request, on_gpu))
-    return chosen
+    return {kernel: [_told_apart(impl, found) for impl in found] for kernel, found in chosen.items()}
+
+
+def _told_apart(impl: Implementation, found: Sequence[Implementation]) -> Implementation:
+    """Names `impl` by its whole path if another has the same file name, as a fork and its original do."""
+    if sum(other.name == impl.name for other in found) < 2:
+        return impl
+    return dataclasses.replace(impl, declared=dataclasses.replace(impl.declared, name=impl.request))
 
 
 def _usable(spec: Spec, request: str, on_gpu: bool) -> Implementation:
@@ -128,22 +129,94 @@ def _usable(spec: Spec, request: str, on_gpu: bool) -> Implementation:
     return impl
 
 
-def _outside_function(request: str) -> Function:
-    where, _, name = request.rpartition(":")
-    is_file = where.endswith(".py") or "/" in where
+def _outside(spec: Spec, request: str) -> Implementation:
+    """Loads FILE.py:FUNCTION or MODULE:FUNCTION, which may end in @DIALECT."""
+    where, _, tail = request.rpartition(":")
+    name, at, wanted = tail.partition("@")
     if not where or not name:
         raise SetupError(f"--impl {request}: write FILE.py:FUNCTION or MODULE:FUNCTION")
-    if is_file and not Path(where).is_file():
+    dialects = [each for each in spec.dialects if (each.name == wanted if at else each.function == name)]
+    if at and not dialects:
+        known = [each.name for each in spec.dialects]
+        raise SetupError(f"--impl {request}: {spec.name} has no dialect '{wanted}'; {suggest(wanted, known)}")
+    function, remark = _outside_function(spec, request, where, name, dialects)
+    if not dialects:
+        _require_fit(spec, request, function)
+        options = [output.only_if for output in spec.outputs if output.only_if]
+        cannot_ask = signatures.missing_parameters(spec.kernel, function, options)
+        fitted = signatures.fitted(spec.kernel, function, optional=cannot_ask)
+        declared = _declaration(request, function, fitted)
+        return Implementation(declared, fitted, own=False, location=request, cannot_ask=cannot_ask)
+    dialect = dialects[0] if at else _inferred(request, function, dialects)
+    adapted = dialect.adapt(function)
+    declared = _declaration(request, function, adapted, dialect)
+    # The script of a saved failure loads it again, from any folder.
+    in_dialect = f"{Path(where).absolute()}:{tail}" if _is_file(where) else request
+    remark = "; ".join(filter(None, [f"called in the dialect {dialect.name}", remark]))
+    return Implementation(declared, adapted, own=False, in_dialect=in_dialect, remark=remark)
+
+
+def _declaration(request: str, function: Function, adapted: Function, dialect: Dialect | None = None) -> Impl:
+    """Declares `adapted`. The attributes of the `function` behind it come before its `dialect`'s settings."""
+    return Impl(
+        Path(request).name,
+        lambda: adapted,
+        repeatable=bool(getattr(function, "repeatable", dialect is None or dialect.repeatable)),
+        batch_invariant=bool(getattr(function, "batch_invariant", False)),
+        waives={**(dialect.waives if dialect else {}), **_waivers(request, function)},
+    )
+
+
+def _inferred(request: str, function: Function, dialects: Sequence[Dialect]) -> Dialect:
+    """Picks among the `dialects` in which a function has the name that `function` has."""
+    for dialect in dialects:
+        if dialect.mark is None or signatures.has_parameter(function, dialect.mark):
+            return dialect
+    choices = ", ".join(f"@{dialect.name}" for dialect in dialects)
+    raise SetupError(f"--impl {request}: its parameters don't tell which dialect it has; add one of {choices}")
+
+
+def _require_fit(spec: Spec, request: str, function: Function) -> None:
+    if spec.dialects and (unfilled := signatures.unfilled_parameters(spec.kernel, function)):
+        raise SetupError(
+            f"--impl {request} requires {', '.join(unfilled)}, which {spec.name} doesn't have. {_dialect_hint(spec)}"
+        )
+
+
+def _dialect_hint(spec: Spec) -> str:
+    return f"If it has another project's signature, add one of {', '.join(f'@{each.name}' for each in spec.dialects)}"
+
+
+def _is_file(where: str) -> bool:
+    return where.endswith(".py") or "/" in where
+
+
+def _outside_function(
+    spec: Spec, request: str, where: str, name: str, dialects: Sequence[Dialect]
+) -> tuple[Function, str]:
+    """Returns the function `name` of the file or module `where`, and any remark on how that was imported."""
+    if _is_file(where) and not Path(where).is_file():
         raise SetupError(f"--impl {request}: there is no file {where}")
     try:
-        module = _import_file(Path(where).resolve()) if is_file else _import_module(where)
+        module, remark = _import(where, dialects)
     except (Exception, SystemExit) as error:
-        raise SetupError(f"--impl {request}: importing {where} failed{blame(error)}") from None
+        # A dialect may be able to do without the missing package.
+        hint = isinstance(error, ImportError) and spec.dialects and not dialects
+        ending = f". {_dialect_hint(spec)}" if hint else ""
+        raise SetupError(f"--impl {request}: importing {where} failed{blame(error)}{ending}") from None
     function = getattr(module, name, None)
     if not callable(function):
         functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise SetupError(f"--impl {request}: {where} has no function '{name}'; {suggest(name, functions)}")
-    return function
+    return function, remark
+
+
+def _import(where: str, dialects: Sequence[Dialect]) -> tuple[ModuleType, str]:
+    if not _is_file(where):
+        return _import_module(where), ""
+    path = Path(where).resolve()
+    imported = (dialect.import_file(path) for dialect in dialects if dialect.import_file)
+    return next(filter(None, imported), None) or (_import_file(path), "")
 
 
 def _waivers(request: str, function: Function) -> dict[str, str]:

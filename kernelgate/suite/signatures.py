@@ -1,11 +1,14 @@
 """Fits someone else's function to a kernel's signature."""
 
 import inspect
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
 from kernelgate.spec import Function
+
+Prepare = Callable[..., Callable[[], Any]]
+"""Takes a kernel's arguments, translates them for another signature, and returns the call that remains to be made."""
 
 _BY_POSITION = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -78,6 +81,42 @@ def translated(
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """Returns `args` and `kwargs` as they reach the function behind the `fitted` wrapper `function`."""
     return translate(args, kwargs) if (translate := getattr(function, "kernelgate_translate", None)) else (args, kwargs)
+
+
+def unfilled_parameters(kernel: Function, function: Function) -> list[str]:
+    """Returns the parameters that `function` requires, and for which `kernel` has no counterpart."""
+    theirs = _parameters(function) or {}
+    filled = _counterparts(kernel, theirs).values()
+    required = [p for p in theirs.values() if p.default is p.empty and p.kind in (*_BY_POSITION, p.KEYWORD_ONLY)]
+    return [parameter.name for parameter in required if parameter.name not in filled]
+
+
+def has_parameter(function: Function, name: str) -> bool:
+    """Whether `function`'s signature spells out the parameter `name`."""
+    return name in (_parameters(function) or {})
+
+
+def in_two_steps(prepare: Prepare, decides: bool = False) -> Function:
+    """Returns a function that makes the call which `prepare` returns. The benchmarks time only that call.
+
+    If `prepare` `decides`, the call never declines, so the search needn't make it to learn the function's limits.
+    """
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        return prepare(*args, **kwargs)()
+
+    vars(function).update(kernelgate_prepare=prepare, kernelgate_decide=prepare if decides else None)
+    return function
+
+
+def first_step(function: Function) -> Prepare | None:
+    """Returns the `prepare` behind `function`, if it was made by `in_two_steps`."""
+    return getattr(function, "kernelgate_prepare", None)
+
+
+def deciding_step(function: Function) -> Prepare | None:
+    """Returns the `first_step` of `function`, if that alone decides whether a call is declined."""
+    return getattr(function, "kernelgate_decide", None)
 
 
 def _parameters(function: Function) -> dict[str, Parameter] | None:

@@ -20,11 +20,11 @@ FA2_FAULTS = {"nan_shows": "a row of NaN gets the lse of a row that sees nothing
 
 
 def load_fa2() -> Function:
-    return _adapt(importlib.import_module("flash_attn").flash_attn_func if _has_package() else _bundled)
+    return _adapt(importlib.import_module("flash_attn").flash_attn_func if has_package() else _bundled)
 
 
 def fa2_source() -> str:
-    if _has_package():
+    if has_package():
         return f"flash-attn {importlib.import_module('flash_attn').__version__}"
     return f"the FlashAttention-2 in PyTorch {torch.__version__}"
 
@@ -75,7 +75,7 @@ def fa4_source() -> str:
     return f"flash-attn-4 {importlib.metadata.version('flash-attn-4')}"
 
 
-def _has_package() -> bool:
+def has_package() -> bool:
     """FlashAttention-4 installs `flash_attn.cute` alone, which leaves a namespace package without an origin."""
     found = importlib.util.find_spec("flash_attn")
     return found is not None and found.origin is not None
