@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelgate.bench import InvalidTiming, snapshots, timing
+from kernelgate.bench import InvalidTiming, preparing, snapshots, timing
 from kernelgate.bench.workload import Values, Workload
 from kernelgate.errors import Fault, Unsupported
 from kernelgate.expected import Expected
@@ -82,6 +82,8 @@ class CheckedCall(timing.Staged):
             workload.draw_gradients(values, self._outputs)
             # Backward may use up an input, and with it an output that lies there.
             self._saved = {name: x.detach().clone() for name, x in self._outputs.items() if workload.holds(x)}
+        else:
+            self._forward = preparing.forward_call(self.trial, workload, values)
         (workload.grads if self.backward else workload.inputs).blank()
         timing.synchronize()
         self._values = values
@@ -102,7 +104,7 @@ class CheckedCall(timing.Staged):
         if self.backward:
             self._results = self.trial.backward(self._leaves, self._outputs, self.workload.grads.tensors, retain=True)
         else:
-            self._results = self.trial.forward(self.workload.args)
+            self._results = self._forward()
         if self.epilogue:
             self.epilogue()
         return self._results

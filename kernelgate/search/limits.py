@@ -17,6 +17,7 @@ from kernelgate.records import Record
 from kernelgate.search import shrinking
 from kernelgate.search.drawing import CPU_BUDGET, GPU_BUDGET, Space
 from kernelgate.spec import Case
+from kernelgate.suite import signatures
 from kernelgate.trial import Trial
 
 _TILES = (128, 64, 256, 16, 1)
@@ -32,6 +33,9 @@ class Limits:
 
     def __init__(self, trial: Trial) -> None:
         self._trial = replace(trial, record=Record("", trial.spec.name, ""), observers=[])
+        if decide := signatures.deciding_step(trial.impl.function):
+            # It returns no outputs, and so fails where it doesn't decline. That spares compiling and running a kernel.
+            self._trial = self._trial.with_function(decide)
         self._space = Space(trial.spec, trial.dtype)
         self._parameters = self._space.domain.parameters
         self._answers: dict[str, bool] = {}
