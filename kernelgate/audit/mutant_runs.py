@@ -2,16 +2,19 @@
 
 import dataclasses
 import math
+import sys
+import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import as_completed
 from dataclasses import dataclass, field
 from typing import Literal
 
 from kernelgate.audit.journal import Journal
-from kernelgate.audit.messages import ALLCLOSE, Outcome, RunRequest, Test
 from kernelgate.audit.mutants import Mutant
-from kernelgate.audit.worker import Worker
+from kernelgate.audit.worker import ALLCLOSE, Outcome, Test, Worker
 from kernelgate.errors import SetupError
+from kernelgate.isolation.pool import Pool
 
 # A mutant hangs if it takes this many times the test's clean CPU time, and this many seconds more.
 _HANG_FACTOR, _HANG_SECONDS = 10, 3
@@ -68,7 +71,25 @@ class MutantRunner:
         earlier = sorted({*known.passed, *known.passed_earlier})
         return MutantResult(known.function, fingerprint, killer=known.killer, passed_earlier=earlier)
 
-    def judge(self, worker: Worker, mutant: Mutant) -> MutantResult:
+    def judge_all(self, mutants: list[Mutant], jobs: int, start: Callable[[], Worker]) -> dict[Mutant, MutantResult]:
+        """Returns the results of `mutants`. Those that the journal lacks go to `jobs` workers, which `start` makes."""
+        results = {mutant: self.result(mutant) for mutant in mutants}
+        undecided = [mutant for mutant, result in results.items() if result.verdict == "undecided"]
+        if resumed := len(mutants) - len(undecided):
+            print(f"Resuming: {resumed} of {len(mutants)} mutants are decided.", file=sys.stderr)
+        began = time.monotonic()
+        with Pool(start() for _ in undecided[:jobs]) as pool:
+            running = {pool.submit(self._judge, mutant): mutant for mutant in undecided}
+            for decided, future in enumerate(as_completed(running), resumed + 1):
+                mutant = running[future]
+                result = results[mutant] = future.result()
+                killed = f"killed by {result.killer.rpartition('::')[2]}"
+                news = {"killed": killed, "survived": "SURVIVED", "invalid": "doesn't compile"}[result.verdict]
+                progress = f"[{decided}/{len(mutants)}, {time.monotonic() - began:.0f} s]"
+                print(f"{progress} {mutant.name.id} {mutant.file}:{mutant.line} {mutant.kind}: {news}", file=sys.stderr)
+        return results
+
+    def _judge(self, worker: Worker, mutant: Mutant) -> MutantResult:
         """Runs the tests that reach `mutant` on `worker`, until one fails. The journal gets each step."""
         result = self.result(mutant)
         tests = [test for test in worker.tests if test.kernel in self._users[mutant.file]]
@@ -114,11 +135,8 @@ class MutantRunner:
         known, fingerprint = self._profiles.get(test.id), self._fingerprints[test.kernel]
         if known and known.fingerprint == fingerprint and (not known.complaint or test.check == ALLCLOSE):
             return known
-        outcome = worker.run(RunRequest(test.id))
-        reached: dict[str, list[int]] = {}
-        for file, line in sorted(outcome.reached):
-            reached.setdefault(file, []).append(line)
-        profile = self._profiles[test.id] = Profile(fingerprint, outcome.seconds, reached, outcome.message)
+        outcome = worker.run(test.id)
+        profile = self._profiles[test.id] = Profile(fingerprint, outcome.seconds, outcome.reached, outcome.message)
         self._journal.write("profiles", test.id, dataclasses.asdict(profile))
         return profile
 
@@ -156,4 +174,4 @@ def _reaches(profile: Profile, mutant: Mutant) -> bool:
 
 
 def _attempt(worker: Worker, test: Test, mutant: Mutant, profile: Profile) -> Outcome:
-    return worker.run(RunRequest(test.id, mutant, _HANG_FACTOR * profile.seconds + _HANG_SECONDS))
+    return worker.run(test.id, mutant, _HANG_FACTOR * profile.seconds + _HANG_SECONDS)

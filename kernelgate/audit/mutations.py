@@ -3,9 +3,10 @@
 import ast
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 Node = TypeVar("Node", bound=ast.AST)
+Code = ast.expr | ast.stmt
 
 _COMPARISONS = {
     ast.Lt: ast.LtE,
@@ -26,16 +27,10 @@ _HINTS = ("static_assert", "device_assert", "assume", "static_print", "device_pr
 _HINT_KEYWORDS = ("num_stages", "loop_unroll_factor", "warp_specialize", "flatten", "volatile")
 
 
-class Mutation(NamedTuple):
-    kind: str
-    old: ast.expr | ast.stmt
-    new: ast.expr | ast.stmt
-
-
-def mutations(node: ast.AST, strides: Sequence[str]) -> Iterator[Mutation]:
-    """Every mutation of `node`, an expression or a simple statement. `strides` names the function's strides."""
+def mutations(node: ast.AST, strides: Sequence[str]) -> Iterator[tuple[str, Code, Code]]:
+    """Yields the kind, old part and new part of each mutation of `node`. `strides` names the function's strides."""
     if isinstance(node, ast.expr | ast.stmt):
-        yield from (Mutation(kind, node, new) for kind, new in _replacements(node, strides))
+        yield from ((kind, node, new) for kind, new in _replacements(node, strides))
     for child in _mutable_parts(node):
         yield from mutations(child, strides)
 
@@ -61,7 +56,7 @@ def _mutable_parts(node: ast.AST) -> list[ast.AST]:
     return list(ast.iter_child_nodes(node))
 
 
-def _replacements(node: ast.AST, strides: Sequence[str]) -> Iterator[tuple[str, ast.expr | ast.stmt]]:
+def _replacements(node: ast.AST, strides: Sequence[str]) -> Iterator[tuple[str, Code]]:
     match node:
         case ast.Compare(ops=[operator]) if type(operator) in _COMPARISONS:
             yield "comparison", _with(node, ops=[_COMPARISONS[type(operator)]()])

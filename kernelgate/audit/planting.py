@@ -13,9 +13,6 @@ from kernelgate.errors import SetupError
 
 _MARKER = "_kernelgate_reached"
 
-Place = tuple[str, int]
-"""A file of the suite, and the line on which a statement starts."""
-
 
 def module_at(path: Path) -> ModuleType:
     """Returns the imported module whose file is `path`, and so the one that the tests call."""

@@ -14,10 +14,12 @@ from multiprocessing.connection import Connection
 import pytest
 import torch
 
-from kernelgate.audit.child import Child
-from kernelgate.audit.messages import ALLCLOSE, LEFT_OUT, RunRequest, Test
+from kernelgate.audit import child
+from kernelgate.audit.mutants import Mutant
+from kernelgate.audit.worker import ALLCLOSE, LEFT_OUT, Test
 from kernelgate.checks import Subject
 from kernelgate.errors import Fault
+from kernelgate.isolation.pipes import Channel
 from kernelgate.numerics import calling
 from kernelgate.plugin import Wrapper
 from kernelgate.plugin.collection import PLAN, TrialPlan
@@ -53,19 +55,19 @@ def pytest_runtestloop(session: pytest.Session) -> bool:
     pipe.send(list(found))
     _preload(["kernelgate.audit.frontend"])
     # One child runs the kernels as they are, and one the latest mutant.
-    children: dict[bool, Child] = {}
+    children: dict[bool, tuple[Mutant | None, Channel]] = {}
     with contextlib.suppress(EOFError):
         while True:
-            request: RunRequest = pipe.recv()
-            mutant, clean = request.mutant, request.mutant is None
-            child = children.get(clean)
-            if child and child.alive and child.mutant != mutant:
-                child.close()
-            if not child or not child.alive:
-                child = children[clean] = Child(context.suite.location.root, files, tests, mutant)
-            pipe.send(child.run(request))
+            test, mutant, cpu_seconds = pipe.recv()
+            planted, channel = children.get(clean := mutant is None, (None, None))
+            if channel and planted != mutant:
+                channel.close()
+            if not channel or not channel.open:
+                channel = child.fork(context.suite.location.root, files, tests, mutant)
+                children[clean] = mutant, channel
+            pipe.send(outcome := child.run(channel, test, cpu_seconds))
             if clean:
-                _preload(child.imported)
+                _preload(outcome.imported)
     return True
 
 

@@ -13,7 +13,7 @@ from kernelgate.errors import SetupError
 from kernelgate.isolation import trees
 from kernelgate.isolation.imports import Imports
 from kernelgate.isolation.trees import Tree
-from kernelgate.suite import tolerances
+from kernelgate.suite import kernel_modules, tolerances
 
 _LIBRARIES = ("numpy", "torch", "triton")
 
@@ -46,13 +46,10 @@ class Sources:
     def fingerprint(self, kernel: str) -> str:
         """A hash of the `kernel`'s code, tests, references and limits, of kernelgate, and of the libraries under it."""
         root = self._tree.root
-        tests = [*trees.modules_of(self._tree, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
+        tests = [*kernel_modules(root, kernel), root / "conftest.py", root / "tests" / "conftest.py"]
         files = [*self._reached(tests), *_installed_files(root)]
-        facts = [
-            kernel,
-            tolerances.load(root / tolerances.FILE_NAME).get(kernel.lower()),
-            *map(importlib.metadata.version, _LIBRARIES),
-        ]
+        rows = tolerances.load(root / tolerances.FILE_NAME).get(kernel.lower())
+        facts = [kernel, rows, *map(importlib.metadata.version, _LIBRARIES)]
         return hashlib.sha256(repr([*facts, *(path.read_bytes() for path in files)]).encode()).hexdigest()
 
     def _reached(self, starts: Sequence[Path]) -> list[Path]:

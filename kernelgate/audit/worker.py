@@ -4,9 +4,10 @@ import functools
 import sys
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
-from kernelgate.audit.messages import Outcome, RunRequest, Test
 from kernelgate.audit.mutants import Mutant
 from kernelgate.errors import Fault, SetupError
 from kernelgate.isolation import runs
@@ -14,25 +15,53 @@ from kernelgate.isolation.pipes import Channel, Died
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.isolation.trees import Tree
 
+ALLCLOSE = "allclose"
+"""The check that stands for a usual test: one regular shape, to within 1e-2."""
+LEFT_OUT = ("loose", "opcheck", "torch_compile", "compiles")
+"""These checks spend their time in torch.compile or in the compiler's back end."""
+
 _COMPILER_SECONDS, _COMPILER_ATTEMPTS = 300, 2
-_LOG_LINES = 20
+
+
+@dataclass(frozen=True)
+class Test:
+    id: str
+    kernel: str
+    check: str
+    case: str
+    """The case's id, or the name of a kernel's own test."""
+    probe: bool = False
+
+
+@dataclass
+class Outcome:
+    failure: Literal["", "failed check", "exception", "crash", "hang"] = ""
+    message: str = ""
+    seconds: float = 0.0
+    """CPU time, which doesn't depend on what else the machine does."""
+    reached: dict[str, list[int]] = field(default_factory=dict)
+    """Lines by file."""
+    launches: dict[str, bytes] = field(default_factory=dict)
+    """The pickled launches that reached the mutant, by signature."""
+    imported: list[str] = field(default_factory=list)
+    """The modules that the test's process has had to import."""
 
 
 class Worker:
     def __init__(self, tree: Tree, kernels: Sequence[str], files: Sequence[str], scratch: str) -> None:
-        self._tree, self._kernels, self._scratch = tree, list(kernels), scratch
-        self._log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._tree, self._kernels, self._files, self._scratch = tree, list(kernels), list(files), scratch
+        self._log = Path(tempfile.mkdtemp(dir=scratch), "pytest.log")
         options = ["-n0", "--tb=native", "-q", runs.option("device", "cpu")]
         options += [*(runs.option("kernel", kernel) for kernel in kernels), "-p", "kernelgate.isolation.unattended"]
         # Neither CUDA nor a pool of threads survives a fork.
         single = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-        self._pytest = Channel.spawn(
-            lambda pipe: tree.pytest("-p", "kernelgate.audit.server", f"--audit-pipe={pipe}", *options, "tests"),
-            tree.environment() | single | {"CUDA_VISIBLE_DEVICES": ""},
-            tree.root,
-            self._log,
-        )
-        self._files = list(files)
+        with self._log.open("wb") as log:
+            self._pytest = Channel.spawn(
+                lambda pipe: tree.pytest("-p", "kernelgate.audit.server", f"--audit-pipe={pipe}", *options, "tests"),
+                tree.environment() | single | {"CUDA_VISIBLE_DEVICES": ""},
+                tree.root,
+                log,
+            )
         self._compiler = Sidecar(_COMPILER_SECONDS, tree)
 
     @functools.cached_property
@@ -40,8 +69,12 @@ class Worker:
         """The suite's tests, once pytest has collected them. Ask for them before any `run`."""
         return self._ask(self._files)
 
-    def run(self, request: RunRequest) -> Outcome:
-        return self._ask(request)
+    def run(self, test: str, mutant: Mutant | None = None, cpu_seconds: float = 0) -> Outcome:
+        """Runs the `test` with this id on `mutant`, or else on the kernels as they are, noting the lines reached.
+
+        It counts as hung after `cpu_seconds`. 0 leaves that to --hang-timeout.
+        """
+        return self._ask((test, mutant, cpu_seconds))
 
     def refusal(self, mutant: Mutant, launches: list[bytes]) -> str:
         """Returns why `mutant` doesn't compile for one of these `launches`, or "" if the compiler doesn't refuse it.
@@ -69,9 +102,7 @@ class Worker:
         try:
             return self._pytest.ask(question)
         except Died as error:
-            self._log.seek(0)
-            last_words = "\n".join(self._log.read().decode(errors="replace").strip().splitlines()[-_LOG_LINES:])
-            last_words = last_words.replace(str(self._tree.top), str(self._tree.origin))
+            last_words = runs.tail(self._log).replace(str(self._tree.top), str(self._tree.origin))
             raise SetupError(f"pytest ended with status {error.status}:\n{last_words}") from None
 
 

@@ -6,17 +6,15 @@ Mutants run in a copy of the suite, under the interpreter. Exits with 1 if the s
 import argparse
 import contextlib
 import functools
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from kernelgate import suite
-from kernelgate.audit import campaign, equivalents, journal, mutants, scores
-from kernelgate.audit.messages import LEFT_OUT
+from kernelgate.audit import equivalents, journal, mutants, scores
 from kernelgate.audit.mutant_runs import MutantResult, MutantRunner
 from kernelgate.audit.mutants import Mutant, Name
 from kernelgate.audit.sources import Sources
-from kernelgate.audit.worker import Worker
+from kernelgate.audit.worker import LEFT_OUT, Worker
 from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation import processes, trees
 from kernelgate.suite import tolerances
@@ -34,14 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    limits = [
-        ("sample", 1, math.inf, "1 or more"),
-        ("jobs", 1, math.inf, "1 or more"),
-        ("min_score", 0, 100, "0 to 100"),
-    ]
-    for name, least, most, valid in limits:
-        if (value := getattr(options, name)) is not None and not least <= value <= most:
-            raise SetupError(f"--{name.replace('_', '-')} must be {valid}, not {value}")
+    for name in ("sample", "jobs"):
+        if (count := getattr(options, name)) is not None and count < 1:
+            raise SetupError(f"--{name} must be 1 or more, not {count}")
+    if not 0 <= options.min_score <= 100:
+        raise SetupError(f"--min-score must be 0 to 100, not {options.min_score}")
     root = suite.find_root([Path.cwd()])
     tolerances.load(root / tolerances.FILE_NAME)
     known = list(suite.kernel_files(root))
@@ -63,7 +58,7 @@ def main(options: argparse.Namespace) -> int:
         start = functools.partial(Worker, tree, involved, list(sources.device_code(involved)), str(scratch))
         with contextlib.closing(journal.Journal(options.journal or root / journal.PATH)) as notes:
             runner = MutantRunner(notes, sources.users, {name: sources.fingerprint(name) for name in involved})
-            results = campaign.decide(runner, [each for each in chosen if each not in labelled], options.jobs, start)
+            results = runner.judge_all([each for each in chosen if each not in labelled], options.jobs, start)
             baselines = runner.baselines()
         unaudited = [f"Not audited: {what}" for what in sources.not_audited(kernels)]
 

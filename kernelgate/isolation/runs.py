@@ -64,7 +64,7 @@ def run_together(requests: Sequence[Request], scratch: Path, save_on_interrupt: 
             _wait(running, time.monotonic() + _SAVING_SECONDS)
             endings = [(INTERRUPTED, "")] * len(processes)
     return [
-        Finished(status, Run.load(path) if path.exists() else None, _tail(request.log, start), hang)
+        Finished(status, Run.load(path) if path.exists() else None, tail(request.log, start), hang)
         for request, path, start, (status, hang) in zip(requests, saved, starts, endings, strict=True)
     ]
 
@@ -88,6 +88,7 @@ def _wait(running: Mapping[Process, Request], deadline: float) -> dict[Process, 
     return hangs
 
 
-def _tail(log: Path | None, start: int) -> str:
+def tail(log: Path | None, start: int = 0) -> str:
+    """The last lines of pytest's `log`, from the byte `start` on."""
     output = log.read_bytes()[start:].decode(errors="replace") if log else ""
     return "\n".join(output.strip().splitlines()[-_TAIL_LINES:])
