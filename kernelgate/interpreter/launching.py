@@ -1,6 +1,7 @@
 """Runs launches on the caller's own memory, tells `memcheck` of them, and unwraps their errors."""
 
 import contextlib
+import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -25,11 +26,11 @@ def take_over() -> None:
     scopes: dict[int, Any] = {}
 
     @replace(stock, "_patch_lang")
-    def patch_language(original: Original, function: Any) -> _NothingToRestore:
+    def patch_language(original: Original, function: Any) -> Any:
         """Patches `tl` once for each module in a launch. The interpreter would for each call of a device function."""
         if id(function.__globals__) not in scopes:
             scopes[id(function.__globals__)] = original(function)
-        return _NothingToRestore()
+        return types.SimpleNamespace(restore=lambda: None)
 
     @replace(stock.InterpreterBuilder, "set_grid_dim")
     def set_grid(original: Original, self: Any, *grid: int) -> None:
@@ -83,8 +84,3 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, tuple):
         for item in value:
             yield from _named_tensors(name, item)
-
-
-class _NothingToRestore:
-    def restore(self) -> None:
-        pass

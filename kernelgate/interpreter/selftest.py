@@ -7,17 +7,6 @@ import triton.language as tl
 from kernelgate.errors import Fault
 
 _SIDE = tl.constexpr(16)
-_CHECKS = (
-    "bfloat16 arithmetic",
-    "bfloat16 comparison",
-    "cast",
-    "bfloat16 dot",
-    "TF32",
-    "reduction",
-    "loop",
-    "declared type",
-    "FP8",
-)
 
 
 @triton.jit
@@ -43,24 +32,21 @@ def problems() -> list[str]:
     side = _SIDE.value
     wide = torch.randn(side, side, generator=torch.Generator().manual_seed(0))
     narrow = wide.bfloat16()
-    out = torch.zeros(side, side, len(_CHECKS))
+    expected = {
+        "bfloat16 arithmetic": narrow * narrow + narrow,
+        "bfloat16 comparison": narrow < narrow.T,
+        "cast": narrow,
+        "bfloat16 dot": narrow.float() @ narrow.float(),
+        "TF32": (wide.view(torch.int32) & -(2**13)).view(torch.float32),
+        "reduction": narrow.amax(1, keepdim=True).float() + side,
+        "loop": torch.tensor(-(2**31)),
+        "declared type": torch.tensor(2**32),
+        "FP8": wide.to(torch.float8_e4m3fn).float() + narrow.to(torch.float8_e5m2).float(),
+    }
+    out = torch.zeros(side, side, len(expected))
     _exercise[(1,)](narrow, wide, out, 3, 4)
-    expected = (
-        narrow * narrow + narrow,
-        narrow < narrow.T,
-        narrow,
-        narrow.float() @ narrow.float(),
-        (wide.view(torch.int32) & -(2**13)).view(torch.float32),
-        narrow.amax(1, keepdim=True).float() + side,
-        torch.tensor(-(2**31)),
-        torch.tensor(2**32),
-        wide.to(torch.float8_e4m3fn).float() + narrow.to(torch.float8_e5m2).float(),
-    )
-    found = [
-        f"wrong {name}"
-        for name, got, want in zip(_CHECKS, out.unbind(2), expected, strict=True)
-        if not torch.allclose(got, want.float(), rtol=0, atol=1e-5)
-    ]
+    results = zip(expected.items(), out.unbind(2), strict=True)
+    found = [f"wrong {name}" for (name, want), got in results if not torch.allclose(got, want.float(), 0, 1e-5)]
     try:
         # The slice is a storage of its own inside `narrow`, so nothing is harmed if the access goes unseen.
         _exercise[(1,)](narrow.new_empty(0).set_(narrow.untyped_storage()[: 2 * side]), wide, out, 0, 4)

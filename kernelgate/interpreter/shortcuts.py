@@ -1,18 +1,18 @@
-"""Makes the interpreter faster by lowering each operation once for the same types and constants.
+"""Spares the interpreter work that changes no result. Above all, it lowers each operation once for the same types.
 
 Triton's front end turns `x + y` into casts, broadcasts and an addition, which takes longer than their arithmetic. It is
 also the compiler's front end, so it never looks at a value. The steps that it once asked of the builder are therefore
 right for any operands of those types.
 """
 
+import dataclasses
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kernelgate.interpreter.patching import Handle
+from kernelgate.interpreter.patching import Handle, Original, replace
 
 # With a tensor's operators, these do nothing but call the builder. `dot` also reads the environment.
 _CACHED = {
@@ -25,7 +25,7 @@ class _Unusual(Exception):
     """An argument that no key describes, such as a block pointer."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Lowering:
     """Values are numbered: first the operands, and then the result of each step."""
 
@@ -111,7 +111,16 @@ def _key(argument: Any, operands: list[Handle]) -> object:
 
 
 def install() -> None:
+    # Overflow checks are computed and then dropped, unless Triton is debugging.
+    stock.interpreter_builder.options = dataclasses.replace(stock.interpreter_builder.options, sanitize_overflow=False)
     lowerings: dict[Hashable, _Lowering | None] = {}
+    numpy_types: dict[str, Any] = {}
+
+    @replace(stock, "_get_np_dtype")
+    def numpy_type(original: Original, dtype: Any) -> Any:
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = original(dtype)
+        return numpy_types[dtype.name]
 
     def cached(builtin: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operands: list[Handle] = []
