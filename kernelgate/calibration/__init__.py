@@ -1,6 +1,5 @@
 """Proposes strict limits from the errors that correct implementations made."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,20 +26,14 @@ class LimitKey(NamedTuple):
     metric: str
 
 
-class Measurement(NamedTuple):
-    measure: Measure
-    record: Record
-
-
 @dataclass
 class Evidence:
-    measurements: dict[LimitKey, list[Measurement]] = field(default_factory=lambda: defaultdict(list))
+    counted: list[Record] = field(default_factory=list)
+    """The tests whose errors count."""
     distrusted: list[list[Record]] = field(default_factory=list)
     """For each implementation that was left out of a row, the tests that it failed."""
-    near_misses: list[Record] = field(default_factory=list)
-    """Failed tests of trusted implementations that count."""
     ignored: list[Record] = field(default_factory=list)
-    """Failed tests of trusted implementations that don't."""
+    """Failed tests of trusted implementations that don't count."""
 
 
 @dataclass(frozen=True)
@@ -52,46 +45,38 @@ class WorstError:
     source: Record
     limit: float
 
-    @property
-    def headroom(self) -> float:
-        return self.limit / self.worst if self.worst else math.inf
-
 
 def gather(records: Iterable[Record], trusted: Collection[str] = ()) -> Evidence:
-    """Sorts the errors in `records` by limit. An implementation that fails in a row counts only if `trusted`."""
+    """Decides which `records` count. An implementation that fails in a row counts only if `trusted`."""
     evidence = Evidence()
     ran = (record for record in records if record.impl and record.outcome in ("passed", "failed"))
-    for (kernel, dtype, impl), group in grouped(ran, lambda r: (r.kernel.lower(), r.dtype, r.impl)).items():
+    for (_, _, impl), group in grouped(ran, lambda r: (r.kernel.lower(), r.dtype, r.impl)).items():
         failed = [record for record in group if record.outcome == "failed"]
         if failed and impl not in trusted:
             evidence.distrusted.append(failed)
             continue
         for record in group:
-            if record.outcome == "failed":
-                near = 1 < max((measure.share for measure in record.measures), default=0) <= NEAR_MISS
-                (evidence.near_misses if near else evidence.ignored).append(record)
-                if not near:
-                    continue
-            for measure in record.measures:
-                # A test that passes beyond a limit has planted the error itself.
-                if record.outcome == "failed" or measure.share <= 1:
-                    key = LimitKey(kernel, dtype, measure.output.lower(), measure.metric)
-                    evidence.measurements[key].append(Measurement(measure, record))
+            worst = max((measure.share for measure in record.measures), default=0)
+            if record.outcome == "failed" and not 1 < worst <= NEAR_MISS:
+                evidence.ignored.append(record)
+            elif record.measures:
+                evidence.counted.append(record)
     return evidence
 
 
 def worst_errors(evidence: Evidence, table: Table) -> list[WorstError]:
     """The worst of `evidence` for each limit of `table`. The loose check's errors are shares, so its limit is 1."""
-    found = []
-    for kernel, rows in table.items():
-        for dtype, row in rows.items():
-            for key in sorted(key for key in evidence.measurements if key[:2] == (kernel, dtype)):
-                limit = row.for_output(key.output).get(key.metric, 1.0)
-                found.append(WorstError(key, *_worst(key.metric, evidence.measurements[key]), limit))
-    return found
+    by_limit = defaultdict(list)
+    for record in evidence.counted:
+        # A test that passes beyond a limit has planted the error itself.
+        for measure in (each for each in record.measures if record.outcome == "failed" or each.share <= 1):
+            key = LimitKey(record.kernel.lower(), record.dtype, measure.output.lower(), measure.metric)
+            by_limit[key].append((measure, record))
+    limits = {key: table[key.kernel][key.dtype].for_output(key.output).get(key.metric, 1.0) for key in by_limit}
+    return [WorstError(key, *_worst(key.metric, by_limit[key]), limits[key]) for key in sorted(by_limit)]
 
 
-def _worst(metric: str, measurements: list[Measurement]) -> tuple[float, Record]:
+def _worst(metric: str, measurements: list[tuple[Measure, Record]]) -> tuple[float, Record]:
     """The worst error that the table's limit must cover, after the slack that the checks add for small tensors.
 
     The largest tensors' `rms` counts in full, since still larger ones would get next to no slack.
@@ -103,7 +88,7 @@ def _worst(metric: str, measurements: list[Measurement]) -> tuple[float, Record]
             return measure.value
         return max(0.0, measure.value - measure.slack / MARGINS.get(metric, 1))
 
-    measure, record = max(measurements, key=lambda measurement: net(measurement.measure))
+    measure, record = max(measurements, key=lambda pair: net(pair[0]))
     return net(measure), record
 
 

@@ -1,6 +1,5 @@
 """What `kernelgate calibrate` prints."""
 
-import math
 from collections.abc import Iterator, Mapping
 
 from kernelgate.calibration import MARGINS, NEAR_MISS, Evidence, LimitKey, WorstError, proposed_limit
@@ -25,18 +24,18 @@ def report(
             yield ""
     yield from _failures(evidence)
     strict = [error for error in found if error.key.metric in MARGINS]
-    if found and all(record.check != "search" for seen in evidence.measurements.values() for _, record in seen):
+    if found and all(record.check != "search" for record in evidence.counted):
         yield "No drawn case was measured, so these limits may fail a correct kernel at other shapes."
     if loosened := sum(_loosens(error, proposal) for error in strict):
         yield f"The proposal LOOSENS {loosened} limits, which `kernelgate gate` accepts only as an intended change."
-    if found and all(record.device.startswith("CPU") for seen in evidence.measurements.values() for _, record in seen):
+    if found and all(record.device.startswith("CPU") for record in evidence.counted):
         yield "No GPU was measured. Its larger cases and its own arithmetic can give greater errors."
 
 
 def _sources(evidence: Evidence, kernel: str, dtype: str) -> str:
-    records = {id(r): r for key, seen in evidence.measurements.items() if key[:2] == (kernel, dtype) for _, r in seen}
-    impls = ", ".join(sorted({record.impl for record in records.values()}))
-    devices = " and ".join(sorted({record.device for record in records.values()}))
+    records = [record for record in evidence.counted if (record.kernel.lower(), record.dtype) == (kernel, dtype)]
+    impls = ", ".join(sorted({record.impl for record in records}))
+    devices = " and ".join(sorted({record.device for record in records}))
     return f"{len(records):,} tests of {impls} on {devices}"
 
 
@@ -48,10 +47,8 @@ def _lines(found: list[WorstError], proposal: Mapping[LimitKey, float]) -> list[
     rows = [["metric", "output", "worst", "limit", "headroom", "proposed", "", "worst in"]]
     for error in sorted(found, key=lambda error: _METRICS.index(error.key.metric)):
         key, source, value = error.key, error.source, proposed_limit(proposal, error.key)
-        remarks = ["override"] if key in proposal else []
-        if _loosens(error, proposal):
-            remarks.append("LOOSER")
-        headroom = f"{error.headroom:,.2f}×" if error.headroom < math.inf else "-"
+        remarks = ["override"] * (key in proposal) + ["LOOSER"] * _loosens(error, proposal)
+        headroom = f"{error.limit / error.worst:,.2f}×" if error.worst else "-"
         figures = [f"{error.worst:.3g}", f"{error.limit:g}", headroom, "-" if value is None else f"{value:g}"]
         where = " ".join(filter(None, [source.impl, source.check, source.variant]))
         rows.append([key.metric, key.output, *figures, ", ".join(remarks), where])
@@ -64,8 +61,8 @@ def _failures(evidence: Evidence) -> Iterator[str]:
         yield f"LEFT OUT of [{first.kernel}.{first.dtype}]: {first.impl}, which failed {_listed(failed)}"
     if evidence.distrusted:
         yield "If such an implementation is right and the limit wrong, pass --trust=NAME."
-    if evidence.near_misses:
-        yield f"Counted on trust, though they failed: {_listed(evidence.near_misses)}"
+    if near_misses := [record for record in evidence.counted if record.outcome == "failed"]:
+        yield f"Counted on trust, though they failed: {_listed(near_misses)}"
     if evidence.ignored:
         yield f"Not counted, being beyond {NEAR_MISS:g}× a limit or failed otherwise: {_listed(evidence.ignored)}"
 

@@ -41,12 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> int:
     path = options.tolerances or suite.find_root([Path.cwd()]) / tolerances.FILE_NAME
-    rows = tolerances.load(path)
-    for name in options.kernel:
-        if name.lower() not in rows:
-            raise SetupError(f"--kernel {name}: {path} has no such row; {suggest(name, rows)}")
-    rows = {name.lower(): rows[name.lower()] for name in options.kernel} or rows
-    rows = _of_dtypes(rows, options.dtype) if options.dtype else rows
+    rows = _selected(path, options.kernel, options.dtype)
     done = _saved(options) if options.runs else _measured(options, path)
     records = [each for run in done for each in run.records if each.dtype in rows.get(each.kernel.lower(), {})]
     if not any(record.measures for record in records):
@@ -65,9 +60,7 @@ def main(options: argparse.Namespace) -> int:
         print("Nothing was written, and nothing can be while an implementation is left out.")
         return 1
     whole = {(each.kernel, each.dtype) for run in done if run.exit_status < _CUT_SHORT for each in run.records}
-    if partial := sorted(
-        {f"[{each.kernel}.{each.dtype}]" for each in records if (each.kernel, each.dtype) not in whole}
-    ):
+    if partial := sorted({f"[{r.kernel}.{r.dtype}]" for r in records if (r.kernel, r.dtype) not in whole}):
         raise SetupError(f"nothing was written: a run that was cut short is all that measured {', '.join(partial)}")
     if not options.write:
         print("Nothing was written: --write does that.")
@@ -78,12 +71,18 @@ def main(options: argparse.Namespace) -> int:
     return 0
 
 
-def _of_dtypes(table: tolerances.Table, names: list[str]) -> tolerances.Table:
+def _selected(path: Path, kernels: list[str], dtypes: list[str]) -> tolerances.Table:
+    """The rows of these `kernels` and `dtypes` in the table at `path`. An empty list selects all."""
+    table = tolerances.load(path)
+    for name in kernels:
+        if name.lower() not in table:
+            raise SetupError(f"--kernel {name}: {path} has no such row; {suggest(name, table)}")
+    table = {name.lower(): table[name.lower()] for name in kernels} or table
     known = dict.fromkeys(dtype for rows in table.values() for dtype in rows)
-    for name in names:
+    for name in dtypes:
         if tolerances.dtype_name(name) not in known:
             raise SetupError(f"--dtype {name}: there is no such row; {suggest(name, known)}")
-    wanted = set(map(tolerances.dtype_name, names))
+    wanted = set(map(tolerances.dtype_name, dtypes)) or known
     return {kernel: {dtype: rows[dtype] for dtype in rows if dtype in wanted} for kernel, rows in table.items()}
 
 
@@ -109,6 +108,7 @@ def _measured(options: argparse.Namespace, table_path: Path) -> list[Run]:
     command += [runs.option(name, value) for name, value in chosen if value]
     others = [runs.option("impl", name) for name in options.impl or []]
     done: list[Run] = []
+    status = _CUT_SHORT
     try:
         with processes.interruptible(), processes.scratch("kernelgate-calibrate-") as scratch:
             for impls in [others, []] if others else [[]]:
@@ -118,11 +118,10 @@ def _measured(options: argparse.Namespace, table_path: Path) -> list[Run]:
                     raise KeyboardInterrupt
                 if not finished.run or finished.run.exit_status >= _CUT_SHORT:
                     raise SetupError(f"pytest did not run its tests to the end (exit status {finished.status})")
-    except BaseException:
-        _save(done, _CUT_SHORT, options.save_run)
-        raise
-    _save(done, max(run.exit_status for run in done), options.save_run)
-    return done
+        status = max(run.exit_status for run in done)
+        return done
+    finally:
+        _save(done, status, options.save_run)
 
 
 def _save(done: list[Run], status: int, path: Path | None) -> None:

@@ -8,16 +8,15 @@ import contextlib
 import functools
 import math
 import traceback
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from kernelgate import suite
 from kernelgate.errors import SetupError
-from kernelgate.gate import output, reports, selftest
+from kernelgate.gate import Settings, output, reports, selftest
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import NO_VERDICT, PASS, Finding, Verdict
 from kernelgate.gate.procedure import Procedure
-from kernelgate.gate.settings import Settings
 from kernelgate.isolation import git, processes
 from kernelgate.records import write_atomically
 
@@ -56,16 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--patience", type=_positive, metavar="SECONDS", help="how long to time a benchmark if unsure (default: 20)")
     skip = functools.partial(add, action="append")
     skip("--skip-benchmark", dest="skipped_benchmarks", metavar="TEXT", help="don't time those with this in their id")
-    skip(
-        "--skip-tests", dest="skipped_tests", type=_existing, metavar="PATH", help="leave out these tests of no kernel"
-    )
+    skip("--skip-tests", dest="skipped_tests", type=_existing, metavar="PATH", help="omit these tests of no kernel")
     add("--workers", type=_count, metavar="N", help="pytest workers in all (default: by cores and GPU memory)")
-    parser.set_defaults(**asdict(Settings()))
 
 
 def main(options: argparse.Namespace) -> int:
     options.output = options.output and options.output.resolve()
-    settings = Settings(**{each.name: getattr(options, each.name) for each in fields(Settings)})
+    given = {each.name: getattr(options, each.name) for each in fields(Settings)}
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
     names = [selftest.FILE_NAME] if options.self_test else [*output.RUN_FILES, *reports.FILES]
     written = output.prepare(settings.output, names) if settings.output else []
     try:

@@ -1,19 +1,20 @@
-"""Copies of base and head, and the files that differ: those that judge the kernels, and those that make them up."""
+"""Copies of base and head, the files that differ in the judge and in the kernels, and the kernels that those reach."""
 
 import filecmp
 import importlib.machinery
 import os
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelgate.errors import SetupError
 from kernelgate.gate.messages import PROTOCOL
 from kernelgate.isolation import git, trees
+from kernelgate.isolation.imports import Imports
 from kernelgate.isolation.trees import Tree
-from kernelgate.suite import tolerances
+from kernelgate.suite import kernel_modules, tolerances
 
 PYTEST_SETTINGS = ("pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "setup.cfg", "tox.ini")
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".pdf", ".html", ".css", ".txt")
@@ -49,6 +50,17 @@ class Change:
         of_judge = [path for path in files if any(map(path.is_relative_to, places))]
         return cls(base, head, files, of_judge, [p for p in files if p not in of_judge and not _is_document(p)])
 
+    def picked(self, files: Sequence[Path]) -> dict[str, str]:
+        """The kernels that these changed `files` can reach, and why. A file that none imports may reach any."""
+        imported = [*_imported(self.base).items(), *_imported(self.head).items()]
+        reasons: dict[str, str] = {}
+        for path in files:
+            in_harness = any(map(path.is_relative_to, _harness(self.head)))
+            users = {kernel for kernel, reached in imported if path in reached and not in_harness}
+            reason = f"{path} changed" if users else f"{path} changed, and might affect any kernel"
+            reasons = dict.fromkeys(users or dict(imported), reason) | reasons
+        return dict(sorted(reasons.items()))
+
     def crossed(self, destination: Path) -> Tree:
         """Makes a tree at `destination` with head's kernels and base's tests, references and table."""
         base, tree = self.base, self.head.copy(destination)
@@ -74,6 +86,19 @@ def judge_of(tree: Tree) -> list[Path]:
     shared = ("conftest.py", *PYTEST_SETTINGS, "kernelgate")
     own = [suite / name for name in (tolerances.FILE_NAME, "tests", "references")]
     return own + [folder / name for folder in (suite, *suite.parents) for name in shared]
+
+
+def _harness(tree: Tree) -> list[Path]:
+    return [place for place in judge_of(tree) if place.name == "kernelgate"]
+
+
+def _imported(tree: Tree) -> dict[str, set[Path]]:
+    """For each kernel, the files that its test modules and every conftest.py above them can import."""
+    imports, found = Imports(tree.top, _harness(tree)), {}
+    for kernel in trees.kernels_of(tree):
+        modules = [path.relative_to(tree.top) for path in kernel_modules(tree.root, kernel)]
+        found[kernel] = imports.reached_from([*modules, *(folder / "conftest.py" for folder in modules[0].parents)])
+    return found
 
 
 def changed_files(base: Tree, head: Tree) -> list[Path]:

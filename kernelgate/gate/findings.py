@@ -9,7 +9,8 @@ Status = Literal["failed", "not judged", "accepted", "not measured", "note", "pa
 Topic = Literal["setup", "checks", "base's checks", "tolerances", "coverage", "errors", "speed", "host time", "memory"]
 
 PASS, REGRESSION, NO_VERDICT = 0, 1, 2
-_OF_THE_JUDGE: tuple[Topic, ...] = ("base's checks", "tolerances", "coverage")
+OF_THE_JUDGE: tuple[Topic, ...] = ("base's checks", "tolerances", "coverage")
+"""The topics whose failures --accept-judge-changes accepts."""
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,11 @@ class Verdict:
 
     def add(self, *findings: Finding) -> None:
         for finding in findings:
-            excused = self.accepts_judge_changes and finding.status == "failed" and finding.topic in _OF_THE_JUDGE
+            excused = self.accepts_judge_changes and finding.status == "failed" and finding.topic in OF_THE_JUDGE
             self.findings.append(replace(finding, status="accepted") if excused else finding)
 
     def having(self, *statuses: Status) -> list[Finding]:
         return [finding for status in statuses for finding in self.findings if finding.status == status]
-
-    @property
-    def blocked_by_judge_changes(self) -> bool:
-        return any(finding.topic in _OF_THE_JUDGE for finding in self.having("failed"))
 
     @property
     def exit_status(self) -> int:

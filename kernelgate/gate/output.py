@@ -2,12 +2,11 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path
 
 from kernelgate.errors import SetupError
 from kernelgate.gate import pytest_runs, reports, selftest
-from kernelgate.records import FORMAT, starts_with
+from kernelgate.records import FORMAT, probe_folder, starts_with
 
 RUN_FILES = [f"{side}.{kind}" for side in ("base", "head", "crossed") for kind in ("json", "log")]
 _MARKS = {
@@ -22,7 +21,7 @@ def prepare(folder: Path, names: list[str]) -> list[Path]:
     """The paths of `names` in `folder`. Refuses a folder that can't be written, or in which one of them is taken."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        probe_folder(folder)
         taken = [name for name in names if os.path.lexists(folder / name) and not _is_ours(folder / name)]
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror

@@ -9,12 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelgate.errors import SetupError
-from kernelgate.gate import outcomes, provenance, pytest_runs, selection, speed, weakening
+from kernelgate.gate import Settings, outcomes, provenance, pytest_runs, speed, weakening
 from kernelgate.gate.change import Change
 from kernelgate.gate.findings import Finding, Verdict
 from kernelgate.gate.messages import Inventory
 from kernelgate.gate.pytest_runs import PytestRun
-from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, gist, on_all, on_each
 from kernelgate.isolation import runs, trees
 from kernelgate.report import text
@@ -38,7 +37,7 @@ class Procedure:
 
     def run(self) -> None:
         change, verdict = self._change, self._verdict
-        verdict.kernels = selection.picked(change, [*change.of_kernels, *change.of_judge])
+        verdict.kernels = change.picked([*change.of_kernels, *change.of_judge])
         old = set(verdict.kernels).intersection(trees.kernels_of(change.base))
         if old and change.of_judge:
             files = "\n".join(map(str, change.of_judge))
@@ -58,7 +57,7 @@ class Procedure:
             for kernel in dict.fromkeys([*self._inventories[HEAD], *tested]) or [""] * bool(results):
                 verdict.add(*self._compare_runs(kernel, results))
             verdict.add(*self._test_the_rest())
-            timed = selection.picked(change, change.of_kernels)
+            timed = change.picked(change.of_kernels)
             for kernel in self._inventories[HEAD]:
                 for finding in self._time(kernel, results, kernel in old, kernel in timed):
                     verdict.add(finding)

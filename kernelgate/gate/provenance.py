@@ -10,6 +10,7 @@ from pathlib import Path
 from kernelgate.gate.pytest_runs import PytestRun
 from kernelgate.isolation import caches, trees
 from kernelgate.isolation.trees import Tree
+from kernelgate.records import grouped
 
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", "CMakeLists.txt", "meson.build", "Makefile", "Cargo.toml")
 _SYSTEM = ("/usr", "/lib", "/lib64", "/bin", "/opt", "/nix", "/run", "/dev", "/proc", "/sys")
@@ -43,11 +44,9 @@ def _is_private(tree: Tree, path: Path) -> bool:
 
 def _shadowed(tree: Tree, seen: PytestRun) -> dict[Path, tuple[str, Path]]:
     """The tree's packages and modules that were imported from elsewhere, each with a module's name and file."""
-    by_file_name: dict[str, list[Path]] = {}
-    for path in trees.files(tree.top):
-        ours = path.parent in (tree.root / "kernels", tree.root / "references")
-        if path.suffix == ".py" and not ours and not trees.is_ignored_copy(path):
-            by_file_name.setdefault(path.name, []).append(path)
+    ours = (tree.root / "kernels", tree.root / "references")
+    sources = (path for path in trees.files(tree.top) if path.suffix == ".py" and path.parent not in ours)
+    by_file_name = grouped((path for path in sources if not trees.is_ignored_copy(path)), lambda path: path.name)
     loaded = {file for _, file in seen.modules}
     found: dict[Path, tuple[str, Path]] = {}
     for name, file in sorted(seen.modules):
@@ -65,13 +64,10 @@ def _shadowed(tree: Tree, seen: PytestRun) -> dict[Path, tuple[str, Path]]:
 
 def _foreign_builds(tree: Tree, seen: PytestRun, began: float) -> Iterator[Path]:
     """Compiled code of the repository's that was installed, or was built where every tree would find it."""
-    recipes = b"".join(
-        path.read_bytes() for path in trees.files(tree.top) if path.name in _BUILD_FILES and path.exists()
-    )
-    names = {name.decode() for name in re.findall(rb"\w+", recipes)} - set(sys.stdlib_module_names)
-    yield from (
-        file for name, file in seen.modules if name in names and file.suffix == ".so" and not _is_private(tree, file)
-    )
+    recipes = [path.read_bytes() for path in trees.files(tree.top) if path.name in _BUILD_FILES and path.exists()]
+    names = {name.decode() for text in recipes for name in re.findall(rb"\w+", text)} - sys.stdlib_module_names
+    extensions = (file for name, file in seen.modules if name in names and file.suffix == ".so")
+    yield from (file for file in extensions if not _is_private(tree, file))
     searched = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
     prefixes = [*_SYSTEM, sys.prefix, sys.base_prefix, site.getuserbase(), *filter(None, searched)]
     installed, by_content = [Path(prefix).resolve() for prefix in prefixes], caches.shared_folders()

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelgate.gate.change import PYTEST_SETTINGS
-from kernelgate.isolation import runs, trees
+from kernelgate.isolation import processes, runs, trees
 from kernelgate.isolation.trees import Tree
 from kernelgate.records import Record, Run, write_atomically
-from kernelgate.suite import tolerances
+from kernelgate.suite import kernel_modules, tolerances
 
 LOG_HEADING = "kernelgate gate: the output of pytest\n"
 _SHARED_FILES = ("pyproject.toml", "setup.cfg", "tox.ini")
@@ -45,11 +45,12 @@ def of_kernels(
     wanted: Mapping[str, tuple[Tree, Sequence[str]]], options: Sequence[str], output: Path
 ) -> dict[str, PytestRun]:
     """Runs the tests of the `wanted` kernels of each tree, or else of all. Logs and saved runs go to `output`."""
-    commands = {}
+    requests = {}
     for name, (tree, kernels) in wanted.items():
         chosen = [*map(str, _modules(tree, kernels)), *(runs.option("kernel", kernel) for kernel in kernels)]
-        commands[name] = tree, tree.root, tree.pytest(*chosen, *options, "--witness-keep=all"), tree.environment()
-    done = _run(commands, output, kernels_only=True)
+        command = tree.pytest(*chosen, *options, "--witness-keep=all")
+        requests[name] = tree, runs.Request(command, tree.environment(), tree.root)
+    done = _run(requests, output, kernels_only=True)
     for name, result in done.items():
         if result.run.records:
             result.run.save(output / f"{name}.json")
@@ -69,37 +70,34 @@ def of_project(
     folders: Mapping[str, tuple[Tree, Path, list[str]]], left_out: Sequence[Path], output: Path
 ) -> dict[str, PytestRun]:
     """Runs a bare `pytest`, with some options, in one folder of each tree. `left_out` is relative to the top."""
-    commands = {}
+    requests = {}
     for name, (tree, folder, options) in folders.items():
         inner = [path for path in projects(tree) if folder in path.parents]
         ignored = [glob.escape(str(tree.top / path)) for path in (*left_out, *inner)]
         command = [sys.executable, "-P", "-m", "pytest", *options, "--continue-on-collection-errors"]
         command += [f"--ignore-glob={path}{below}" for path in ignored for below in ("", "/*")]
         command.append(f"--witness-lock={tree.top.parent}")
-        commands[name] = tree, folder, command, tree.environment(only_installed=True)
-    return _run(commands, output, kernels_only=False)
+        requests[name] = tree, runs.Request(command, tree.environment(only_installed=True), folder)
+    return _run(requests, output, kernels_only=False)
 
 
 def _modules(tree: Tree, kernels: Sequence[str] = ()) -> list[Path]:
-    return [path for kernel in kernels or trees.kernels_of(tree) for path in trees.modules_of(tree, kernel)]
+    return [path for kernel in kernels or trees.kernels_of(tree) for path in kernel_modules(tree.root, kernel)]
 
 
-def _run(
-    commands: Mapping[str, tuple[Tree, Path, list[str], dict[str, str]]], output: Path, kernels_only: bool
-) -> dict[str, PytestRun]:
-    requests, notes = [], []
-    for name, (tree, folder, command, environment) in commands.items():
-        notes.append(Path(tempfile.mkdtemp(prefix="witness-", dir=tree.private)))
-        command = [*command, "--color=no", "-p", "kernelgate.gate.witness", f"--witness-folder={notes[-1]}"]
+def _run(requests: Mapping[str, tuple[Tree, runs.Request]], output: Path, kernels_only: bool) -> dict[str, PytestRun]:
+    """Runs each tree's request under the witness, which keeps its notes in a folder for that run."""
+    notes = {name: Path(tempfile.mkdtemp(dir=tree.private)) for name, (tree, _) in requests.items()}
+    watched = []
+    for name, (tree, request) in requests.items():
+        command = [*request.command, "--color=no", "-p", "kernelgate.gate.witness", f"--witness-folder={notes[name]}"]
         command += [f"--witness-kernel-module={path}" for path in _modules(tree)]
         if not (log := output / f"{name}.log").exists():
             write_atomically(log, LOG_HEADING)
-        requests.append(runs.Request(command, environment, folder, log, functools.partial(_overdue, notes[-1])))
-    finished = runs.run_together(requests, notes[0]) if notes else []
-    return {
-        name: _read(commands[name][0], each, folder, kernels_only)
-        for name, each, folder in zip(commands, finished, notes, strict=True)
-    }
+        watched.append(replace(request, command=command, log=log, hang=functools.partial(_overdue, notes[name])))
+    with processes.scratch() as scratch:
+        finished = dict(zip(requests, runs.run_together(watched, scratch), strict=True))
+    return {name: _read(tree, finished[name], notes[name], kernels_only) for name, (tree, _) in requests.items()}
 
 
 def _logs(notes: Path) -> Iterator[tuple[list[bytes], float]]:

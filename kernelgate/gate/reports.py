@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from xml.etree import ElementTree
 
-from kernelgate.gate.findings import NO_VERDICT, PASS, REGRESSION, Finding, Status, Verdict
+from kernelgate.gate.findings import NO_VERDICT, OF_THE_JUDGE, PASS, REGRESSION, Finding, Status, Verdict
 from kernelgate.report.text import encodable, escaped, plain
 
 FORMAT, VERSION = "kernelgate-gate", 1
@@ -54,7 +54,8 @@ def _preamble(verdict: Verdict) -> list[str]:
 
 def _hints(verdict: Verdict) -> list[str]:
     unrunnable = any((each.kernel, each.topic) == ("", "checks") for each in verdict.having("not judged"))
-    return [_IF_INTENDED] * verdict.blocked_by_judge_changes + [_IF_UNRUNNABLE] * unrunnable
+    acceptable = any(each.topic in OF_THE_JUDGE for each in verdict.having("failed"))
+    return [_IF_INTENDED] * acceptable + [_IF_UNRUNNABLE] * unrunnable
 
 
 def _title(finding: Finding) -> str:
@@ -121,7 +122,8 @@ def junit(verdict: Verdict) -> str:
     # Readers of JUnit take a file without a test for a run that broke down, and merge tests of one name.
     findings = findings or [Finding("passed", "", "setup", headline(verdict), "what changed")]
     names: Counter[tuple[str, str]] = Counter()
-    suite = ElementTree.Element("testsuite", name="kernelgate gate", tests=str(len(findings)))
+    suites = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(suites, "testsuite", name="kernelgate gate", tests=str(len(findings)))
     properties = ElementTree.SubElement(suite, "properties")
     for name, value in {"format": FORMAT, "version": VERSION, "base": verdict.commit, **verdict.environment}.items():
         ElementTree.SubElement(properties, "property", name=name, value=str(value))
@@ -137,8 +139,6 @@ def junit(verdict: Verdict) -> str:
     for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     ElementTree.SubElement(suite, "system-out").text = text(verdict)
-    suites = ElementTree.Element("testsuites")
-    suites.append(suite)
     ElementTree.indent(suites)
     # XML can't hold most control characters, even escaped.
     document = re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", ElementTree.tostring(suites, "unicode"))

@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import interval, timing
+from kernelgate.gate import Settings, interval, timing
 from kernelgate.gate.interval import Comparison
 from kernelgate.gate.messages import BenchmarkId, Pace
-from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.isolation import processes, trees
 from kernelgate.records import write_atomically

@@ -9,10 +9,9 @@ from typing import Any
 
 from kernelgate.bench import InvalidTiming
 from kernelgate.errors import Fault, Unsupported
-from kernelgate.gate import interval, timing
+from kernelgate.gate import Settings, interval, timing
 from kernelgate.gate.findings import Finding, Status, Topic
 from kernelgate.gate.messages import SMALL, STRICT, BenchmarkId, Inventory
-from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import ERRORS, Side, gist, on_all, on_each
 
 # No two processes that run the same code differ by this much on the host.
@@ -99,9 +98,8 @@ class Benchmarks:
     def _memory(self, subject: str, base: int, head: int, slack: int) -> Finding:
         threshold = self.settings.memory_threshold
         higher = head > max(base * (1 + threshold), base + slack)
-        summary = (
-            f"higher by more than {threshold * 100:g}%: " * higher + f"{base / 2**20:.5g} → {head / 2**20:.5g} MiB"
-        )
+        verdict = f"higher by more than {threshold * 100:g}%: " if higher else ""
+        summary = f"{verdict}{base / 2**20:.5g} → {head / 2**20:.5g} MiB"
         figures: dict[str, float] = {"base": base, "head": head}
         return Finding("failed" if higher else "passed", self.kernel, "memory", summary, subject, figures=figures)
 

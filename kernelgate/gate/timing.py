@@ -10,9 +10,8 @@ import os
 import random
 from collections.abc import Callable, Sequence
 
-from kernelgate.gate import interval
+from kernelgate.gate import Settings, interval
 from kernelgate.gate.messages import Estimate, Pace
-from kernelgate.gate.settings import Settings
 
 Call = Callable[..., list[float]]
 

@@ -122,9 +122,8 @@ def in_other_tests(base: PytestRun, head: PytestRun, folder: Path, code_changed:
 
 def in_limits(kernel: str, base: Sequence[Record], head: Sequence[Record]) -> Iterator[Finding]:
     """Compares the limits that the tests applied, which a plugin or a conftest.py can set too."""
-    for subject, pairs in _paired(
-        base, head, lambda r: {f"{m.output} {m.metric}": m.limit for m in r.measures}
-    ).items():
+    limits = _paired(base, head, lambda record: {f"{m.output} {m.metric}": m.limit for m in record.measures})
+    for subject, pairs in limits.items():
         old, new, test = max(pairs, key=lambda pair: pair[1] - pair[0])
         if new > old:
             summary = f"the limit that was applied grew from {old:g} to {new:g}"

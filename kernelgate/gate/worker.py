@@ -37,6 +37,7 @@ def start(request: str | None, compares: bool = True) -> Machine:
 
 
 def location() -> Location:
+    """The suite of this process's tree."""
     return Location(Path.cwd(), Path.cwd() / tolerances.FILE_NAME)
 
 

@@ -53,16 +53,10 @@ def shared_folders() -> list[Path]:
 def _kept(shared: list[str]) -> Iterator[tuple[Path, str]]:
     """What a tree's home links to: everything but the hidden folders in which tools may keep builds."""
     wanted = {*_BY_CONTENT, *_SETTINGS_AND_TOOLS, *shared}
-    for path in _entries(_home()):
+    for path in _home().glob("*"):
         if not path.name.startswith(".") or os.path.isfile(path) or path.name in wanted:
             yield path, path.name
-    yield from ((path, f".cache/{path.name}") for path in _entries(_cache()) if path.name in wanted)
-
-
-def _entries(folder: Path) -> list[Path]:
-    with contextlib.suppress(OSError):
-        return list(folder.iterdir())
-    return []
+    yield from ((path, f".cache/{path.name}") for path in _cache().glob("*") if path.name in wanted)
 
 
 def _home() -> Path:

@@ -64,10 +64,10 @@ def export(repository: Path, commit: str, destination: Path) -> None:
         index = Path(scratch, "index")
         run(repository, "read-tree", commit, index=index)
         run(repository, "checkout-index", "--all", f"--prefix={destination}/", index=index)
-        entries = run(repository, "ls-files", "-z", "--stage", index=index).split("\0")
-    for facts, _, name in (entry.partition("\t") for entry in entries):
-        if facts.startswith(_SUBMODULE) and (repository / name / ".git").exists():
-            export(repository / name, facts.split()[1], destination / name)
+        submodules = _submodules(run(repository, "ls-files", "-z", "--stage", index=index), 1)
+    for name, wanted in submodules.items():
+        if (repository / name / ".git").exists():
+            export(repository / name, wanted, destination / name)
 
 
 def stale_submodules(repository: Path, commit: str) -> Iterator[Path]:

@@ -5,7 +5,7 @@ import contextlib
 import queue
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 
 class _Closable(Protocol):
@@ -16,7 +16,7 @@ Child = TypeVar("Child", bound=_Closable)
 Result = TypeVar("Result")
 
 
-class Pool(Generic[Child]):
+class Pool(Generic[Child], contextlib.AbstractContextManager[Any]):
     """Lends each task one of its `children`, such as sidecars, and closes them all at the end."""
 
     def __init__(self, children: Iterable[Child]) -> None:
@@ -54,9 +54,6 @@ class Pool(Generic[Child]):
             if not running:
                 return
             concurrent.futures.wait(running, timeout=0.1)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -77,16 +77,11 @@ def scratch(prefix: str = "kernelgate-") -> Iterator[Path]:
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Makes a closed terminal and a cancelled job act as Ctrl-C does. What `nohup` ignores stays ignored."""
-    numbers = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []
-    for number in numbers:
-        signal.signal(number, signal.default_int_handler)
-    try:
+    with contextlib.ExitStack() as restoring:
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                restoring.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
 
 
 @functools.cache

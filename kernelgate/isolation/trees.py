@@ -141,11 +141,6 @@ def kernels_of(tree: Tree) -> list[str]:
     return list(suite.kernel_files(tree.root)) if (tree.root / tolerances.FILE_NAME).is_file() else []
 
 
-def modules_of(tree: Tree, kernel: str) -> list[Path]:
-    """A kernel's test modules."""
-    return suite.kernel_modules(tree.root, kernel) if (tree.root / tolerances.FILE_NAME).is_file() else []
-
-
 def files(folder: Path) -> Iterator[Path]:
     """The files and links below `folder`, but not bytecode, virtual environments or git's own."""
     for path in sorted(folder.iterdir()):

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from kernelgate.errors import SetupError
-from kernelgate.gate import selection
 from kernelgate.gate.change import Change, changed_files
 from kernelgate.isolation import trees
 
@@ -37,7 +36,7 @@ def change_of(repository, commit="HEAD"):
 
 def picked(repository, commit="HEAD"):
     change = change_of(repository, commit)
-    return list(selection.picked(change, change.of_kernels + change.of_judge))
+    return list(change.picked(change.of_kernels + change.of_judge))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +114,7 @@ def test_the_crossed_tree_has_heads_kernels_and_all_of_bases_judge(repository, t
 def test_in_this_repository_a_back_end_or_a_shared_pass_picks_just_its_users(tmp_path):
     tree = trees.copy_working_tree(Path(__file__).parents[2], tmp_path / "copy")
     for part in ("_attention_ws", "_attention_backward"):
-        users = selection.picked(Change(tree, tree, [], [], []), [Path(f"kernels/{part}.py")]).keys()
+        users = Change(tree, tree, [], [], []).picked([Path(f"kernels/{part}.py")]).keys()
         assert users & {"attention", "sliding_window", "attn_residual", "sol_prepare"} == {
             "attention",
             "sliding_window",

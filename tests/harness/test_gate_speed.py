@@ -7,9 +7,8 @@ import json
 import pytest
 
 from kernelgate.errors import Fault, SetupError, Unsupported
-from kernelgate.gate import interval, selftest, speed, timing
+from kernelgate.gate import Settings, interval, selftest, speed, timing
 from kernelgate.gate.messages import BenchmarkId, Estimate, Pace
-from kernelgate.gate.settings import Settings
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.isolation import trees
 

@@ -7,8 +7,7 @@ import torch
 
 from kernelgate import Record
 from kernelgate.bench import runner
-from kernelgate.gate import speed
-from kernelgate.gate.settings import Settings
+from kernelgate.gate import Settings, speed
 from kernelgate.gate.sides import Side, on_all
 from kernelgate.isolation import trees
 
