@@ -58,7 +58,7 @@ def describe(device: str, kernel: str) -> Inventory:
         cases={case.id: coverage_of(spec, case, dtypes, dtypes) for case in spec.cases},
         benchmarks={case.id: coverage_of(spec, case, dtypes, dtypes[:1]) for case in spec.benchmarks},
         backends={impl.name: _backend(impl) for impl in backends},
-        contract=_contract(spec),
+        contract=contract_of(spec),
         differentiable=spec.differentiable,
         outputs=frozenset(map(str.lower, spec.results)),
         waivers={**spec.waives, **waivers},
@@ -96,17 +96,31 @@ def _written(values: Mapping[str, Any]) -> dict[str, str]:
 
 def _backend(impl: Impl) -> Coverage:
     demands = {"repeatable": impl.repeatable, "bound to take every call": not impl.partial}
+    demands["batch invariant"] = impl.batch_invariant
     compiled = [f"compiled for sm_{capability}" for capability in impl.compile_for]
     return Coverage(frozenset([*(demand for demand, made in demands.items() if made), *compiled]))
 
 
-def _contract(spec: Spec) -> Coverage:
-    demands = [f"bound to leave {each.name} alone" for each in spec.inputs if each.name not in spec.writable]
-    demands += [f"bound to get {each.name} right" for each in spec.inputs if each.name not in spec.used_up_inputs]
-    demands += [f"given any value of {each.name}" for each in spec.inputs if each.range is None]
-    demands += [f"bound to leave the gradient of {out.name} alone" for out in spec.outputs if not out.grad_used_up]
-    demands += [f"judged on {out.name} without regard to ties" for out in spec.outputs if out.choice is None]
-    return Coverage(frozenset(demands))
+def contract_of(spec: Spec) -> Coverage:
+    """Describes what the declarations of `spec` ask of a kernel."""
+    invariant = spec.batch.invariant if spec.batch else False
+    demands = {
+        "bound to take any layout": spec.takes_any_layout,
+        "batch invariant": bool(invariant),
+        "batch invariant without being asked": invariant is True,
+    }
+    for each in spec.inputs:
+        demands[f"bound to leave {each.name} alone"] = each.name not in spec.writable
+        demands[f"bound to get {each.name} right"] = each.name not in spec.used_up_inputs
+        demands[f"given any value of {each.name}"] = each.range is None
+        demands[f"given any layout of {each.name}"] = each.layout is None
+        demands[f"given {each.name} with gaps between its rows"] = each.layout in (None, "dense_rows")
+        demands[f"given NaN in empty slots of {each.name}"] = each.unused != "finite"
+        demands[f"given NaN in all unused elements of {each.name}"] = each.unused == "anything"
+    for output in spec.outputs:
+        demands[f"bound to leave the gradient of {output.name} alone"] = not output.grad_used_up
+        demands[f"judged on {output.name} without regard to ties"] = output.choice is None
+    return Coverage(frozenset(demand for demand, made in demands.items() if made))
 
 
 def domain_losses(device: str, kernel: str, base: bytes) -> list[str]:

@@ -1,5 +1,6 @@
 """Head may ask more of a kernel than base does, but not less."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from kernelgate.gate.messages import Inventory
 from kernelgate.gate.pytest_runs import PytestRun
 from kernelgate.isolation import trees
 from kernelgate.records import Measure, Record, Run
-from kernelgate.spec import Case, Spec
+from kernelgate.spec import Batch, Case, Input, Spec
 from kernelgate.suite.tolerances import Row
 
 LIMITS = {"rms": 0.6, "max": 4.0, "bias": 0.1, "atol": 0.08, "rtol": 0.08}
@@ -108,6 +109,31 @@ def test_make_inputs_may_add_an_argument_but_not_shrink_one():
     assert not list(weakening.in_spec("k", inventory(), wider))
     (finding,) = weakening.in_spec("k", inventory(), inventory(make_inputs=lambda draw, n: {"x": draw.normal(2)}))
     assert "x from (65,) to (2,)" in finding.summary
+
+
+def declaring(layout=None, unused=None, invariant=False, **fields):
+    def kernel(x, deterministic=False):
+        return x
+
+    fields["inputs"] = [Input("x", ("item",), layout=layout, unused=unused)]
+    fields["batch"] = Batch("item", invariant=invariant)
+    spec = Spec(kernel=kernel, outputs=[], make_inputs=dict, cases=[], reference=kernel, **fields)
+    return Inventory({}, contract=worker.contract_of(spec))
+
+
+@pytest.mark.parametrize(
+    ("field", "strongest_first"),
+    [
+        ("layout", [None, "dense_rows", "contiguous"]),
+        ("unused", ["anything", None, "finite"]),
+        ("invariant", [True, "deterministic", False]),
+        ("takes_any_layout", [True, False]),
+    ],
+)
+def test_a_declaration_may_ask_more_but_not_less(field, strongest_first):
+    for strong, weak in itertools.pairwise(declaring(**{field: value}) for value in strongest_first):
+        assert [finding.status for finding in weakening.in_spec("k", strong, weak)] == ["failed"]
+        assert not list(weakening.in_spec("k", weak, strong))
 
 
 def record(outcome="passed", message="", test="t", **errors):
