@@ -137,6 +137,15 @@ def test_decoding_with_a_static_cache_compiles_once(device):
     assert len(graphs) == 1
 
 
+@pytest.mark.usefixtures("compiler")
+def test_a_static_cache_replays_in_cuda_graphs(device):
+    if device.type != "cuda":
+        pytest.skip("generate compiles to CUDA graphs only on a GPU")
+    (eager, ours), inputs = pair("llama", device), batch(device, "..###", "#####")
+    actual = generated(ours, inputs, cache_implementation="static", max_new_tokens=6, disable_compile=False)
+    assert_near(torch.stack(actual.logits), torch.stack(generated(eager, inputs, max_new_tokens=6).logits))
+
+
 @pytest.mark.parametrize(
     ("kind", "auto", "changes"),
     [

@@ -56,9 +56,8 @@ def attend(
     if others.get("indices") is not None or others.get("block_indices") is not None:
         raise _cannot('attend to the keys that this model\'s indexer selects: use "eager" or "sdpa"')
     # Under autocast, rotary embeddings leave q and k in float32.
-    if (query.dtype is torch.float32 or query.dtype is not value.dtype) and torch.is_autocast_enabled(
-        query.device.type
-    ):
+    mixed = query.dtype is torch.float32 or query.dtype is not value.dtype
+    if mixed and torch.is_autocast_enabled(query.device.type):
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     if s_aux is not None and s_aux.dtype is not query.dtype:

@@ -74,6 +74,8 @@ def _fit(documents: Tensor, batch: int, queries: int, keys: int) -> bool:
 class Mask:
     """Which keys each query sees: those that `rule` and `keep` [B,Sk] allow, with the first query at position `shift`.
 
+    It is no tensor, and a model that uses it as one gets an error: that model wouldn't be running our kernels.
+
     Attributes:
         packable: Whether positions that restart may yet divide the rows into documents.
         full: Whether the last query stands at the last key, as the kernels assume. A static cache has slots after it.
@@ -129,9 +131,8 @@ class Mask:
     def visible(self) -> Tensor:
         """Builds the mask: booleans that broadcast to [B,1,Sq,Sk]."""
         (left, right, documents), sizes = self.rule, self.sizes
-        visible = (
-            torch.ones(1, 1, 1, dtype=torch.bool, device=sizes.device) if self.keep is None else self.keep[:, None]
-        )
+        keep = torch.ones(1, 1, dtype=torch.bool, device=sizes.device) if self.keep is None else self.keep
+        visible = keep[:, None]
         if left is not None or right is not None:
             own, key = sizes.range(sizes.queries)[:, None] + self.shift, sizes.range(sizes.keys)
             visible = visible if left is None else visible & (key >= own - left)
