@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from kernelgate.domain import Point
+from kernelgate.domain import Maybe, Point
 from kernelgate.numerics import calling
 from kernelgate.runtime import layouts
 from kernelgate.search.drawing import CPU_BUDGET, GPU_BUDGET, Space
@@ -71,7 +71,7 @@ class _Covering:
         self._space = space
         self._facts: dict[str, _Facts] = {}
         self._affordable: dict[str, bool] = {}
-        drawn = [space.draw(chance, CPU_BUDGET) for _ in range(_RANDOM_BACKGROUNDS)]
+        drawn = [_without_degenerate(space, space.draw(chance, CPU_BUDGET)) for _ in range(_RANDOM_BACKGROUNDS)]
         small = {name: kind.small for name, kind in space.domain.parameters.items()}
         small = small if space.affords(small, GPU_BUDGET) else min(drawn, key=space.cost)
         # Even where each token is a program of its own, there is room for 33 tokens with three heads.
@@ -142,6 +142,13 @@ class _Covering:
         if (key := repr(point)) not in self._facts:
             self._facts[key] = _facts_of(self._space.spec, self._space.meta_inputs(point))
         return self._facts[key]
+
+
+def _without_degenerate(space: Space, point: Point) -> Point:
+    """Leaves out the optional values that would hide, in a background, what the edges of a case do."""
+    optional = {name: kind for name, kind in space.domain.parameters.items() if isinstance(kind, Maybe)}
+    fewer = point | {name: None for name, kind in optional.items() if kind.is_degenerate(point[name])}
+    return fewer if space.allows(fewer) else point
 
 
 def _with(point: Point, edges: Sequence[_Edge]) -> Point:
