@@ -24,6 +24,7 @@ from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding, Sample
 from kernelgate.references import sol_prepare
+from kernelgate.references._helpers import Compiled
 from kernelgate.references.attention_band import resolve_scale
 from kernelgate.references.attention_expected import sampled_rows
 from kernelgate.references.attention_magnitudes import drift_a_term, dropped_squared
@@ -215,6 +216,5 @@ def low_precision(
     return (out, routes) if return_routes else out
 
 
-def compiled(*args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, Tensor]:
-    """For static shapes, like `sol_prepare`'s."""
-    return torch.compile(low_precision, fullgraph=True, dynamic=False)(*args, **kwargs)
+# For static shapes, like `sol_prepare`'s.
+compiled = Compiled(low_precision, dynamic=False)

@@ -7,13 +7,13 @@ as the kernel returned it. With σ its square-root term and Q = q̄² + Σ q²/6
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kernelgate.expected import Expected, Rounding
+from kernelgate.references._helpers import Compiled
 from kernelgate.spec import Query
 
 BLOCK = 64
@@ -120,6 +120,5 @@ def low_precision_threshold(
     return cut.transpose(1, 2)
 
 
-def compiled(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """For static shapes: there is one loose case a mode, and padding by a symbolic length compiles slowly."""
-    return torch.compile(low_precision, fullgraph=True, dynamic=False)(*args, **kwargs)
+# For static shapes: there is one loose case a mode, and padding by a symbolic length compiles slowly.
+compiled = Compiled(low_precision, dynamic=False)
