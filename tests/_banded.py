@@ -96,13 +96,13 @@ def mean_of_visible(v, visible):
     return torch.einsum("ij,bjhd->bihd", weights.to(v.device), v.double())
 
 
-def _one_hot(like):
+def one_hot(like):
     """Token i is 1 in channel i and else 0, where channels run on through the heads."""
-    _, length, heads, dim = like.shape
+    length, heads, dim = like.shape[-3:]
     return torch.eye(length, heads * dim, dtype=like.dtype, device=like.device).view(like.shape)
 
 
-def _assert_same_pairs(seen, visible):
+def assert_same_pairs(seen, visible):
     wrong = (seen.cpu() != visible).nonzero().tolist()
     described = [f"query {i} {'misses' if visible[i, j] else 'must not see'} key {j}" for i, j in wrong[:5]]
     assert not wrong, f"the mask is wrong at {len(wrong)} pairs: {'; '.join(described)}"
@@ -114,9 +114,9 @@ def assert_sees_exactly(trial, args, visible, backward):
     The batch must be 1, with a channel for every query and every key.
     """
     queries, keys = visible.shape
-    args = args | {"q": torch.zeros_like(args["q"]), "v": _one_hot(args["v"])}
+    args = args | {"q": torch.zeros_like(args["q"]), "v": one_hot(args["v"])}
     if backward:
-        weights = trial.run(args, {"out": _one_hot(args["q"])})["dv"][0].flatten(1)[:, :queries].T
+        weights = trial.run(args, {"out": one_hot(args["q"])})["dv"][0].flatten(1)[:, :queries].T
     else:
         weights = trial.run(args)["out"][0].flatten(1)[:, :keys]
-    _assert_same_pairs(weights != 0, visible)
+    assert_same_pairs(weights != 0, visible)

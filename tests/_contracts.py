@@ -2,8 +2,11 @@
 
 import dataclasses
 
+import pytest
 import torch
 
+from kernelgate.checks.architectures import compiles
+from kernelgate.plugin.context import CONTEXT
 from kernelgate.spec import Case
 
 BF16 = (torch.bfloat16,)
@@ -21,6 +24,13 @@ def case(prefix="", suffix="", **settings):
     """A case named after its parameters. Settings that are fields of `Case` go there instead."""
     flags = {field.name: settings.pop(field.name) for field in dataclasses.fields(Case) if field.name in settings}
     return Case(prefix + "-".join(_label(*item) for item in settings.items()) + suffix, settings, **flags)
+
+
+def assert_compiles(trial, request, case, capability):
+    """Runs the check `compiles` on a case that takes another path than those which that check picks."""
+    if trial.device.type != "cpu":
+        pytest.skip("only a run without a GPU compiles for other cards")
+    compiles(trial, case, capability, request.config.stash[CONTEXT])
 
 
 def judge_against(trial, args, values):

@@ -1,21 +1,24 @@
-"""`attention`: dense or causal softmax attention with grouped heads, on each of its back ends."""
+"""`attention`: dense or causal softmax attention with grouped heads and a bias, on each of its back ends."""
 
+import dataclasses
 import functools
 import importlib
+import inspect
+import itertools
 import math
 from unittest import mock
 
 import pytest
 import torch
 
-from kernelgate import Domain, Impl, Invalid, Maybe, OneOf, Output, Spec
+from kernelgate import Batch, Domain, Impl, Input, Invalid, Maybe, OneOf, Output, Spec, Work
 from kernelgate.checks import skip_if_waived
 from kernelgate.checks.autograd import scaled_loss
 from kernelgate.checks.strides import spread_out_or_skip
 from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
 from kernelgate.runtime import launches
-from kernelgate.runtime.memory import watched
+from kernelgate.runtime.memory import GuardedAllocations, watched
 from kernelgate.suite.overrides import Gpu, overrides
 
 from ._banded import (
@@ -31,14 +34,22 @@ from ._banded import (
     draw_qkv,
     mean_of_visible,
 )
-from ._contracts import ARCHITECTURES, BF16, HALVES, case, judge_against
-from ._domains import LENGTH
+from ._biases import draw_bias
+from ._contracts import ARCHITECTURES, BF16, HALVES, assert_compiles, case, judge_against
+from ._domains import LENGTH, Apart
 from ._far_end import assert_last_copy_is_right
 from .peers.attention import PEERS
 
 
-def make_inputs(draw, *, Sq, H, D, B=1, Sk=None, Hk=None, causal=False, scale=None, lse=True, **values):
-    tensors = draw_qkv(draw, B=B, Sq=Sq, Sk=Sq if Sk is None else Sk, Hq=H, Hk=Hk or H, D=D, **values)
+def make_inputs(
+    draw, *, Sq, H, D, B=1, Sk=None, Hk=None, causal=False, scale=None, lse=True,
+    bias=None, fill="normal", float32=False, **values,
+):  # fmt: skip
+    """`draw_bias` explains `bias`, `fill` and `float32`."""
+    Sk = Sq if Sk is None else Sk
+    tensors = draw_qkv(draw, B=B, Sq=Sq, Sk=Sk, Hq=H, Hk=Hk or H, D=D, **values)
+    if bias is not None:
+        tensors["bias"] = draw_bias(draw, bias, (B, H, Sq, Sk), fill, float32)
     return tensors | {"causal": causal, "scale": scale, "return_lse": lse}
 
 
@@ -46,7 +57,9 @@ def work(args, backward):
     queries, keys = args["q"].shape[1], args["k"].shape[1]
     # By convention the diagonal counts half, so that a causal square is half of a dense one.
     rows = min(queries, keys)
-    return band_work(args, backward, rows * keys - rows**2 / 2 if args["causal"] else queries * keys)
+    plain = band_work(args, backward, rows * keys - rows**2 / 2 if args["causal"] else queries * keys)
+    bias = args["bias"].nbytes / (2 if args["causal"] else 1) if "bias" in args else 0
+    return Work(plain.flops, plain.bytes + bias)
 
 
 def visible(queries, keys, causal):
@@ -61,10 +74,25 @@ def backend(name, module, **traits):
     return Impl(name, load, **traits)
 
 
+def declining_a_bias(peer):
+    def load():
+        function = peer.load()
+
+        def without_bias(*tensors, bias=None, **options):
+            if bias is not None:
+                raise NotImplementedError("takes no bias")
+            return function(*tensors, **options)
+
+        return function if "bias" in inspect.signature(function).parameters else without_bias
+
+    return dataclasses.replace(peer, load=load)
+
+
 def headline(length, **settings):
     return case(B=4, Sq=length, H=32, D=128, causal=True, uniform=True, **settings)
 
 
+FEW = {"ordinary": False}
 CASES = [
     case(B=3, Sq=67, Sk=77, H=4, Hk=2, D=64, causal=True, scale=0.11, probe=True),
     # For kernels that decline the first probe, having no causal mask that is aligned bottom right.
@@ -121,10 +149,28 @@ CASES = [
     case(B=65_600, Sq=2, Sk=3, H=1, D=64, causal=True, many_programs=True, ordinary=False, dtypes=BF16),
     # q has more than 2³¹ elements.
     case(B=65, Sq=8192, Sk=200, H=32, Hk=8, D=128, gpu_only=True, dtypes=BF16),
+    # A bias in full, and broadcast along each axis, where its gradient is a sum.
+    case(B=2, Sq=9, Sk=35, H=2, Hk=1, D=64, causal=True, bias="BHQK", fill="holes", probe=True, **FEW, dtypes=HALVES),
+    case(B=2, Sq=67, Sk=131, H=2, Hk=1, D=64, bias="HQK", float32=True),
+    case(Sq=67, Sk=70, H=2, D=64, bias="QK", loose=True, lse=False, dtypes=BF16),
+    case(B=3, Sq=9, Sk=131, H=4, Hk=2, D=64, bias="B_QK", fill="holes", scale=-0.3, **FEW),
+    case(B=2, Sq=67, Sk=70, H=1, D=64, causal=True, bias="BHQ_", fill="holes", **FEW, dtypes=BF16),
+    case(Sq=9, Sk=35, H=2, D=64, bias="K", scale=0.0, **FEW, dtypes=BF16),
+    case(Sq=9, Sk=35, H=2, D=64, bias="", **FEW, dtypes=BF16),
+    case(Sq=5, Sk=0, H=2, D=64, bias="HQK", **FEW, dtypes=BF16),
+    # Padding masks, a tree of speculated tokens, and ALiBi.
+    case(B=3, Sq=70, Sk=131, H=1, D=64, causal=True, bias="B__K", fill="bool", **FEW, dtypes=BF16),
+    case(B=2, Sq=9, Sk=131, H=2, D=64, bias="B_QK", fill="lowest", **FEW),
+    case(B=2, Sq=7, Sk=300, H=4, Hk=2, D=64, bias="BHQK", fill="bool", **FEW),
+    case(B=2, Sq=1, Sk=1100, H=4, Hk=2, D=64, bias="H_K", fill="alibi", float32=True, **FEW, dtypes=BF16),
+    case(B=2, Sq=1531, Sk=1600, H=12, Hk=4, D=128, causal=True, bias="HQK", gpu_only=True, dtypes=HALVES),
+    case(B=5, Sq=1000, Sk=1301, H=8, D=256, bias="B__K", fill="holes", float32=True, gpu_only=True, dtypes=BF16),
+    case(B=9, Sq=1, Sk=9001, H=32, Hk=8, D=128, bias="B__K", fill="bool", **FEW, gpu_only=True, dtypes=BF16),
 ]
 
 # The compiled reference stores every score and is tuned anew for each shape, so it is timed only at the first.
 FUSED = ("fa2", "fa3", "fa4", "fa4-repeatable", "cudnn")
+BIASED = tuple(peer.name for peer in PEERS if peer.name != "flex")
 BENCHMARKS = [
     headline(4096, lse=False),
     headline(8192, lse=False, rivals=FUSED),
@@ -140,29 +186,50 @@ BENCHMARKS = [
     case("near-", B=16, Sq=1000, H=32, Hk=8, D=128, causal=True, lse=False, rivals=FUSED),
     case("near-", B=2, Sq=6001, H=24, D=64, lse=False, rivals=FUSED),
     headline(4096, prefix="near-", suffix="-float16", lse=False, dtypes=(torch.float16,), rivals=("fa2", "cudnn")),
+    case(B=4, Sq=2048, H=16, D=128, bias="HQK", lse=False, rivals=BIASED),
+    case(B=16, Sq=1024, H=16, D=64, bias="B__K", fill="bool", lse=False, ordinary=False, rivals=BIASED),
     headline(40_960, suffix="-x10", lse=False, rivals=FUSED),
 ]
 
 
-def cost(*, Sq, H, D, B=1, Sk=None, **_):
+def cost(*, Sq, H, D, B=1, Sk=None, bias=None, **_):
     keys = Sq if Sk is None else Sk
-    return band_cost(B * H, Sq, keys, keys, D)
+    # The gradient of a bias doubles what the reference keeps of a block of scores.
+    return max(band_cost(B * H, Sq, keys, keys, D), 0 if bias is None else B * H * Sq * keys / 4)
 
 
-def ordinary(*, Sq, Sk=None, scale=None, **_):
-    return min(Sq, Sq if Sk is None else Sk) >= 63 and scale != 0
+def ordinary(*, Sq, Sk=None, scale=None, fill="normal", **_):
+    """A bias that hides keys may leave few."""
+    return min(Sq, Sq if Sk is None else Sk) >= 63 and scale != 0 and fill == "normal"
+
+
+BIASES = itertools.product(
+    ["BHQK", "B__K", "HQK", "B_QK", "QK", "H_K", "BHQ_"], ["normal", "holes", "bool", "lowest", "alibi"], [False, True]
+)
+
+
+def params_of_draw(*, Hk, group, bias=(), **rest):
+    return {"H": Hk * group, "Hk": Hk, **rest, **dict(zip(["bias", "fill", "float32"], bias, strict=False))}
 
 
 DOMAIN = Domain(
-    {"Sq": LENGTH, "Sk": Maybe(LENGTH, 0.75), **PARAMETERS, "causal": OneOf(False, True), "lse": OneOf(False, True)},
-    params=lambda Hk, group, **rest: {"H": Hk * group, "Hk": Hk, **rest},
+    {
+        "Sq": LENGTH,
+        "Sk": Maybe(LENGTH, 0.75),
+        **PARAMETERS,
+        "causal": OneOf(False, True),
+        "lse": OneOf(False, True),
+        "bias": Maybe(Apart(("BHQK", "holes", False), *BIASES, paired=1), 0.2),
+    },
+    params=params_of_draw,
     cost=cost,
     ordinary=ordinary,
 )
 
 SPEC = Spec(
     kernel=attention,
-    inputs=INPUTS,
+    # The bias's axes may have one item where those of q have many, so they have names of their own.
+    inputs=[*INPUTS, Input("bias", ("bias_batch", "bias_head", "bias_query", "bias_key"), "dbias", precision="inputs")],
     outputs=[OUT, Output("lse", ("batch", "head", "query"), dtype=torch.float32, only_if="return_lse")],
     make_inputs=make_inputs,
     cases=CASES,
@@ -174,6 +241,12 @@ SPEC = Spec(
     invalid=[
         *INVALID,
         Invalid("causal-text", "causal", lambda args: {"causal": "no"}),
+        Invalid("bias-of-fewer-keys", "bias", lambda args: {"bias": args["q"].new_zeros(args["k"].shape[1] - 1)}),
+        Invalid("bias-for-key-heads", "bias", lambda args: {"bias": args["q"].new_zeros(args["k"].shape[2], 1, 1)}),
+        Invalid("bias-of-rank-5", "bias", lambda args: {"bias": args["q"].new_zeros(1, 1, 1, 1, 1)}),
+        Invalid("integer-bias", "bias", lambda args: {"bias": args["q"].new_zeros(1, dtype=torch.int32)}),
+        Invalid("bias-elsewhere", "bias", lambda args: {"bias": args["q"].new_zeros(1, device="meta")}),
+        Invalid("bias-as-a-number", "bias", lambda args: {"bias": 1.0}),
         Invalid("unknown-backend", "backend", lambda args: {"backend": "cutlass"}),
     ],
     backends=[
@@ -182,12 +255,14 @@ SPEC = Spec(
         backend("tilelang", "attention_tilelang", gpu_only=True),
     ],
     backend_argument="backend",
-    peers=PEERS,
+    peers=[declining_a_bias(peer) for peer in PEERS],
     benchmarks=BENCHMARKS,
     work=work,
     domain=DOMAIN,
     independent=INDEPENDENT,
     propagates_nan=("q", "k"),
+    batch=Batch("batch", invariant=False),
+    takes_any_layout=True,
 )
 
 causal_or_not = pytest.mark.parametrize("causal", [False, True], ids=["dense", "causal"])
@@ -255,6 +330,35 @@ def test_a_query_that_sees_nothing_gives_zero_and_gets_no_gradient(trial):
     assert (results["out"][:, blind] == 0).all()
     assert (results["lse"][:, :, blind] == -math.inf).all()
     assert (trial.run(args, trial.gradients(results))["dq"][:, blind] == 0).all()
+
+
+@pytest.mark.parametrize("kind", ["boolean", "additive"])
+@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_bias_hides_exactly_its_keys_beside_those_that_causal_hides(trial, kind, backward):
+    args = trial.inputs(Sq=70, Sk=101, H=2, D=64, causal=True, lse=False, bias="QK", fill="bool")
+    mask = args["bias"].cpu() & visible(70, 101, causal=True)
+    if kind == "additive":
+        args["bias"] = args["bias"].to(trial.dtype).log()
+    assert_sees_exactly(trial, args, mask, backward)
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("axes", ["K", "H_K", "BHQ_"])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_neither_a_bias_nor_its_gradient_is_expanded_in_memory(trial, axes):
+    args = trial.inputs(Sq=192, H=1, D=8, bias=axes)
+    with GuardedAllocations() as mode:
+        trial.attempt(args, trial.gradients)
+    assert max(allocation.nbytes for allocation in mode.allocations) < 192 * 192
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_bias_beside_the_widest_heads_fits_the_card_with_the_least_shared_memory(trial, request):
+    if trial.impl.name != "triton":
+        pytest.skip("only the back end triton takes a bias")
+    assert_compiles(trial, request, next(c for c in CASES if "bias" in c.params and c.params["D"] == 256), 86)
 
 
 @pytest.mark.own_code

@@ -7,11 +7,14 @@ import torch
 import torch.nn.functional as F
 
 
-def _attend(q, k, v, visible, scale):
+def _attend(q, k, v, visible, scale, bias=None):
     if q.shape[2] % k.shape[2]:
         raise ValueError("the heads of k must divide those of q")
     keys, values = (tensor.float().repeat_interleave(q.shape[2] // k.shape[2], dim=2) for tensor in (k, v))
     logits = torch.einsum("bihd,bjhd->bhij", q.float(), keys) * (q.shape[3] ** -0.5 if scale is None else scale)
+    if bias is not None:
+        bias = bias.float() if bias.is_floating_point() else bias.float().log()
+        logits, visible = logits + bias, visible & (bias != -math.inf)
     weights = logits.masked_fill(~visible, -1e30).softmax(-1) * visible
     out = torch.einsum("bhij,bjhd->bihd", weights, values)
     return out.to(q.dtype), logits.detach().float().masked_fill(~visible, -math.inf).logsumexp(-1)
@@ -21,8 +24,8 @@ def _distances(q, k):
     return torch.arange(k.shape[1], device=q.device) - torch.arange(q.shape[1], device=q.device)[:, None]
 
 
-def attention(q, k, v, *, causal=False, scale=None, return_lse=False):
-    out, lse = _attend(q, k, v, _distances(q, k) <= k.shape[1] - causal * q.shape[1], scale)
+def attention(q, k, v, *, bias=None, causal=False, scale=None, return_lse=False):
+    out, lse = _attend(q, k, v, _distances(q, k) <= k.shape[1] - causal * q.shape[1], scale, bias)
     return (out, lse) if return_lse else out
 
 
