@@ -41,6 +41,11 @@ def uniform_lengths(count, least, most):
     return tuple(chance.randint(least, most) for _ in range(count))
 
 
+def far_apart(first, last, count):
+    """The lengths of `count` sequences, of which all but the `first` and the `last` are empty."""
+    return dict(zip(("Lq", "Lk"), zip(first, *[(0, 0)] * (count - 2), last, strict=True), strict=True))
+
+
 def ragged_case(ordinary, prefix="", suffix="", unnamed=None, **settings):
     """A `case` that is ordinary if the domain's rule says so. The params that are `unnamed` are left out of its id."""
     found = case(prefix, suffix, **settings)

@@ -23,6 +23,7 @@ from ._sequences import (
     changed,
     draw_options,
     draw_rows,
+    far_apart,
     has_independent_errors,
     invalid_calls,
     pairs_and_keys,
@@ -128,6 +129,8 @@ CASES = [
     case(Lq=(2, 0, 1), Lk=(1, 0, 2), **GROUPED, causal=True, dtypes=BF16),
     case(Lq=(9, 5), Lk=(5, 9), **GROUPED, causal=True, padding=4, dtypes=BF16),
     case(Lq=(3, 0, 2, 1), copies=3, **GROUPED, causal=True, dtypes=BF16),
+    # More sequences than a kernel plans at a time.
+    case("40-sequences-", unnamed=far_apart((9, 35), (5, 9), 40), H=1, D=64, causal=True, dtypes=BF16),
     case(Lq=(), **GROUPED),
     case(Lq=(), **GROUPED, padding=3, sinks=3),
     case(Lq=(0, 0), Lk=(5, 0), **GROUPED),

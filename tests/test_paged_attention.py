@@ -28,6 +28,7 @@ from ._sequences import (
     changed,
     draw_options,
     draw_rows,
+    far_apart,
     has_independent_errors,
     invalid_calls,
     pairs_and_keys,
@@ -179,6 +180,8 @@ CASES = [
     # As many rows as sequences, though not one for each.
     case(Lq=(1, 0, 1, 0), Lk=(70, 9, 35, 0), **CAUSAL, padding=2, dtypes=BF16),
     case(Lq=(2, 0, 1), Lk=(70, 9, 35), **CAUSAL, dtypes=BF16),
+    # More sequences than a kernel plans at a time, with split keys on either side of the idle ones.
+    case("300-sequences-", unnamed=far_apart((1, 600), (2, 700), 300), **CAUSAL, dtypes=BF16),
     case(Lq=(), **GROUPED, spare=0),
     case(Lq=(), **GROUPED, padding=3, sinks=3),
     case(Lq=(0, 0), Lk=(5, 0), **GROUPED),
