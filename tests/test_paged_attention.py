@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from kernelgate.kernels.packed_attention import packed_attention
 from kernelgate.kernels.paged_attention import paged_attention
 from kernelgate.references import paged_attention as references
 from kernelgate.runtime.memory import watched
+from kernelgate.suite.overrides import Gpu, overrides
 
 from ._contracts import ARCHITECTURES, BF16, HALVES, assert_compiles
 from ._domains import Apart, Coarse
@@ -181,7 +183,7 @@ CASES = [
     case(Lq=(1, 0, 1, 0), Lk=(70, 9, 35, 0), **CAUSAL, padding=2, dtypes=BF16),
     case(Lq=(2, 0, 1), Lk=(70, 9, 35), **CAUSAL, dtypes=BF16),
     # More sequences than a kernel plans at a time, with split keys on either side of the idle ones.
-    case("300-sequences-", unnamed=far_apart((1, 600), (2, 700), 300), **CAUSAL, dtypes=BF16),
+    case("520-sequences-", unnamed=far_apart((1, 600), (2, 700), 520), **CAUSAL, dtypes=BF16),
     case(Lq=(), **GROUPED, spare=0),
     case(Lq=(), **GROUPED, padding=3, sinks=3),
     case(Lq=(0, 0), Lk=(5, 0), **GROUPED),
@@ -414,6 +416,23 @@ def test_a_pool_of_more_than_int32_slots_is_reached_and_never_copied(trial, quer
     with AddressSpaceOnly():
         results = trial.forward(args)
     trial.judge(results, trial.expect(args, results))
+
+
+@pytest.mark.parametrize("older_card", [False, True], ids=["this-card", "sm_80"])
+@pytest.mark.parametrize("fp8", FLOAT8)
+@pytest.mark.dtypes(*HALVES)
+def test_every_fp8_value_is_widened_exactly(trial, fp8, older_card):
+    """A lone key has all of the weight, so out is its value. Cards before sm_89 have no type for e4m3."""
+    if older_card and not (trial.impl.own and trial.device.type == "cpu"):
+        pytest.skip("only our own kernel under the interpreter can be told that it is on another card")
+    args = trial.inputs(Lq=1, Lk=(1,) * 4, H=1, D=64, fp8=fp8, lse=False)
+    values = torch.arange(256, dtype=torch.uint8, device=trial.device).view(4, 1, 64)
+    args["v_pages"].view(torch.uint8)[args["page_table"][:, 0].long(), 0] = values
+    with mock.patch.object(overrides, "gpu", Gpu(capability=80, multiprocessors=3) if older_card else overrides.gpu):
+        out = trial.run(args)["out"].float()
+    wanted = values.view(FLOAT8[fp8]).float()
+    assert torch.equal(out.where(out.isfinite(), 0), wanted.where(wanted.isfinite(), 0))
+    assert torch.equal(out.isfinite(), wanted.isfinite())
 
 
 @pytest.mark.own_code
