@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelgate import Fault
+from kernelgate import Fault, Unsupported
 from kernelgate.checks import Subject, all_checks
 
 from . import serving_faults, small_serving
@@ -51,6 +51,22 @@ def test_the_correct_version_passes(context, kernel, dtype):
 def test_a_merge_may_take_a_part_at_a_time_and_reuse_its_rounded_results(context, dtype):
     request, wanted = f"{small_serving.__name__}:merge_in_turn", {"strict", "value_range"}
     assert run_checks(context, "merge_attention", request, dtype, lambda check, _: check in wanted) == wanted
+
+
+def before_biases(q, k, v, *, causal=False, scale=None, return_lse=False):
+    return small_serving.attention(q, k, v, causal=causal, scale=scale, return_lse=return_lse)
+
+
+def forwarding(*tensors, **options):
+    return before_biases(*tensors, **options)
+
+
+@pytest.mark.parametrize("function", ["before_biases", "forwarding"])
+def test_a_function_from_before_biases_declines_only_the_calls_with_one(context, function):
+    trial = trial_of(context, "attention", f"{__name__}:{function}")
+    trial.verify(trial.inputs(Sq=5, H=2, D=8, causal=True))
+    with pytest.raises(Unsupported, match="bias"):
+        trial.verify(trial.inputs(Sq=5, H=2, D=8, bias="QK"))
 
 
 @pytest.mark.parametrize(
