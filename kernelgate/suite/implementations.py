@@ -141,7 +141,10 @@ def _outside(spec: Spec, request: str) -> Implementation:
         raise SetupError(f"--impl {request}: {spec.name} has no dialect '{wanted}'; {suggest(wanted, known)}")
     function, remark = _outside_function(spec, request, where, name, dialects)
     if not dialects:
-        _require_fit(spec, request, function)
+        if spec.dialects and (misfit := signatures.misfit(spec.kernel, function)):
+            raise SetupError(
+                f"--impl {request} lacks {spec.name}'s signature: {misfit}. {_dialect_hint(spec.dialects)}"
+            )
         options = [output.only_if for output in spec.outputs if output.only_if]
         cannot_ask = signatures.missing_parameters(spec.kernel, function, options)
         fitted = signatures.fitted(spec.kernel, function, optional=cannot_ask)
@@ -172,19 +175,11 @@ def _inferred(request: str, function: Function, dialects: Sequence[Dialect]) -> 
     for dialect in dialects:
         if dialect.mark is None or signatures.has_parameter(function, dialect.mark):
             return dialect
-    choices = ", ".join(f"@{dialect.name}" for dialect in dialects)
-    raise SetupError(f"--impl {request}: its parameters don't tell which dialect it has; add one of {choices}")
+    raise SetupError(f"--impl {request}: its parameters don't tell which dialect it has. {_dialect_hint(dialects)}")
 
 
-def _require_fit(spec: Spec, request: str, function: Function) -> None:
-    if spec.dialects and (unfilled := signatures.unfilled_parameters(spec.kernel, function)):
-        raise SetupError(
-            f"--impl {request} requires {', '.join(unfilled)}, which {spec.name} doesn't have. {_dialect_hint(spec)}"
-        )
-
-
-def _dialect_hint(spec: Spec) -> str:
-    return f"If it has another project's signature, add one of {', '.join(f'@{each.name}' for each in spec.dialects)}"
+def _dialect_hint(dialects: Sequence[Dialect]) -> str:
+    return f"Check --kernel, or add its dialect: one of {', '.join(f'@{each.name}' for each in dialects)}"
 
 
 def _is_file(where: str) -> bool:
@@ -202,7 +197,7 @@ def _outside_function(
     except (Exception, SystemExit) as error:
         # A dialect may be able to do without the missing package.
         hint = isinstance(error, ImportError) and spec.dialects and not dialects
-        ending = f". {_dialect_hint(spec)}" if hint else ""
+        ending = f". {_dialect_hint(spec.dialects)}" if hint else ""
         raise SetupError(f"--impl {request}: importing {where} failed{blame(error)}{ending}") from None
     function = getattr(module, name, None)
     if not callable(function):
@@ -244,7 +239,11 @@ def _import_file(path: Path) -> ModuleType:
             raise ImportError("not a Python file")
         _search(path.parent)
         sys.modules[name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(sys.modules[name])
+        try:
+            found.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
     return sys.modules[name]
 
 

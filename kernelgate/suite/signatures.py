@@ -83,12 +83,19 @@ def translated(
     return translate(args, kwargs) if (translate := getattr(function, "kernelgate_translate", None)) else (args, kwargs)
 
 
-def unfilled_parameters(kernel: Function, function: Function) -> list[str]:
-    """Returns the parameters that `function` requires, and for which `kernel` has no counterpart."""
-    theirs = _parameters(function) or {}
-    filled = _counterparts(kernel, theirs).values()
-    required = [p for p in theirs.values() if p.default is p.empty and p.kind in (*_BY_POSITION, p.KEYWORD_ONLY)]
-    return [parameter.name for parameter in required if parameter.name not in filled]
+def misfit(kernel: Function, function: Function) -> str:
+    """Says why `function` seems to have another signature than `kernel`'s, if it does."""
+    ours, theirs = inspect.signature(kernel).parameters, _parameters(function) or {}
+    counterparts = _counterparts(kernel, theirs)
+    required = [
+        name for name, p in theirs.items() if p.default is p.empty and p.kind in (*_BY_POSITION, p.KEYWORD_ONLY)
+    ]
+    if unfilled := [name for name in required if name not in counterparts.values()]:
+        return f"it requires {', '.join(unfilled)}"
+    for name, other in counterparts.items():
+        if ours[name].default is Parameter.empty and other != name and other not in required:
+            return f"it would get {name} as its option {other}"
+    return ""
 
 
 def has_parameter(function: Function, name: str) -> bool:

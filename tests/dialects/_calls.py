@@ -160,6 +160,8 @@ class Callee:
     def __init__(self, function: Function) -> None:
         self.function, self.parameters = function, inspect.signature(function).parameters
         self._open = any(each.kind is each.VAR_KEYWORD for each in self.parameters.values())
+        self.module: Mapping[str, Any] = getattr(inspect.unwrap(getattr(function, "func", function)), "__globals__", {})
+        """The names beside it, also behind a decorator or a `functools.partial`."""
 
     def takes(self, name: str) -> bool:
         return self._open or name in self.parameters

@@ -177,9 +177,8 @@ class _PrivateCopy:
         if module := self._modules.get(name) or self._create(name):
             return module
         self._missing.append(name)
-        parent, _, stem = name.rpartition(".")
-        advice = f"Copy {stem}.py beside it, or name" if parent in self._package.homes else "Name"
-        raise ModuleNotFoundError(f"{name} isn't installed. {advice} the file within its checkout", name=name)
+        advice = "Copy its file beside yours, or name" if name.rpartition(".")[0] in self._package.homes else "Name"
+        raise ModuleNotFoundError(f"{name} isn't installed or built. {advice} your file within its checkout", name=name)
 
     def _create(self, name: str) -> ModuleType | None:
         package, (parent, _, stem) = self._package, name.rpartition(".")

@@ -189,6 +189,8 @@ def from_batch(returned: Any) -> Any:
 
 def vllm_varlen(version: int, callee: Callee, call: Call) -> Ready:
     """Translates `call` for vLLM's `flash_attn_varlen_func`, which is forward only, and takes the `version`."""
+    unavailable = callee.module.get(f"FA{version}_UNAVAILABLE_REASON")
+    require(not unavailable, f"its FlashAttention-{version} doesn't load: {unavailable}")
     _require_version(call, version)
     if version == 2:
         _require_no_folded_heads(call)

@@ -4,7 +4,6 @@ It decodes over DeepSeek's cache in pages of 64. q is [B,S,H,576] and lse [B,H,S
 """
 
 import functools
-import inspect
 import math
 
 from kernelgate.spec import Dialect
@@ -20,7 +19,7 @@ def translate(callee: Callee, call: Call) -> Ready:
     require(call.is_mla and call.k.shape[1:3] == (64, 1), "takes only MLA's cache, with one head and pages of 64")
     require(call.sides in ((None, None), (None, 0)), "has no windows")
     require(call.softcap is None and call.sinks is None, "has no soft cap and no sinks")
-    plan, _ = inspect.unwrap(callee.function).__globals__["get_mla_metadata"]()
+    plan, _ = callee.module["get_mla_metadata"]()
     needed = {"cache_seqlens": call.seqlens_k, "head_dim_v": 512, "tile_scheduler_metadata": plan}
     needed |= {"softmax_scale": call.softmax_scale, "causal": call.sides[1] == 0}
     q = call.q.unflatten(0, (call.batch, call.queries_of_each()))

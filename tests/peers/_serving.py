@@ -33,6 +33,9 @@ def _avoid_faults_of_2(call: Call) -> None:
     cut = left is not None if right is None else right >= call.max_seqlen_k
     reason = "known fault: with more queries than keys, it cuts a window's right side to the number of keys"
     require(not cut or call.max_seqlen_q <= call.max_seqlen_k + 1, reason)
+    # The backward pass pads each sequence by 128 rows, and D to a multiple of up to 64.
+    rows, heads, dim = len(call.q) + 128 * call.batch * call.q.requires_grad, *call.q.shape[1:]
+    require(rows * heads * -(-dim // 64) * 64 < 2**31, "known fault: its offsets overflow past 2³¹ elements of q")
 
 
 def _avoid_faults_of_3(call: Call) -> None:
