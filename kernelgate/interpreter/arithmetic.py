@@ -9,7 +9,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from kernelgate.interpreter import bfloat16, float8
+from kernelgate.interpreter import bfloat16, float8, memcheck
 from kernelgate.interpreter.patching import Handle, Original, cast_to, is_bfloat16, narrow, replace, widen
 
 
@@ -52,7 +52,12 @@ def patch() -> None:
     ) -> Any:
         if left.dtype.scalar.is_fp32() and precision == stock._ir.INPUT_PRECISION.TF32:
             left, right = (stock.TensorHandle(bfloat16.to_tf32(side.data), tl.float32) for side in (left, right))
-        return original(self, _decoded(left), _decoded(right), total, precision, *rest)
+        left, right = _decoded(left), _decoded(right)
+        if memcheck.is_exact() and total.dtype.scalar.is_fp32():
+            # BLAS rounds a row by its place in the tile, so programs that both store one row would seem to race.
+            product = np.matmul(left.data, right.data, dtype=np.float64).astype(np.float32)
+            return stock.TensorHandle(product + total.data, tl.float32)
+        return original(self, left, right, total, precision, *rest)
 
     @replace(stock.ReduceOps, "apply_impl")
     def reduce(original: Original, self: Any, operands: tuple[Any, ...]) -> Any:

@@ -69,6 +69,11 @@ def exact(inputs: Mapping[str, Tensor], writable: Collection[str] = ()) -> Itera
         _state.inputs = None
 
 
+def is_exact() -> bool:
+    """Whether this is inside `exact`."""
+    return _state.inputs is not None
+
+
 @contextlib.contextmanager
 def grids_only() -> Iterator[list[tuple[int, ...]]]:
     """Checks and collects each launch's grid, and runs none of its programs."""

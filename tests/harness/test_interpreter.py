@@ -151,3 +151,17 @@ def test_a_kernel_may_choose_between_tensors_and_compute_with_their_addresses():
     first, second = torch.zeros(8), torch.zeros(8)
     store_to_either[(1,)](first, second)
     assert (first.tolist(), second.tolist()) == ([3, 1, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1, 1, 2])
+
+
+def test_programs_whose_tiles_overlap_store_the_same_bits():
+    @triton.jit
+    def product(a, b, out):
+        rows, columns = tl.program_id(0) * 7 + tl.arange(0, 16)[:, None], tl.arange(0, 64)
+        tile = tl.dot(tl.load(a + rows * 64 + columns[None, :]), tl.load(b + columns[:, None] * 64 + columns[None, :]))
+        tl.store(out + rows * 64 + columns[None, :], tile)
+
+    a, b = torch.randn(87, 64, generator=torch.Generator().manual_seed(0)).half().split([23, 64])
+    out = torch.zeros(23, 64)
+    with memcheck.exact({"a": a, "b": b}):
+        product[(2,)](a, b, out)
+    torch.testing.assert_close(out, a.float() @ b.float())
