@@ -79,7 +79,10 @@ class GuardedAllocations(OperatorMode):
             # A mode is off while it handles an operator, which would hide the allocations inside this one.
             backend = torch.DispatchKey.CUDA if first.is_cuda else torch.DispatchKey.CPU
             with self:
-                return operator.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
+                result = operator.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
+            # C++ may leave a tensor in a list undefined, and PyTorch can't turn the None for it back into one.
+            undefined = isinstance(result, list) and str(operator._schema.returns[0].type) == "List[Tensor]"
+            return [first.new_empty(0) if each is None else each for each in result] if undefined else result
         result = operator(*args, **kwargs)
         return self._guarded(operator.__name__, result) if self._is_new(operator, result, args) else result
 

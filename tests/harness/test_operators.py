@@ -6,6 +6,7 @@ from torch import func
 from torch.autograd import forward_ad
 
 from kernelgate.kernels._operators import operator
+from kernelgate.runtime.memory import GuardedAllocations
 
 
 @operator("kernelgate_tests::triple")
@@ -79,3 +80,12 @@ def test_a_call_without_tangents_may_be_part_of_a_forward_derivative():
 def test_reverse_mode_transforms_raise(transform):
     with pytest.raises(RuntimeError, match="functorch"):
         transform(lambda x: triple(x).sum())(ONES)
+
+
+def test_guarded_memory_hands_on_a_list_with_undefined_tensors(monkeypatch):
+    torch.library.define("kernelgate_tests::with_a_gap", "(Tensor x) -> Tensor[]")
+    # Only C++ can return such a list.
+    operator = torch.ops.kernelgate_tests.with_a_gap.default
+    monkeypatch.setattr(operator, "redispatch", lambda keys, x: [2 * x, None])
+    with GuardedAllocations():
+        assert [each.tolist() for each in operator(torch.ones(1))] == [[2], []]
