@@ -6,145 +6,16 @@ It needs an idle Hopper GPU. Results aren't judged here: `pytest --benchmark-onl
 """
 
 import argparse
-import functools
-import importlib
-import statistics
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
 from pathlib import Path
 
 import torch
-import triton.testing
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
 
-from kernelgate.draw import Draw
 from kernelgate.report import benchmarks
 from kernelgate.runtime import devices
 
 from ._compressed import model
-
-
-def do_bench(call):
-    return triton.testing.do_bench(call, return_mode="median") / 1e3
-
-
-def by_the_clock(calls, wait):
-    samples = []
-    for call in calls:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        call()
-        if wait:
-            torch.cuda.synchronize()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
-
-
-TIMERS = {
-    "do_bench": do_bench,
-    "wall": lambda call: by_the_clock([call] * 300, wait=True),
-    "host": lambda call: by_the_clock([call] * 300, wait=False),
-}
-
-
-def spec_of(kernel):
-    return importlib.import_module(f"tests.test_{kernel}").SPEC
-
-
-def fa2(q, k, v, window=-1, causal=False, **_):
-    sizes, sides = (q.shape[1], k.shape[1]), {"window_size_left": window, "window_size_right": window}
-    return torch.ops.aten._flash_attention_forward(q, k, v, None, None, *sizes, 0.0, causal, False, **sides)[0]
-
-
-def sdpa(q, k, v, causal, **_):
-    by_head = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=causal).transpose(1, 2)
-
-
-def cudnn(q, k, v, causal, **_):
-    by_head = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    results = torch.ops.aten._scaled_dot_product_cudnn_attention(*by_head, None, q.requires_grad, is_causal=causal)
-    return results[0].transpose(1, 2)
-
-
-def load_fa3():
-    function = importlib.import_module("flash_attn_interface").flash_attn_func
-    # 0 lets it split the keys, which costs it time where there are many queries.
-    return lambda q, k, v, causal, **_: function(q, k, v, causal=causal, num_splits=int(q.shape[1] == k.shape[1]))
-
-
-BARE = {"fa2": lambda: fa2, "sdpa": lambda: sdpa, "cudnn": lambda: cudnn, "fa3": load_fa3}
-"""These are called without their adapters, whose checks would count as their host time."""
-
-
-@dataclass(frozen=True)
-class Call:
-    kernel: str
-    params: dict
-    passes: str = "forward"
-
-    def moved_bytes(self, spec, args):
-        if spec.work:
-            return spec.work(args, self.passes == "backward").bytes
-        return sum(part.nbytes for part in tree_leaves([args, spec.kernel(**args)]) if torch.is_tensor(part))
-
-    def made(self, name=None) -> Callable:
-        """By the peer of that name, by ours, or as a copy of as many bytes."""
-        spec = spec_of(self.kernel)
-        args = spec.make_inputs(Draw(torch.bfloat16, "cuda", 0), **self.params)
-        if name == "copy":
-            source = torch.randn(int(self.moved_bytes(spec, args)) // 8, device="cuda")
-            return functools.partial(torch.empty_like(source).copy_, source)
-        loaders = {peer.name: peer.load for peer in spec.peers} | BARE
-        forward = functools.partial(loaders[name]() if name else spec.kernel, **args)
-        if self.passes == "forward":
-            return forward
-        leaves = [args[declared.name].requires_grad_() for declared in spec.inputs if declared.grad]
-        outputs = forward()
-        grads = [torch.randn_like(output) for output in (outputs if isinstance(outputs, tuple) else [outputs])]
-        if self.passes == "backward":
-            return lambda: torch.autograd.grad(outputs, leaves, grads, retain_graph=True)
-        return lambda: torch.autograd.grad(forward(), leaves, grads)
-
-
-@dataclass(frozen=True)
-class Target:
-    shape: str
-    call: Call
-    rivals: tuple[str, ...]
-    """The fastest counts."""
-    least: float
-    """Its time over ours."""
-    timer: str = "do_bench"
-    other_call: Call | None = None
-    """What the rivals do, if not the same. Our own kernel is a rival under its name."""
-
-    def row(self):
-        timer, theirs, times = TIMERS[self.timer], self.other_call or self.call, {}
-        ours = self.call.made()
-        for name in self.rivals:
-            try:
-                rival = theirs.made(None if name == theirs.kernel else name)
-            except ImportError:
-                return [*self.described(), f"{self.least:.2f}", "", f"{name} is absent", "", "not measured"]
-            rival(), ours()
-            # In both orders, since whoever comes second finds the card warmer.
-            first, second, third, fourth = map(timer, (ours, rival, rival, ours))
-            times[name] = (second + third) / 2, (first + fourth) / 2
-        name = min(times, key=times.__getitem__)
-        rival_seconds, seconds = times[name]
-        return [*self.described(), *figures(self.least, seconds, name, rival_seconds)]
-
-    def described(self):
-        return [f"`{self.call.kernel}` {self.call.passes}", self.shape, self.timer]
-
-
-def figures(least, seconds, rival, rival_seconds):
-    ratio = rival_seconds / seconds
-    times = [f"{seconds * 1e6:,.1f}", f"{rival} {rival_seconds * 1e6:,.1f}"]
-    return [f"{least:.2f}", *times, f"{ratio:.2f}", "met" if ratio >= least else "**missed**"]
+from ._stopwatches import Call, Generation, GeometricMean, NewLengths, Target, spec_of
 
 
 def attention(passes="forward", **params):
@@ -175,54 +46,75 @@ def on_host(shape, call, most):
     return Target(shape, call, ("fa2",), 1 / most, "host", window(1836))
 
 
-def generating(rival=None):
-    """600 steps of decoding, each with one more key."""
-    q, k, v = (torch.randn(1, n, h, 128, device="cuda", dtype=torch.bfloat16) for n, h in [(1, 32), *[(2700, 8)] * 2])
-    attend = rival or spec_of("attention").kernel
-    attend(q, k[:, :2099], v[:, :2099])
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for keys in range(2100, 2700):
-        attend(q, k[:, :keys], v[:, :keys])
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / 600
+def benchmark(kernel, index, passes="forward", **changes):
+    """At the shape of one of the kernel's benchmarks."""
+    return Call(kernel, {**spec_of(kernel).benchmarks[index].params, **changes}, passes)
 
 
-def sdpa_flash(*tensors):
-    by_head = (tensor.transpose(1, 2) for tensor in tensors)
-    return torch.nn.functional.scaled_dot_product_attention(*by_head, enable_gqa=True)
+def paged(index, **changes):
+    return benchmark("paged_attention", index, **changes)
 
 
-class Generation:
-    def row(self):
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            theirs = generating(sdpa_flash)
-        return ["`attention` forward", "1 query, 2100 to 2700 keys", "loop", *figures(1, generating(), "sdpa", theirs)]
+def packed(index, passes="forward"):
+    return benchmark("packed_attention", index, passes)
 
 
-@dataclass(frozen=True)
-class NewLengths:
-    """Host time at lengths that the process has never seen, against that at the same lengths again."""
+def causal_window(length, width, H, D):
+    shape = {"H": H, "Hk": 8, "D": D, "window": (width - 1, 0)}
+    as_packed = Call("packed_attention", {"Lq": (length,), "lse": False, **shape})
+    ours = Call("sliding_window", {"N": length, **shape})
+    return Target(f"N, W, D = {length}, {width}, {D}", ours, ("fa3",), 1.05, other_call=as_packed)
 
-    call_at: Callable[[int], Call]
 
-    def row(self):
-        # The first few meet every specialisation, and so do all the compiling.
-        calls = [self.call_at(length).made() for length in range(1000, 1100)]
-        for call in calls[:40]:
-            call()
-        new, repeated = (by_the_clock(calls[40:], wait=False) for _ in range(2))
-        return [
-            f"`{self.call_at(1).kernel}` forward",
-            "a new length",
-            "host",
-            *figures(1 / 1.2, new, "again", repeated),
-        ]
+def any_residual(N, S, D, passes, least):
+    call = Call("attn_residual", {"N": N, "T": 2**24 // D, "D": D, "S": S}, passes)
+    return Target(f"N, S, D = {N}, {S}, {D}", call, ("copy",), least)
 
 
 LENGTHS, MODES, BEST, RES = (4096, 8192, 16384), ("diag", "exact"), ("fa3", "cudnn"), ("flash-attn-res",)
 SHORT = model([1024], stride=32)
+# In the order of each kernel's benchmarks, with the targets over FlashAttention-3, and for packed over -2 backward.
+PAGED = {
+    "64 × 512…8192": 1.05,
+    "1 × 32768": 1.05,
+    "256 × 64…1024": 1.1,
+    "4 queries, 32 × 2k…16k": 1.1,
+    "2 prefills, 128 decodes": 1.15,
+    "gpt-oss": 1.2,
+    "Gemma 2": 1.1,
+}
+PACKED = {"24 × 128…4096": 1.1, "4096 × 4…64": 2, "W = 4096": 1.05, "192/128": 1.05, "gpt-oss": 1.2, "Gemma 2": 1}
+PACKED_BACKWARD = dict(zip(PACKED, (1.8, 4, 1.7), strict=False))
+OVER_VLLM = [Target(shape, paged(index), ("vllm",), 0) for index, shape in enumerate(PAGED)]
+FLOAT32 = attention(B=4, Sq=2048, H=16, D=64, causal=True)
 TARGETS = [
+    GeometricMean("geometric mean of the next seven", OVER_VLLM, 2.3),
+    *(Target(shape, paged(index), ("fa3",), least) for index, (shape, least) in enumerate(PAGED.items())),
+    Target("FP8 pages, rival's 16 bits", paged(7), ("fa3",), 1.7, other_call=paged(0)),
+    Target("MLA", paged(8), ("flashmla",), 1),
+    Target("batch invariant", paged(0, batch_invariant=True), ("paged_attention",), 0.85, other_call=paged(0)),
+    *(Target(shape, packed(index), ("fa3",), least) for index, (shape, least) in enumerate(PACKED.items())),
+    *(
+        Target(shape, packed(i, "backward"), ("fa2",), least)
+        for i, (shape, least) in enumerate(PACKED_BACKWARD.items())
+    ),
+    *(
+        Target("4 × 4096", packed(6, passes), ("attention",), 0.97, other_call=headline(4096, passes, uniform=False))
+        for passes in ("forward", "backward")
+    ),
+    Target("K = 2", benchmark("merge_attention", 0), ("copy",), 0.85),
+    Target("with a bias", attention(B=4, Sq=2048, H=16, D=128, bias="_HQK"), ("sdpa", "cudnn"), 1),
+    *(
+        Target("float32", dataclasses.replace(FLOAT32, passes=passes, dtype=torch.float32), ("sdpa",), 1)
+        for passes in ("forward", "backward")
+    ),
+    Target("B = 128, S = 197", attention("backward", B=128, Sq=197, H=12, D=64), ("cudnn",), 1),
+    *(causal_window(*shape) for shape in [(16384, 4096, 32, 128), (8192, 1024, 16, 256), (16384, 128, 64, 64)]),
+    *(
+        any_residual(*shape, passes, least)
+        for shape in [(3, 6, 4096), (10, 6, 2048), (5, 12, 7168)]
+        for passes, least in [("forward", 0.75), ("backward", 0.55)]
+    ),
     Target("N = 1836", window(1836), ("fa2",), 1.5, "wall"),
     Target("N = 1836", window(1836), ("fa2",), 4),
     Generation(),
@@ -233,13 +125,17 @@ TARGETS = [
     on_host("D = 2048", Call("attn_residual_merge", {"B": 4, "T": 2048, "D": 2048}), 2.5),
     on_host("T = 1024", Call("compressed_scores", SHORT), 2.5),
     on_host("T = 1024", Call("select_blocks", {"lengths": (1024,), "Hk": 4}), 2.5),
+    on_host("4 × 64", Call("packed_attention", {"Lq": (64,) * 4, "H": 8, "D": 128, "lse": False}), 2.5),
     # These launch three kernels or more.
+    on_host("64 × 512…8192", paged(0), 3.5),
     on_host("T = 1024", Call("compressed_probs", SHORT), 3.5),
     *(on_host(f"T = 32760, {mode}", prepare(32760, 12, mode), 3.5) for mode in MODES),
     on_host("T = 1024", Call("sol_attention", {"T": 1024, "H": 12, "D": 128, "return_routes": False}), 3.5),
     on_host("T = 1024", Call("selected_attention", {"lengths": (1024,), "H": 64, "Hk": 4, "D": 128}), 3.5),
     NewLengths(lambda n: attention(Sq=1, Sk=n, H=8, Hk=2, D=128)),
     NewLengths(lambda n: attention(Sq=n, H=2, D=64, causal=True)),
+    NewLengths(lambda n: Call("packed_attention", {"Lq": (n, 77), "H": 2, "D": 64, "causal": True})),
+    NewLengths(lambda n: Call("paged_attention", {"Lq": 1, "Lk": (n, 77), "H": 8, "Hk": 2, "D": 128})),
     NewLengths(lambda n: Call("sliding_window", {"N": n, "H": 2, "D": 64, "window": 17})),
     NewLengths(lambda n: Call("attn_residual", {"N": 2, "B": 1, "T": n, "D": 512, "S": 8})),
     NewLengths(lambda n: Call("compressed_probs", model([n], heads=(2, 1), stride=32))),
