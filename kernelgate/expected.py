@@ -1,14 +1,50 @@
 """What a reference says about one tensor, and the units in which an error is measured."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Generic, Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-_ROUNDOFF = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float8_e4m3fn: 2.0**-4, torch.float8_e5m2: 2.0**-3}
-_FLOOR = {torch.float16: 2.0**-14, torch.float8_e4m3fn: 2.0**-6, torch.float8_e5m2: 2.0**-14}
+Format = torch.dtype | Literal["tf32"]
+"""A floating-point format: a dtype, or what tensor cores make of float32."""
+
+_Format = TypeVar("_Format", bound=Format)
+
+Coordinates = Mapping[str, Mapping[str, Tensor]]
+"""By the name of an axis, what each index along it stands for, as in {"token": {"sequence": …, "position": …}}."""
+
+_ROUNDOFF: dict[Format, float] = {
+    torch.bfloat16: 2.0**-8,
+    torch.float16: 2.0**-11,
+    # It has float16's digits, but is cut off instead of rounded.
+    "tf32": 2.0**-10,
+    torch.float8_e4m3fn: 2.0**-4,
+    torch.float8_e5m2: 2.0**-3,
+}
+_FLOOR: dict[Format, float] = {torch.float16: 2.0**-14, torch.float8_e4m3fn: 2.0**-6, torch.float8_e5m2: 2.0**-14}
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether `dtype` is a floating-point or complex one."""
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns the dtype of a complex `dtype`'s parts, and any other as it is."""
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    """Returns float64 for a floating-point `dtype`, complex128 for a complex one, and any other as it is."""
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def coarsest(formats: Iterable[_Format]) -> _Format:
+    """Returns that of `formats` which has the largest roundoff."""
+    return max(formats, key=lambda each: Rounding(each).unit)
 
 
 def is_float8(dtype: torch.dtype) -> bool:
@@ -17,16 +53,18 @@ def is_float8(dtype: torch.dtype) -> bool:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class Rounding(Generic[_Format]):
     """The rounding that a correct kernel can't avoid when it sums `terms` values and returns `dtype`."""
 
-    dtype: torch.dtype
+    dtype: _Format
     terms: int = 1
 
     @property
     def noise(self) -> float:
-        """ε: the relative noise of the float32 sum."""
-        return 2.0**-19 * max(1.0, math.sqrt(self.terms / 1024))
+        """ε: the relative noise of the float32 sum, or of a float64 result's own."""
+        return (2.0**-48 if self.dtype in (torch.float64, torch.complex128) else 2.0**-19) * max(
+            1.0, math.sqrt(self.terms / 1024)
+        )
 
     @property
     def unit(self) -> float:
@@ -78,6 +116,8 @@ class Expected:
         kept: for an input that is updated in place, a mask of what must keep its bits. By default, whatever has its
             old value.
         precision: the dtype in whose roundoffs errors are measured, if not the result's own. The spec sets it.
+        floor: a magnitude that is added to that of every element, masked ones too.
+        coordinates: returns what the indices stand for, for messages. The spec sets it.
     """
 
     value: Tensor
@@ -88,4 +128,6 @@ class Expected:
     scores: "Expected | None" = None
     drift: float = 0.0
     kept: Tensor | None = None
-    precision: torch.dtype | None = None
+    precision: Format | None = None
+    floor: float = 0.0
+    coordinates: Callable[[], Coordinates] | None = None

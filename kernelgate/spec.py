@@ -14,7 +14,7 @@ from kernelgate.choices import Choice
 from kernelgate.domain import Domain
 from kernelgate.draw import Draw
 from kernelgate.errors import suggest
-from kernelgate.expected import Expected
+from kernelgate.expected import Coordinates, Expected
 
 Arguments = dict[str, Any]
 """A call's arguments by the kernel's parameter names. Those left out take their defaults."""
@@ -22,7 +22,7 @@ Arguments = dict[str, Any]
 Function = Callable[..., Any]
 """Takes the kernel's arguments, and returns a tensor or a tuple of them in the order of `Spec.outputs`."""
 
-Precision = torch.dtype | Literal["inputs"] | None
+Precision = torch.dtype | Literal["inputs", "tf32"] | None
 """The dtype whose rounding a result carries, if that is coarser than its own. "inputs" is the dtype under test."""
 
 LayoutContract = Literal["contiguous", "dense_rows", "fixed"]
@@ -35,8 +35,12 @@ def declared_name(name: str) -> str:
 
 
 def _check_precision(name: str, precision: Precision) -> None:
-    if precision not in (None, "inputs") and not (isinstance(precision, torch.dtype) and precision.is_floating_point):
-        raise ValueError(f'the precision of {name} must be "inputs" or a floating-point dtype, not {precision!r}')
+    if precision not in (None, "inputs", "tf32") and not (
+        isinstance(precision, torch.dtype) and precision.is_floating_point
+    ):
+        raise ValueError(
+            f'the precision of {name} must be "inputs", "tf32" or a floating-point dtype, not {precision!r}'
+        )
 
 
 @dataclass(frozen=True)
@@ -307,7 +311,8 @@ class Spec:
             of floating-point tensors, since they may be meta tensors.
         cases: the problems to test. At least one is a probe.
         reference: the formula in plain PyTorch, which is given float32 or float64 tensors.
-        expected: returns values and magnitudes by result name. By default they come from perturbing `reference`.
+        expected: returns values and magnitudes by result name. By default they come from how `reference` rounds.
+        coordinates: takes the arguments, and says for messages what the indices along some axes stand for.
         low_precision: the formula as a model author would write it, in the input dtype. By default, `reference`.
         compiled: what the loose check calls. By default, `low_precision` under `torch.compile(fullgraph=True)`.
         factors: two inputs whose product is a logit. The range check drives it far above and below zero.
@@ -335,6 +340,7 @@ class Spec:
     cases: Sequence[Case]
     reference: Function
     expected: Callable[[Query], Mapping[str, Expected]] | None = None
+    coordinates: Callable[[Arguments], Coordinates] | None = None
     low_precision: Function | None = None
     compiled: Function | None = None
     factors: tuple[str, str] | None = None

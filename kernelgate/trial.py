@@ -11,10 +11,13 @@ from torch import Tensor
 
 from kernelgate.draw import Draw, stable_seed
 from kernelgate.errors import Fault
-from kernelgate.expected import Expected
-from kernelgate.numerics import calling, compare, expecting, in_place, judging, locate, partial, summary
+from kernelgate.expected import Expected, Format, is_inexact, real_dtype
+from kernelgate.numerics import calling, compare, in_place, judging, locate, partial, summary, verdicts
 from kernelgate.numerics.calling import Results
+from kernelgate.numerics.captured import Parameter
+from kernelgate.numerics.expecting import Answers
 from kernelgate.numerics.transcript import Transcript
+from kernelgate.numerics.verdicts import Finding
 from kernelgate.records import Record
 from kernelgate.spec import Arguments, Case, Function, Query, Spec
 from kernelgate.suite import Suite
@@ -25,6 +28,7 @@ Grads = Mapping[str, Tensor]
 """Incoming gradients by output name."""
 
 _NO_BACKWARD = "backward is unsupported"
+_MUST_DECLINE = "Where it has none, it must raise NotImplementedError for inputs that require a gradient"
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,10 @@ class Trial:
         spoiled_process: true while a failure would leave this process unfit for further tests.
         transcript: writes the calls down, for `--save-failures`.
         summarises: whether the record gets figures on each reference, which the gate reads.
+        parameters: the weights that the implementation and the reference hold themselves, as modules do.
+        draws: after how many draws of noise a result is compared with default magnitudes, until it passes.
+        ill_conditioned: the results whose magnitudes may be as wide as they come out.
+        may_load_unwritten: whether the implementation may load memory that was never written, if it then ignores it.
     """
 
     spec: Spec
@@ -71,6 +79,10 @@ class Trial:
     spoiled_process: bool = False
     transcript: Transcript | None = None
     summarises: bool = False
+    parameters: list[Parameter] = field(default_factory=list)
+    draws: tuple[int, ...] = verdicts.DRAWS
+    ill_conditioned: Collection[str] = ()
+    may_load_unwritten: bool = False
 
     @classmethod
     def of(
@@ -119,10 +131,14 @@ class Trial:
 
     def gradients(self, results: Results) -> dict[str, Tensor]:
         """Returns a random incoming gradient for each differentiable output in `results`, the same each time."""
-        grads = {
-            name: Draw(tensor.dtype, self.device, stable_seed(self.seed, name)).normal(*tensor.shape)
-            for name, tensor in calling.differentiable_outputs(self.spec, results).items()
-        }
+        grads = {}
+        for name, tensor in calling.differentiable_outputs(self.spec, results).items():
+            draw = Draw(real_dtype(tensor.dtype), self.device, stable_seed(self.seed, name))
+            grads[name] = (
+                torch.view_as_complex(draw.normal(*tensor.shape, 2))
+                if tensor.is_complex()
+                else draw.normal(*tensor.shape)
+            )
         return calling.with_missing(grads, calling.missing_from(results))
 
     def verify(self, args: Arguments, ordinary: bool = False, float64: bool = False) -> Call:
@@ -140,6 +156,14 @@ class Trial:
     def verify_case(self, case: Case) -> Call:
         """Verifies a call on new inputs of `case`."""
         return self.verify(self.inputs(**case.params), case.ordinary, case.float64)
+
+    def require_backward_on_probes(self, call: Call) -> None:
+        """Raises Fault if `call` had a backward pass, but the implementation silently has none on a probe."""
+        trained = self.impl.partial and call.grads and all(x.numel() for x in call.results.values())
+        if trained and (other := partial.probe_with(False, self.spec, self.impl, self.dtype, self.device)):
+            raise Fault(
+                f"the implementation has a backward pass here, but gives no gradient for {other}. {_MUST_DECLINE}"
+            )
 
     def run(self, args: Arguments, grads: Grads | None = None) -> Results:
         """Returns the outputs for `args` without judging them. With incoming `grads`, it returns the gradients too."""
@@ -160,12 +184,13 @@ class Trial:
         spec = self.spec
         given = in_place.without_overlap(spec, args)
         leaves = calling.with_leaves(spec, given, trainable) if make_grads and spec.differentiable else given
-        training = spec.differentiable and bool(calling.wanted_gradients(spec, leaves))
         grads: Grads = {}
         with in_place.lending_inputs(spec, given) as inputs, contextlib.ExitStack() as observers:
             for observer in self.observers:
                 observers.enter_context(observer(given))
             outputs = self.forward(leaves)
+            # Only now, since an example's first call completes its spec.
+            training = self.spec.differentiable and bool(calling.wanted_gradients(spec, leaves) or self._trained)
             inputs.check_forward(outputs)
             results, missing = inputs.keep(outputs), calling.missing_from(outputs)
             if make_grads and training:
@@ -201,20 +226,51 @@ class Trial:
         """
         return self._backward(leaves, outputs, grads, retain) or self._excuse_backward(leaves, outputs, grads)
 
-    def assess(self, call: Call, ordinary: bool = False, float64: bool = False) -> None:
-        """Raises Fault unless each result of `call` passes the strict rule. `ordinary` and `float64` are `verify`'s."""
+    def assess(self, call: Call, ordinary: bool = False, float64: bool = False, certain: bool = False) -> None:
+        """Raises Fault unless each result of `call` passes the strict rule. `ordinary` and `float64` are `verify`'s.
+
+        A result whose default magnitudes are too wide to judge by raises `TooWide` if the call is `ordinary` or the
+        verdict must be `certain`. Otherwise the record gets a note.
+        """
         try:
-            expected = self.expect(call.args, call.results, call.grads, float64)
+            answers = self.answers(call, float64)
         except (RuntimeError, LookupError, ValueError) as error:
             if call.grads and not isinstance(error, torch.OutOfMemoryError):
                 # The incoming gradients were made like the outputs, so it may be an output that is misshapen.
-                self.assess(Call(call.args, {}, self._outputs(call.results)), False, float64)
+                self.assess(Call(call.args, {}, calling.without_gradients(self.spec, call.results)), False, float64)
             raise
+        self.assess_by(answers, call, ordinary, certain)
+
+    def answers(self, call: Call, float64: bool = False) -> Answers:
+        """Returns what the spec says of `call`. `float64` is `verify`'s."""
+        query = Query(call.args, call.grads, self.dtype, call.results, self.seed)
+        return Answers(self.spec, query, float64, self.parameters)
+
+    def assess_by(self, answers: Answers, call: Call, ordinary: bool, certain: bool = False) -> None:
+        """Does what `assess` does with `call`, `ordinary` and `certain`, by the `answers` for that call."""
         for name in (output.name for output in self.spec.outputs if output.is_list):
-            got, wanted = len(calling.select(call.results, [name])), len(calling.select(expected, [name]))
+            got, wanted = len(calling.select(call.results, [name])), len(calling.select(answers.names, [name]))
             if got != wanted and name not in calling.missing_from(call.results):
                 raise Fault(f"{name} holds {got} tensors, but should hold {wanted}")
-        self.judge(call.results, expected, ordinary)
+        examine = functools.partial(self._examine, functools.partial(compare.strict, ordinary=ordinary), call.results)
+        findings = verdicts.settle(answers, examine, call.results, self.draws, ordinary)
+        if problems := self._problems(call.results, findings):
+            failed = [name for name, finding in findings.items() if not finding.passed]
+            # The averages tell rounding from other faults, even where they have no limits.
+            examine = functools.partial(self._examine, functools.partial(compare.strict, ordinary=True), call.results)
+            dtypes = {tensor.dtype for tensor in calling.tensors(call.args).values()} | {self.dtype}
+            if not any(findings[name].final for name in failed):
+                problems += filter(None, [verdicts.explanation(answers, examine, failed, dtypes)])
+            raise Fault("\n".join(problems))
+        blind = {
+            name: finding.blind
+            for name, finding in findings.items()
+            if finding.blind and name not in self.ill_conditioned
+        }
+        if blind and (ordinary or certain):
+            raise verdicts.TooWide(blind)
+        for name in blind:
+            self.record.note(f"on some inputs {name} is too ill-conditioned to show an error of 10%")
 
     def expect(
         self, args: Arguments, results: Results, grads: Grads | None = None, float64: bool = False
@@ -225,16 +281,9 @@ class Trial:
             args: the call's arguments.
             results: what the implementation returned, for a contract that defines one output by another.
             grads: the incoming gradients, if the inputs' gradients are wanted too.
-            float64: whether the reference works in float64, and not in float32.
+            float64: whether the spec's own `expected` works in float64, and not in float32.
         """
-
-        def widened(tensors: Mapping[str, Any]) -> Arguments:
-            return calling.map_floats(tensors, lambda tensor: tensor.to(torch.float64 if float64 else torch.float32))
-
-        narrow = [each.name for each in self.spec.inputs if self.spec.expected and not each.widened]
-        wide = args | widened({name: value for name, value in args.items() if name not in narrow})
-        query = Query(wide, widened(grads or {}), self.dtype, self._outputs(results), self.seed)
-        return expecting.answer(self.spec, query)
+        return next(self.answers(Call(args, grads or {}, results), float64).after(verdicts.DRAWS[-1:]))
 
     def judge(
         self,
@@ -257,21 +306,19 @@ class Trial:
         self, rule: judging.Rule, results: Results, expected: Mapping[str, Expected], dtype: torch.dtype | None = None
     ) -> None:
         """Does what `judge` does with `results`, `expected` and `dtype`, by another `rule` than the strict one."""
-        if unknown := [name for name in results if name not in expected]:
-            raise ValueError(f"`expected` gives no value for {', '.join(unknown)}")
-        problems = [
-            self._wrong_form(name, actual, expected[name], dtype)
-            or self._wrong_values(rule, name, actual, expected[name])
-            for name, actual in results.items()
-        ]
-        if any(problems):
-            raise Fault("\n".join(filter(None, problems)))
+        findings = {name: self._examine(rule, results, name, expected, None, dtype) for name in results}
+        if problems := self._problems(results, findings):
+            raise Fault("\n".join(problems))
+
+    @property
+    def _trained(self) -> dict[str, Tensor]:
+        return {each.grad: each.kernel for each in self.parameters if each.grad}
 
     def _backward(self, leaves: Arguments, outputs: Results, grads: Grads, retain: bool = False) -> Results:
         if self.transcript:
             self.transcript.before_backward(calling.wanted_gradients(self.spec, leaves), outputs, grads, retain)
         try:
-            found = calling.backward(self.spec, leaves, outputs, grads, retain)
+            found = calling.backward(self.spec, leaves, outputs, grads, retain, self._trained)
         except NotImplementedError:
             if not self.impl.partial:
                 raise
@@ -288,18 +335,10 @@ class Trial:
         silent = bool(grads) and not any(outputs[name].requires_grad for name in grads)
         # With an empty tensor there may be no gradient to lose.
         filled = all(x.numel() for x in [*grads.values(), *calling.wanted_gradients(self.spec, leaves).values()])
-        if silent and filled and (other := partial.call_with_backward(self.spec, self.impl, self.dtype, self.device)):
-            raise Fault(
-                f"{complaint}, although the implementation has a backward pass for {other}. "
-                "Where it has none, it must raise NotImplementedError for inputs that require a gradient"
-            )
+        if silent and filled and (other := partial.probe_with(True, self.spec, self.impl, self.dtype, self.device)):
+            raise Fault(f"{complaint}, although the implementation has a backward pass for {other}. {_MUST_DECLINE}")
         self.record.note(_NO_BACKWARD)
         return calling.with_missing({}, {tensor.grad: _NO_BACKWARD for tensor in self.spec.inputs if tensor.grad})
-
-    def _outputs(self, results: Results) -> Results:
-        """Returns `results` without the gradients."""
-        names = [*(output.name for output in self.spec.outputs), *self.spec.updated]
-        return calling.with_missing(calling.select(results, names), calling.missing_from(results))
 
     def _wrong_form(self, name: str, actual: Tensor, expected: Expected, dtype: torch.dtype | None) -> str:
         """Says what is wrong with a result's shape, dtype or device, if anything."""
@@ -319,26 +358,54 @@ class Trial:
             return f"{name} is on {actual.device}, but the inputs are on {self.device}"
         return ""
 
-    def _wrong_values(self, rule: judging.Rule, name: str, actual: Tensor, expected: Expected) -> str:
-        """Compares a result and records its errors. Says what is wrong with its values, if anything."""
-        result = self.spec.results[name]
-        expected = judging.with_precision(expected, result, actual.dtype, self.dtype)
-        if self.summarises and name not in self.record.references:
-            self.record.references[name] = summary.of(expected, actual.dtype)
+    def _examine(
+        self,
+        rule: judging.Rule,
+        results: Results,
+        name: str,
+        answer: Mapping[str, Expected],
+        declared: Format | None,
+        dtype: torch.dtype | None = None,
+    ) -> Finding:
+        """Compares one result, and records nothing. See `verdicts.Examine` and `judge_by`."""
+        actual, result = results[name], self.spec.results[name]
+        if name not in answer:
+            lack = (
+                "`expected` gives no value for"
+                if self.spec.expected
+                else "the reference carries no gradient, so there is no"
+            )
+            raise ValueError(f"{lack} {name}")
+        if problem := self._wrong_form(name, actual, answer[name], dtype):
+            return Finding(answer[name], problem=problem, final=True)
+        declared = declared or judging.declared_format(result, self.dtype)
+        expected = judging.with_precision(answer[name], declared, actual.dtype, self.dtype)
         if problem := judging.stray_writes(name, result, actual, expected):
-            return problem
+            return Finding(expected, problem=problem)
         comparison = judging.compare_result(rule, name, result, actual, expected, self.row.for_output(result.name))
-        for measure in comparison.measures:
-            self.record.add(measure)
-        if not comparison.passed:
-            if self.transcript:
-                self.transcript.compare(name, actual, expected.sample, comparison)
-            axes = locate.axes_of(result.axes, actual.shape, expected.sample)
-            self.record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
-            return locate.explain(name, axes, comparison)
-        if judging.is_spoilt_outside_sample(actual, expected):
-            return f"{name} holds NaN or ±∞ outside the part that was compared"
-        return ""
+        if comparison.passed and judging.is_spoilt_outside_sample(actual, expected):
+            return Finding(expected, comparison, f"{name} holds NaN or ±∞ outside the part that was compared")
+        return Finding(expected, comparison, final=bool(comparison.misplaced) or not is_inexact(actual.dtype))
+
+    def _problems(self, results: Results, findings: Mapping[str, Finding]) -> list[str]:
+        """Records the errors of `results`, and says what is wrong with each that has failed."""
+        problems = []
+        for name, finding in findings.items():
+            actual, expected, comparison = results[name], finding.expected, finding.comparison
+            if self.summarises and name not in self.record.references:
+                self.record.references[name] = summary.of(expected, actual.dtype)
+            for measure in comparison.measures if comparison else ():
+                self.record.add(measure)
+            if comparison and not comparison.passed:
+                if self.transcript and not actual.is_complex():
+                    self.transcript.compare(name, actual, expected.sample, comparison)
+                axes = judging.axes_of(self.spec.results[name], actual, expected)
+                axes += [locate.Axis("part", 2, range(2))] * actual.is_complex()
+                self.record.heat_maps.append(locate.heat_map(name, axes, comparison.excess))
+                problems.append(locate.explain(name, axes, comparison))
+            elif finding.problem:
+                problems.append(finding.problem)
+        return problems
 
 
 @contextlib.contextmanager

@@ -14,4 +14,4 @@ def _variants(subject: Subject) -> list[Variant]:
 @check(_variants, interface=True)
 def strict(trial: Trial, case: Case) -> None:
     """Applies the strict rule to both passes of `case`."""
-    trial.verify_case(case)
+    trial.require_backward_on_probes(trial.verify_case(case))

@@ -46,6 +46,7 @@ class _State:
     inputs: Mapping[str, Tensor] | None = None
     """The call's own inputs, while the checks are exact."""
     writable: Collection[str] = ()
+    blank: int | None = None
     grids: list[tuple[int, ...]] | None = None
     """Collects the grids, while launches aren't run."""
     kernel: str = ""
@@ -60,9 +61,12 @@ _state = _State()
 
 
 @contextlib.contextmanager
-def exact(inputs: Mapping[str, Tensor], writable: Collection[str] = ()) -> Iterator[None]:
-    """Follows every element. Kernels may read only the elements of `inputs`, and write those that are `writable`."""
-    _state.inputs, _state.writable = inputs, set(writable)
+def exact(inputs: Mapping[str, Tensor], writable: Collection[str] = (), blank: int | None = None) -> Iterator[None]:
+    """Follows every element. Kernels may read only the elements of `inputs`, and write those that are `writable`.
+
+    With a `blank`, they may also load memory that was never written, and find those 16 bits there.
+    """
+    _state.inputs, _state.writable, _state.blank = inputs, set(writable), blank
     try:
         yield
     finally:
@@ -93,7 +97,7 @@ def launch(kernel: str, tensors: Sequence[tuple[str, Tensor]]) -> Iterator[None]
             views = {name: x for name, x in _state.inputs.items() if x.untyped_storage().data_ptr() == start}
             writable = [view for name, view in views.items() if name in _state.writable]
             memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(start))
-            shadows[start] = Shadow(memory, tensor.element_size(), [*views.values()], writable)
+            shadows[start] = Shadow(memory, tensor.element_size(), [*views.values()], writable, _state.blank)
         buffers.append(_Buffer(name, tensor, start, start + size, shadows.get(start)))
     _state.kernel, _state.buffers, _state.lost, _state.synchronised = kernel, buffers, False, ()
     try:

@@ -26,14 +26,27 @@ class Violation:
     """The other program in a race."""
 
 
+def _repeated(pattern: int, width: int) -> int:
+    return int.from_bytes(pattern.to_bytes(2, "little") * (width // 2), "little")
+
+
 class Shadow:
     def __init__(
-        self, memory: NDArray[np.uint8], width: int, inputs: Sequence[Tensor], writable: Sequence[Tensor] = ()
+        self,
+        memory: NDArray[np.uint8],
+        width: int,
+        inputs: Sequence[Tensor],
+        writable: Sequence[Tensor] = (),
+        blank: int | None = None,
     ) -> None:
-        """`inputs` are the call's inputs in this storage. Only they may be read, and only the `writable` written."""
+        """`inputs` are the call's inputs in this storage. Only they may be read, and only the `writable` written.
+
+        With a `blank`, what was never written may be loaded, and holds those 16 bits.
+        """
         self._width = width
         self._words = memory[: len(memory) // width * width].view(f"u{width}")
-        self._poison = int.from_bytes(POISON.to_bytes(2, "little") * (width // 2), "little") if width > 1 else None
+        self._poison = _repeated(POISON, width) if width > 1 else None
+        self._blank = None if blank is None else _repeated(blank, width)
         self._is_input = bool(inputs)
         self._owned = self._cells_of(inputs) if inputs else np.ones(len(self._words), np.bool_)
         self._writable = self._cells_of(writable)
@@ -48,7 +61,11 @@ class Shadow:
         if self._is_input and kind != "load":
             rules.append(("an input is changed", self._changes(cells, values) & ~self._writable[cells], None))
         if not self._is_input and kind != "store" and self._poison is not None:
-            rules.append(("never written", (self._words[cells] == self._poison) & (writer == _NOBODY), None))
+            unwritten = (self._words[cells] == self._poison) & (writer == _NOBODY)
+            if kind == "load" and self._blank is not None:
+                self._words[cells[unwritten]] = self._blank
+            else:
+                rules.append(("never written", unwritten, None))
         if not synchronised:
             # Atomics may meet each other, and programs may all store the same value.
             clash = ~self._atomic[cells] if kind == "atomic" else kind == "load" or self._changes(cells, values)

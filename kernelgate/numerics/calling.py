@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from kernelgate.errors import Fault, Unsupported
+from kernelgate.expected import is_inexact
 from kernelgate.numerics import compare
 from kernelgate.spec import Arguments, Function, Output, Spec, declared_name
 
@@ -106,6 +107,28 @@ def split(spec: Spec, args: Arguments) -> tuple[list[Any], Arguments]:
     return positional, keywords
 
 
+def apply(spec: Spec, reference: Function, args: Arguments) -> Any:
+    """Calls `reference` on `args`: by name if it knows all their names, and else as `spec`'s kernel takes them."""
+    positional, keywords = split(spec, args)
+    try:
+        own = inspect.signature(reference)
+    except ValueError:
+        return reference(*positional, **keywords)
+    named = [
+        name for name, each in own.parameters.items() if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
+    ]
+    if args.keys() <= {*named} and named[: len(positional)] != list(args)[: len(positional)]:
+        positional, keywords = [], args
+    try:
+        own.bind(*positional, **keywords)
+    except TypeError as error:
+        raise TypeError(
+            f"the reference can't take the arguments ({', '.join(args)}): {error}. Give its parameters the kernel's "
+            f"names, or else the kernel's order, which is ({', '.join(signature(spec.kernel).parameters)})"
+        ) from None
+    return reference(*positional, **keywords)
+
+
 class _Writable(torch.autograd.Function):
     """Gives a tensor that shares a leaf's memory and may be changed in place, which autograd forbids for a leaf."""
 
@@ -118,6 +141,12 @@ class _Writable(torch.autograd.Function):
         return grad
 
 
+def writable(args: Arguments, names: Collection[str]) -> Arguments:
+    """Returns `args` in a form in which autograd lets those with one of `names` be changed in place."""
+    trained = {name: tensor for name, tensor in select(tensors(args), names).items() if tensor.requires_grad}
+    return with_tensors(args, {name: _Writable.apply(tensor) for name, tensor in trained.items()})
+
+
 def call(spec: Spec, function: Function, args: Arguments, cannot_ask: Collection[str] = ()) -> Results:
     """Calls a function, and returns its outputs and the new values of updated inputs, by name.
 
@@ -128,8 +157,7 @@ def call(spec: Spec, function: Function, args: Arguments, cannot_ask: Collection
         cannot_ask: options that ask for an output, and that `function` lacks. Those outputs come always or never.
     """
     if changed := spec.changed_by_forward:
-        trained = {name: tensor for name, tensor in select(tensors(args), changed).items() if tensor.requires_grad}
-        args = with_tensors(args, {name: _Writable.apply(tensor) for name, tensor in trained.items()})
+        args = writable(args, changed)
     positional, keywords = split(spec, args)
     outputs = _name_outputs(spec, args, function(*positional, **keywords), cannot_ask)
     if changed:
@@ -138,15 +166,22 @@ def call(spec: Spec, function: Function, args: Arguments, cannot_ask: Collection
 
 
 def call_reference(spec: Spec, reference: Function, args: Arguments) -> Results:
-    """Calls `reference` as `call` does, but leaves `args` as they are.
+    """Does what `call_writing` does with `spec`, `reference` and `args`, but leaves `args` as they are."""
+    return call_writing(spec, reference, cloned(args, spec.changed_by_forward))
 
-    For the inputs that `spec` calls updated, it may change its own copies, or return new values after the outputs.
+
+def call_writing(spec: Spec, reference: Function, args: Arguments) -> Results:
+    """Calls `reference` on `args` as `call` does.
+
+    For the inputs that `spec` calls updated, it may change them, or return new values after the outputs.
     """
     if not spec.changed_by_forward:
-        return call(spec, reference, args)
-    copies = cloned(args, spec.changed_by_forward)
-    positional, keywords = split(spec, copies)
-    returned = reference(*positional, **keywords)
+        return _name_outputs(spec, args, apply(spec, reference, args))
+    copies, args = (
+        writable(args, spec.changed_by_forward),
+        cloned(args, [each.name for each in spec.inputs if each.write_only]),
+    )
+    returned = apply(spec, reference, copies)
     outputs = asked_outputs(spec, args)
     others = [name for name in spec.updated if args.get(name) is not None and name not in (o.name for o in outputs)]
     as_list = len(outputs) + len(others) == 1 and any(isinstance(args.get(name), list | tuple) for name in others)
@@ -214,8 +249,15 @@ def differentiable_outputs(spec: Spec, results: Results) -> Results:
 
 
 def differentiable_inputs(spec: Spec, args: Arguments) -> dict[str, Tensor]:
-    """Returns the floating-point tensors in `args` for which `spec` names a gradient."""
-    return select(floats(args), [tensor.name for tensor in spec.inputs if tensor.grad])
+    """Returns the floating-point or complex tensors in `args` for which `spec` names a gradient."""
+    declared = select(tensors(args), [tensor.name for tensor in spec.inputs if tensor.grad])
+    return {name: tensor for name, tensor in declared.items() if is_inexact(tensor.dtype)}
+
+
+def without_gradients(spec: Spec, results: Mapping[str, Tensor]) -> Results:
+    """Returns those of `results` that are outputs of `spec`, or new values of its inputs."""
+    names = [*(output.name for output in spec.outputs), *spec.updated]
+    return with_missing(select(results, names), missing_from(results))
 
 
 def _gradient_name(spec: Spec, name: str) -> str:
@@ -238,21 +280,31 @@ def wanted_gradients(spec: Spec, leaves: Arguments) -> dict[str, Tensor]:
 
 
 def backward(
-    spec: Spec, leaves: Arguments, outputs: Results, grads: Mapping[str, Tensor], retain: bool = False
+    spec: Spec,
+    leaves: Arguments,
+    outputs: Results,
+    grads: Mapping[str, Tensor],
+    retain: bool = False,
+    parameters: Mapping[str, Tensor] | None = None,
 ) -> Results:
-    """Returns the gradients of `leaves` by name, or none if no output carries one. See `Trial.backward`."""
+    """Returns the gradients of `leaves` by name, or none if no output carries one. See `Trial.backward`.
+
+    `parameters` are further leaves, which the function holds itself, by the names of their gradients.
+    """
     connected = [name for name in grads if outputs[name].requires_grad]
-    wanted = wanted_gradients(spec, leaves)
+    wanted = {**wanted_gradients(spec, leaves), **(parameters or {})}
     if not connected or not wanted:
         return {}
     found = torch.autograd.grad(
         [outputs[name] for name in connected],
         list(wanted.values()),
         [grads[name] for name in connected],
-        retain_graph=retain,
+        # The way to a parameter may lead through a graph that the user made.
+        retain_graph=retain or not all(isinstance(x, torch.nn.Parameter) for x in (parameters or {}).values()),
         materialize_grads=True,
     )
-    return dict(zip(wanted, found, strict=True))
+    # Autograd may give zeros that have no memory.
+    return {name: torch.zeros_like(x) if x._is_zerotensor() else x for name, x in zip(wanted, found, strict=True)}
 
 
 def call_with_gradients(spec: Spec, function: Function, args: Arguments, grads: Mapping[str, Tensor]) -> Results:

@@ -21,7 +21,7 @@ def of_blocks(tensor: Tensor) -> Tensor:
     weights, sums = _weights().to(tensor.device), []
     for block in _blocks(tensor.detach()):
         # In words of 64 bits, two changes of sign would cancel.
-        words = (block[..., None].view(torch.int32) if block.itemsize > 4 else bits(block)).flatten()
+        words = (block.resolve_conj()[..., None].view(torch.int32) if block.itemsize > 4 else bits(block)).flatten()
         sums.append((words * weights[: len(words)]).sum())
     return torch.stack(sums)
 

@@ -21,7 +21,7 @@ def exact(name: str, actual: Tensor, expected: Expected, limits: Limits) -> Comp
     got, want = _numbers(actual), _numbers(expected.value).to(actual.device)
     flaws = {"unlike the reference, which must be met exactly": got != want}
     nothing = torch.zeros_like(got, dtype=torch.float64)
-    return dataclasses.replace(_comparison(name, got, want, nothing, flaws, limits), allowed=nothing)
+    return dataclasses.replace(_comparison(name, got, want, nothing, flaws, limits), find_allowed=lambda: nothing)
 
 
 def chosen(name: str, actual: Tensor, expected: Expected, limits: Limits, choice: Choice) -> Comparison:
@@ -33,7 +33,7 @@ def chosen(name: str, actual: Tensor, expected: Expected, limits: Limits, choice
     if not bool((magnitude.isfinite() & (magnitude >= 0)).all()):
         raise ValueError(f"the reference gave the scores of {name} a magnitude that is NaN, infinite or negative")
     rounding = Rounding(expected.precision or torch.float32, expected.scores.terms)
-    roundoff = (rounding.unit * (magnitude + rounding.floor)).where(magnitude > 0, 0)
+    roundoff = (rounding.unit * (magnitude + rounding.floor + expected.scores.floor)).where(magnitude > 0, 0)
     if isinstance(choice, TopK):
         errors, flaws = _top_k(name, choice, actual.dtype == torch.bool, got, want, scores, roundoff, limits["max"])
         return _comparison(name, got, want, errors, flaws, limits)
@@ -43,7 +43,7 @@ def chosen(name: str, actual: Tensor, expected: Expected, limits: Limits, choice
         distance, flaws = scores.abs(), {"neither 0 nor 1": (got != 0) & (got != 1)}
     else:
         distance, flaws = ((got - scores).abs() - 0.5).clamp(min=0), {}
-    errors = (distance / roundoff).nan_to_num(math.inf, math.inf).where((got != want) & ~scores.isnan(), 0)
+    errors = (distance / roundoff).nan_to_num(math.inf, math.inf).where((got != want) & (distance > 0), 0)
     return _comparison(name, got, want, errors, flaws, limits)
 
 
@@ -109,4 +109,4 @@ def _comparison(name: str, got: Tensor, want: Tensor, errors: Tensor, flaws: Fla
     *counts, largest = torch.stack([*sums, largest_of(errors)]).tolist()
     found = [f"{count:,.0f} {what}" for what, count in zip(flaws, counts, strict=True) if count]
     worst = HUGE if found else largest
-    return Comparison(got, want, excess, [Measure(name, "max", worst, limits["max"])], "; ".join(found))
+    return Comparison(got, want, lambda: excess, [Measure(name, "max", worst, limits["max"])], "; ".join(found))

@@ -3,10 +3,12 @@
 from collections.abc import Collection, Mapping
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from kernelgate.errors import Fault
-from kernelgate.numerics import calling, checksums, compare, locate
+from kernelgate.expected import is_inexact
+from kernelgate.numerics import calling, checksums, compare, locate, views
 from kernelgate.numerics.calling import Results
 from kernelgate.spec import Arguments, Spec
 
@@ -38,12 +40,11 @@ class Loan:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        try:
-            if error is None:
-                self._require_unchanged([name for name in self._tensors if name not in self._writable], "the call")
-        finally:
-            for name, tensor in self._writable.items():
-                overwrite(tensor, self._copies[name])
+        # First, since a tensor that may only be read can overlap one that may be written.
+        for name, tensor in self._writable.items():
+            overwrite(tensor, self._copies[name])
+        if error is None:
+            self._require_unchanged([name for name in self._tensors if name not in self._writable], "the call")
 
     def check_forward(self, outputs: Results) -> None:
         """Raises Fault if the forward pass changed what only backward may use up, or `outputs` misstate an update."""
@@ -80,8 +81,9 @@ class Loan:
         """Says where a tensor has changed, or nothing if it hasn't."""
         tensor = self._tensors[name].detach()
         if name in self._copies:
-            changed = compare.other_bits(tensor, self._copies[name])
-            return locate.whereabouts(self._axes(name), changed) if changed.any() else ""
+            if torch.equal(compare.bits(tensor), compare.bits(self._copies[name])):
+                return ""
+            return locate.whereabouts(self._axes(name), compare.other_bits(tensor, self._copies[name]))
         if not (blocks := (checksums.of_blocks(tensor) != self._checksums[name]).nonzero().flatten().tolist()):
             return ""
         start = locate.position(self._axes(name), checksums.start_of_block(tensor, blocks[0]))
@@ -96,11 +98,35 @@ def lending_inputs(spec: Spec, args: Arguments) -> Loan:
     """Returns the loan of the tensors in `args`, and fills those that `spec` calls write-only with nonsense."""
     tensors = calling.tensors(args)
     loan = Loan(spec, tensors, spec.writable, gradients=False)
-    for tensor in calling.select(tensors, [each.name for each in spec.inputs if each.write_only]).values():
-        # NaN in every floating-point dtype, and an integer that is no usual padding.
-        filler = -1 if tensor.is_floating_point() else -11
-        compare.bits(tensor.data).fill_(filler % 256 if tensor.element_size() == 1 else filler)
+    filled = calling.select(tensors, [each.name for each in spec.inputs if each.write_only])
+    for group in views.groups(tensors) if filled else ():
+        # An `out=` may be the very input.
+        read = {
+            name: tensor.detach().clone()
+            for name, tensor in group.items()
+            if name not in filled and filled.keys() & group.keys()
+        }
+        for name in filled.keys() & group.keys():
+            fill(group[name])
+        for name, values in read.items():
+            overwrite(group[name], values)
     return loan
+
+
+def fill(tensor: Tensor) -> None:
+    """Fills `tensor` with NaN, or with an integer that is no usual padding."""
+    compare.bits(tensor.data).fill_(_filler(tensor))
+
+
+def is_filler(tensor: Tensor) -> Tensor:
+    """Returns where `tensor` holds what `fill` leaves."""
+    found = compare.bits(tensor) == _filler(tensor)
+    return found.all(-1) if found.dim() > tensor.dim() else found
+
+
+def _filler(tensor: Tensor) -> int:
+    filler = -1 if is_inexact(tensor.dtype) else -11
+    return filler % 256 if tensor.element_size() == 1 else filler
 
 
 def lending_gradients(spec: Spec, grads: Mapping[str, Tensor]) -> Loan:

@@ -1,19 +1,21 @@
 """Says where a result is wrong: the worst element, how the errors cluster, and a heat map."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernelgate.expected import Sample
+from kernelgate.expected import Coordinates, Sample
 from kernelgate.numerics.compare import Comparison
 from kernelgate.records import HUGE, HeatMap, Measure
 
 _MOST = 0.9
 _TILES = (16, 32, 64, 128)
+_PERIODS = (2, 4, 8, *_TILES, 256)
 _CELLS = 72
 _UNITS = {"max": "roundoffs", "rms": "roundoffs", "bias": "roundoffs", "loose": "× (atol + rtol·|reference|)"}
 
@@ -26,18 +28,34 @@ class Axis:
     size: int
     indices: Sequence[int]
     """The positions that were compared, out of `size`."""
+    coordinates: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """What each position stands for, such as a sequence and a place in it. A negative number means none."""
+
+    def label(self, index: int) -> str:
+        """Says what `index` stands for, as in "sequence 2, position 5"."""
+        return ", ".join(f"{name} {values[index]}" for name, values in self.coordinates.items() if values[index] >= 0)
 
 
-def axes_of(names: Sequence[str], shape: Sequence[int], sample: Sample | None = None) -> list[Axis]:
-    """Returns the axes of a tensor of `shape`, or of a `sample` of it. They have the last of `names`, or numbers."""
+def axes_of(
+    names: Sequence[str], shape: Sequence[int], sample: Sample | None = None, coordinates: Coordinates | None = None
+) -> list[Axis]:
+    """Returns the axes of a tensor of `shape`, or of a `sample` of it. They have the last of `names`, or numbers.
+
+    `coordinates` are what the spec says of the indices along some of them.
+    """
     names = names[len(names) - len(shape) :] if len(names) >= len(shape) else [f"axis {n}" for n in range(len(shape))]
     sampled = {dim % len(shape): index.tolist() for dim, index in sample.indices.items()} if sample else {}
-    return [Axis(names[dim], size, sampled.get(dim, range(size))) for dim, size in enumerate(shape)]
+    axes = []
+    for dim, (name, size) in enumerate(zip(names, shape, strict=True)):
+        known = {what: x.tolist() for what, x in (coordinates or {}).get(name, {}).items() if x.shape == (size,)}
+        axes.append(Axis(name, size, sampled.get(dim, range(size)), known))
+    return axes
 
 
 def position(axes: Sequence[Axis], index: Sequence[int]) -> str:
     """Spells an `index` along `axes`, as in "[row=3, column=7]"."""
-    return "[" + ", ".join(f"{axis.name}={axis.indices[at]}" for axis, at in zip(axes, index, strict=True)) + "]"
+    places = [(axis.name, axis.indices[at], axis.label(axis.indices[at])) for axis, at in zip(axes, index, strict=True)]
+    return "[" + ", ".join(f"{name}={at}" + (f" ({label})" if label else "") for name, at, label in places) + "]"
 
 
 def whereabouts(axes: Sequence[Axis], wrong: Tensor) -> str:
@@ -114,15 +132,53 @@ def _unevenness(profile: Tensor) -> float:
 def _clusters(axes: Sequence[Axis], weights: Tensor) -> list[str]:
     found = []
     for dim, axis in enumerate(axes):
-        profile = _profile(weights, dim)
-        heaviest = profile.argsort(descending=True, stable=True)
-        needed = int((profile[heaviest].cumsum(0) < _MOST * profile.sum()).sum()) + 1
-        touched = int(profile.count_nonzero())
-        everything = touched <= len(profile) / 2
-        if touched and (everything or needed <= len(profile) / 2):
-            members = sorted(axis.indices[at] for at in heaviest[: touched if everything else needed].tolist())
+        profile, indices = _profile(weights, dim), torch.tensor(axis.indices, dtype=torch.int64, device="cpu")
+        members, everything = _heaviest(profile, indices)
+        period = _period(axis, profile, indices)
+        if members and not (period and len(members) > 4):
             found.append(f"{'all' if everything else 'most'} in {_describe(axis, members)}")
+        elif period:
+            found.append(period)
+        for name, values in axis.coordinates.items():
+            members, everything = _heaviest(profile, torch.tensor(values, device="cpu")[indices])
+            if 0 < len(members) <= 4:
+                places = ", ".join(str(each) if each >= 0 else "none" for each in members)
+                found.append(f"{'all' if everything else 'most'} in {name} {places}")
     return found
+
+
+def _heaviest(profile: Tensor, keys: Tensor, share: float = 0.5) -> tuple[list[int], bool]:
+    """Returns the `keys` that hold all or most of the weight, if at most a `share` do, and whether it is all."""
+    distinct, places = keys.unique(return_inverse=True)
+    weights = profile.new_zeros(len(distinct)).index_add_(0, places, profile)
+    heaviest = weights.argsort(descending=True, stable=True)
+    needed = int((weights[heaviest].cumsum(0) < _MOST * weights.sum()).sum()) + 1
+    touched, most = int(weights.count_nonzero()), share * len(distinct)
+    count = touched if touched <= most else needed if needed <= most else 0
+    return sorted(distinct[heaviest[:count]].tolist()), touched <= most
+
+
+def _period(axis: Axis, profile: Tensor, indices: Tensor) -> str:
+    """Says how the errors repeat along `axis` or along one of its coordinates, if they do so with a tile's period."""
+    scales = {axis.name: indices} | {
+        name: torch.tensor(x, device="cpu")[indices] for name, x in axis.coordinates.items()
+    }
+    for period, (name, places) in itertools.product(_PERIODS, scales.items()):
+        tiles = (places // period)[profile > profile.mean()].unique()
+        # Several tiles must agree, and with fewer than a dozen places only on one or two, or it may be chance.
+        members, everything = _heaviest(profile, places % period, 0.75 if profile.count_nonzero() >= 24 else 0.25)
+        if (
+            members
+            and len(tiles) >= max(3, len((places // period).unique()) / 2)
+            and (everything or len(members) <= period / 2)
+        ):
+            run = len(members) > 2 and members[-1] - members[0] < len(members)
+            if run or len(members) <= 4:
+                where = f"{members[0]}–{members[-1]}" if run else ", ".join(map(str, members))
+                return (
+                    f"{'all' if everything else 'most'} with a period of {period}, where {name} mod {period} is {where}"
+                )
+    return ""
 
 
 def _describe(axis: Axis, members: list[int]) -> str:

@@ -18,7 +18,7 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _TILES = (16, 64, 128, 256)
 _MOST_ELEMENTS = 2**20
 
-_calls_with_backward: dict[tuple[object, ...], str] = {}
+_probed: dict[tuple[object, ...], dict[bool, str]] = {}
 
 
 def forward(spec: Spec, impl: Implementation, function: Function, args: Arguments) -> calling.Results:
@@ -43,34 +43,39 @@ def forward(spec: Spec, impl: Implementation, function: Function, args: Argument
     raise Unsupported(reason)
 
 
-def call_with_backward(spec: Spec, impl: Implementation, dtype: torch.dtype, device: torch.device) -> str:
-    """Names a call in which `impl` has a backward pass, or nothing if it is forward-only.
+def probe_with(backward: bool, spec: Spec, impl: Implementation, dtype: torch.dtype, device: torch.device) -> str:
+    """Names a call in which `impl` has a `backward` pass, or else one in which it silently has none. Or nothing.
 
-    It tries `spec`'s small cases on `device`: all in `dtype`, and one in each other dtype. So the answer doesn't
-    depend on which tests have run.
+    It tries `spec`'s probes on `device`, or the first small case that it accepts: in `dtype` and then in the others. So
+    the answer doesn't depend on which tests have run, and a crash on another case stays in that case's tests.
     """
     key = (impl.declared.load, spec.make_inputs, dtype, device)
-    if key not in _calls_with_backward:
-        _calls_with_backward[key] = next(_differentiable_calls(spec, impl, dtype, device), "")
-    return _calls_with_backward[key]
+    if key not in _probed:
+        _probed[key] = dict(reversed(list(_probe(spec, impl, dtype, device))))
+    return _probed[key].get(backward, "")
 
 
-def _differentiable_calls(spec: Spec, impl: Implementation, first: torch.dtype, device: torch.device) -> Iterator[str]:
+def _probe(spec: Spec, impl: Implementation, first: torch.dtype, device: torch.device) -> Iterator[tuple[bool, str]]:
+    """Yields whether a call has a backward pass, and its name, unless it declines."""
     # A check may have wrapped `impl.function`.
-    function, cases = impl.declared.load(), _small_cases(spec)
+    function, cases, probes = impl.declared.load(), _small_cases(spec), [case.id for case in spec.probes]
     for dtype in dict.fromkeys([first, *_DTYPES]):
+        accepted = False
         for name, params in cases.items():
+            if accepted and (dtype != first or name not in probes):
+                break
             # An error is for that case's own tests to report.
             with contextlib.suppress(Exception):
                 leaves = calling.with_leaves(spec, spec.make_inputs(Draw(dtype, device, 0), **params))
                 if not all(tensor.numel() for tensor in calling.differentiable_inputs(spec, leaves).values()):
                     continue
-                outputs = forward(spec, impl, function, leaves)
+                outputs, accepted = forward(spec, impl, function, leaves), True
                 grads = {name: torch.ones_like(x) for name, x in calling.differentiable_outputs(spec, outputs).items()}
-                if calling.backward(spec, leaves, outputs, grads):
-                    yield f"{name} in {dtype_name(dtype)}"
-                if dtype != first:
-                    break
+                found = bool(calling.backward(spec, leaves, outputs, grads))
+                if found or (grads and dtype == first):
+                    yield found, f"{name} in {dtype_name(dtype)}"
+                if found:
+                    return
 
 
 def _small_cases(spec: Spec) -> dict[str, Mapping[str, Any]]:

@@ -39,6 +39,7 @@ class Compiled:
         entry.__code__ = entry.__code__.replace()
         self._entry, self._settings = entry, {"fullgraph": True, "dynamic": dynamic, **settings}
         self._compiled: Callable[..., Any] | None = None
+        self.__wrapped__ = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from torch.fx.experimental import _config as shapes

@@ -5,6 +5,7 @@ import math
 import torch
 
 from kernelgate.expected import Expected, Rounding
+from kernelgate.numerics import judging
 
 
 def of(expected: Expected, stored: torch.dtype) -> dict[str, float]:
@@ -12,6 +13,7 @@ def of(expected: Expected, stored: torch.dtype) -> dict[str, float]:
 
     `size` and `pattern` follow the values. `mean roundoff` and `typical roundoff` are shares of the values.
     """
+    expected = judging.as_real(expected)
     value = expected.value.detach().double().flatten().nan_to_num(0, 0, 0)
     if not (norm := float(value.norm())) or not math.isfinite(norm):
         return {}

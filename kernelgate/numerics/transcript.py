@@ -104,14 +104,14 @@ class Transcript:
 
     def compare(self, name: str, actual: Tensor, sample: Sample | None, comparison: compare.Comparison) -> None:
         """Writes down a failed `comparison` of the result `actual`, called `name`, or of a `sample` of it."""
-        if not (result := self._result(name, actual)) or comparison.allowed is None:
+        if not (result := self._result(name, actual)) or comparison.find_allowed is None:
             return
         variable, values = result
         # A check may have blanked the part that it doesn't judge.
         judged = compare.same_bits(values, actual.detach())
         for dim, index in sample.indices.items() if sample else ():
             variable += f".index_select({dim}, {self._kept(f'{name} indices', index.to(actual.device))})"
-        allowed = comparison.allowed.where(sample.take(judged) if sample else judged, torch.inf)
+        allowed = comparison.find_allowed().where(sample.take(judged) if sample else judged, torch.inf)
         words = [repr(name), variable, self._kept(f"true {name}", comparison.reference.to(actual.device))]
         words.append(self._kept(f"allowed in {name}", allowed))
         limits = {measure.metric: measure for measure in comparison.measures}

@@ -13,6 +13,7 @@ from kernelgate.errors import Fault
 from kernelgate.interpreter import memcheck
 from kernelgate.interpreter.shadow import POISON
 from kernelgate.numerics import calling
+from kernelgate.numerics.views import has_storage
 from kernelgate.trial import Trial
 
 GUARD_BYTES = 2**16
@@ -21,7 +22,7 @@ _SIGNED_POISON = POISON - 2**16
 
 def poisoned(nbytes: int, device: torch.device) -> Tensor:
     """Returns `nbytes` of poison on `device`, rounded up to a whole number of elements of any dtype."""
-    return torch.full((-(-nbytes // 8) * 4,), _SIGNED_POISON, dtype=torch.int16, device=device).view(torch.uint8)
+    return torch.full((-(-nbytes // 16) * 8,), _SIGNED_POISON, dtype=torch.int16, device=device).view(torch.uint8)
 
 
 def span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -90,10 +91,10 @@ class GuardedAllocations(OperatorMode):
     def _is_new(operator: Any, result: Any, args: Any) -> bool:
         if type(result) is not Tensor or not isinstance(operator, torch._ops.OpOverload):
             return False
-        if result.layout != torch.strided or result.is_meta or not result.numel() or not result.dim():
+        if not has_storage(result) or result.is_meta or not result.numel() or not result.dim():
             return False
         # Some operators return views without saying so in their schema.
-        storages = [arg.untyped_storage().data_ptr() for arg in args if type(arg) is Tensor and not arg.is_sparse]
+        storages = [arg.untyped_storage().data_ptr() for arg in args if type(arg) is Tensor and has_storage(arg)]
         return result.untyped_storage().data_ptr() not in storages and operator._schema.returns[0].alias_info is None
 
     def _guarded(self, operator: str, tensor: Tensor) -> Tensor:
@@ -107,14 +108,17 @@ class GuardedAllocations(OperatorMode):
 
 
 @contextlib.contextmanager
-def watched(trial: Trial) -> Iterator[None]:
-    """Makes `trial`'s calls allocate guarded and poisoned memory. On a CPU, each load and store is checked too."""
+def watched(trial: Trial, blank: int | None = None) -> Iterator[None]:
+    """Makes `trial`'s calls allocate guarded and poisoned memory. On a CPU, each load and store is checked too.
+
+    `blank` is that of `memcheck.exact`.
+    """
 
     @contextlib.contextmanager
     def observer(args: dict[str, Any]) -> Iterator[None]:
         inputs = calling.tensors(args)
         writable = calling.select(inputs, trial.spec.writable)
-        exact = memcheck.exact(inputs, writable) if trial.device.type == "cpu" else contextlib.nullcontext()
+        exact = memcheck.exact(inputs, writable, blank) if trial.device.type == "cpu" else contextlib.nullcontext()
         with exact, GuardedAllocations() as mode:
             yield
         for allocation in mode.allocations:

@@ -140,15 +140,20 @@ def verify_rows(context, function, rows):
     ("detaches", "rows"),
     [
         (lambda x: len(x) > 1000, 4001),
-        (lambda x: len(x) > 1, 65),
-        (lambda x: len(x) < 1000, 65),
         (lambda x: x.dtype == torch.bfloat16, 65),
     ],
-    ids=["long", "the probe too", "short", "one dtype"],
+    ids=["long", "one dtype"],
 )
 def test_a_gradient_that_is_dropped_in_some_calls_fails(context, detaches, rows):
     with pytest.raises(Fault, match="out carries no gradient, although the implementation has a backward pass for R"):
         verify_rows(context, lambda x: double(x.detach() if detaches(x) else x), rows)
+
+
+@pytest.mark.parametrize(("detaches", "case"), [(lambda x: len(x) > 1, 1), (lambda x: len(x) < 1000, 3)])
+def test_a_gradient_that_is_dropped_on_the_probe_fails_where_there_is_one(context, detaches, case):
+    trial = trial_for(context, DOUBLING, lambda x: double(x.detach() if detaches(x) else x))
+    with pytest.raises(Fault, match="has a backward pass here, but gives no gradient for R65"):
+        trial.require_backward_on_probes(trial.verify_case(DOUBLING.cases[case]))
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,6 @@ def test_a_planted_fault_fails_and_names_the_tensor(context, name, function, cul
     [
         ("square", {"used_up_by": None}, "strict"),
         ("best_three", {"choice": None}, "strict"),
-        ("decayed_state", {"precision": None}, "strict"),
     ],
 )
 def test_what_is_not_declared_fails(context, name, undeclared, check):

@@ -1,0 +1,243 @@
+"""Runs a reference with noise wherever a correct kernel may round. See "Default magnitudes" in docs/tolerances.md.
+
+A value gets its noise when an operator reads it, and other noise for each reader, since a kernel may round it for one
+use and not for another. Inputs, masks and whatever else a dtype holds exactly get none, and neither does a result.
+"""
+
+import enum
+import functools
+import math
+import random
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from kernelgate.expected import Format, Rounding, coarsest, is_float8, is_inexact, real_dtype
+from kernelgate.numerics import operators
+from kernelgate.numerics.operators import Kind
+from kernelgate.numerics.shadows import InFloat64, Step
+from kernelgate.numerics.views import has_storage
+
+# A GPU's fast exp, division and root err by about two units in the last place. That is an eighth of a sum's noise.
+_ONE_OPERATOR = 1 / 8
+# No formula has more roundings in a row than this, but a loop has.
+_LONGEST_CHAIN = 24
+_SUMS = (Kind.SUM, Kind.PRODUCT)
+
+
+class Narrowing(enum.Enum):
+    """Which of the values that come from 16-bit inputs are rounded to 16 bits."""
+
+    AS_WRITTEN = enum.auto()
+    """All, but for those that a loop carries in float32."""
+    NOT_IN_LOOPS = enum.auto()
+    """All, but for those that a loop carries."""
+    NONE = enum.auto()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the values in a storage come from.
+
+    Args:
+        dtype: the dtype in which a kernel may hold them.
+        computed: whether they may have more digits than that.
+        terms: the length of the sum that gave them, or 0.
+        chain: how many roundings to 16 bits lie behind them, one after another.
+        float8: whether they are FP8 numbers, whose products tensor cores add up with about 14 bits.
+        regrouped: whether they are a backward pass's product. A kernel may get their sum from other rounded factors, as
+            FlashAttention does from its output, and then one that is small by chance errs like the rest of its row.
+    """
+
+    dtype: torch.dtype
+    computed: bool = False
+    terms: int = 0
+    chain: int = 0
+    float8: bool = False
+    regrouped: bool = False
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The settings of one run.
+
+    Args:
+        seed: decides the noise.
+        scale: multiplies it.
+        narrowing: where 16-bit noise goes.
+        declared: a coarser format in which the kernel is declared to work.
+        double: whether float64 values have only float64's noise.
+        widened: whether the reference was given float64 tensors in place of the kernel's.
+    """
+
+    seed: int
+    scale: float
+    narrowing: Narrowing
+    declared: Format | None
+    double: bool
+    widened: bool
+
+
+class WithNoise(InFloat64):
+    """Adds noise to the operands of each operator.
+
+    Args:
+        noise: how much.
+        origins: for the tensors whose dtypes don't tell theirs.
+        ranges: the `integer_ranges` of a run without noise. An index beyond them might end the process on a GPU.
+    """
+
+    rounds = True
+
+    def __init__(
+        self, noise: Noise, origins: Iterable[tuple[Tensor, Origin]], ranges: Iterable[tuple[Tensor, Tensor]]
+    ) -> None:
+        super().__init__()
+        self._ranges = iter(ranges)
+        self._noise, self._chance, self._narrowed = noise, random.Random(noise.seed), False
+        self._origins: weakref.WeakKeyDictionary[UntypedStorage, Origin] = weakref.WeakKeyDictionary(
+            {tensor.untyped_storage(): origin for tensor, origin in origins if has_storage(tensor)}
+        )
+
+    def origin(self, tensor: Tensor) -> Origin:
+        """Returns where the values of `tensor` come from."""
+        known = self._origins.get(tensor.untyped_storage()) if has_storage(tensor) else None
+        origin, declared = known or origin_of(tensor.dtype), self._noise.declared
+        if isinstance(declared, torch.dtype) and declared.itemsize == 2 and origin.dtype.itemsize > 2:
+            return replace(origin, dtype=declared, computed=True)
+        return origin
+
+    def reading(self, step: Step) -> Callable[[Tensor], Tensor] | None:
+        self._narrowed = False
+        # In the first order, a selection stays as it is.
+        if (
+            step.kind in (Kind.COPY, Kind.NATIVE)
+            or (step.kind is Kind.SELECTION and self._noise.scale < 1)
+            or (step.kind is Kind.CAST and not _rounds_its_source(step))
+        ):
+            return None
+        # One multiplier hashes all operands, so that equal values stay equal, and round alike.
+        return functools.partial(self._read, step, self._chance.getrandbits(63) | 1)
+
+    def finished(self, step: Step, results: list[Tensor]) -> None:
+        if step.makes_integers and results[0].numel() and (bounds := next(self._ranges, None)):
+            self.held(results[0]).clamp_(*bounds)
+        moves = step.kind in (Kind.COPY, Kind.CAST, Kind.SELECTION)
+        origins = [self.origin(x) for x in step.operands]
+        # A mask or a scale in 16 bits doesn't make float32 data narrow.
+        most = 0 if moves or step.kind is Kind.PRODUCT else max((x.numel() for x in step.operands), default=0)
+        dtypes = [origin.dtype for origin, x in zip(origins, step.operands, strict=True) if x.numel() >= most]
+        chain = max((origin.chain for origin in origins), default=0) + self._narrowed
+        for result in results:
+            if not is_inexact(result.dtype) or not has_storage(result):
+                continue
+            dtype = coarsest([origin_of(result.dtype).dtype, *dtypes])
+            if is_float8(result.dtype) or (step.kind is Kind.CAST and self._narrowed):
+                origin = Origin(dtype, chain=chain, float8=is_float8(result.dtype))
+            elif moves:
+                computed = not origins or any(each.computed or each.dtype != dtype for each in origins)
+                terms = max((each.terms for each in origins), default=0)
+                origin = Origin(
+                    dtype,
+                    computed,
+                    terms,
+                    chain,
+                    any(each.float8 for each in origins),
+                    any(each.regrouped for each in origins),
+                )
+            else:
+                backward = torch._C._current_autograd_node() is not None
+                origin = Origin(dtype, True, step.terms, chain, regrouped=backward and step.kind is Kind.PRODUCT)
+            self._origins[result.untyped_storage()] = origin
+
+    def _read(self, step: Step, multiplier: int, tensor: Tensor) -> Tensor:
+        values = self.wide(tensor)
+        if not has_storage(values) or not values.numel():
+            return values
+        parts = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values.resolve_neg()
+        narrow = self._narrow_format(step, tensor, parts)
+        size = Rounding(narrow).unit if narrow else self._fine_noise(step, tensor, parts)
+        if not size:
+            return values
+        self._narrowed |= narrow is not None
+        # Equal terms meet different partial sums, so within a sum they don't round alike.
+        by_place = not narrow and (step.kind is Kind.PRODUCT or operators.is_reduction(step.operator))
+        hashes = parts.view(torch.int64) * (_multipliers(multiplier, parts) if by_place else multiplier)
+        # Uniform, with a root mean square of `size`.
+        factors = hashes.double().mul_(math.sqrt(3) * 2.0**-63 * size * self._noise.scale)
+        if narrow == torch.float16:
+            # What underflows has fewer digits, down to none.
+            factors *= (Rounding(narrow).floor / parts.abs()).clamp_(1, 0.5 / size)
+        if narrow and self.origin(tensor).regrouped and parts.dim():
+            typical = parts.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt_().div_(2)
+            noisy = factors.mul_(parts.hypot(typical).nan_to_num_(0, 0, 0)).mul_(parts != 0).add_(parts)
+        else:
+            noisy = factors.add_(1).mul_(parts)
+        return torch.view_as_complex(noisy.contiguous()) if values.is_complex() else noisy
+
+    def _narrow_format(self, step: Step, tensor: Tensor, values: Tensor) -> Format | None:
+        """Returns the format coarser than float32 to which a kernel may round this operand, if there is one."""
+        noise, origin = self._noise, self.origin(tensor)
+        if noise.narrowing is Narrowing.NONE:
+            return None
+        # Tensor cores take both operands in one dtype.
+        dtype = coarsest(self.origin(x).dtype for x in step.operands) if step.kind is Kind.PRODUCT else origin.dtype
+        if step.kind in _SUMS and noise.declared:
+            return coarsest([noise.declared, dtype])
+        if dtype.itemsize > 2:
+            return None
+        # A loss's backward pass multiplies its incoming gradient by a constant, such as 1/n.
+        factor = not tensor.dim() and operators.name_of(step.operator).endswith("loss_backward")
+        term_by_term = step.kind is Kind.SUM and operators.may_round_terms(step.operator, step.terms)
+        if factor or (origin.float8 and step.kind is Kind.PRODUCT):
+            return dtype
+        as_written = tensor.itemsize == 2 or (noise.widened and tensor.dtype == torch.float64)
+        in_reach = origin.chain < _LONGEST_CHAIN or (as_written and noise.narrowing is Narrowing.AS_WRITTEN)
+        if term_by_term and in_reach and tensor.numel() > 1 and not _holds(torch.int8, values, 0):
+            return dtype
+        may_differ = origin.computed or origin.dtype != dtype
+        return dtype if (in_reach or step.kind in _SUMS) and may_differ and not _holds(dtype, values, 2**-16) else None
+
+    def _fine_noise(self, step: Step, tensor: Tensor, values: Tensor) -> float:
+        """Returns the relative noise of float32, or of float64, that this operand may have."""
+        origin = self.origin(tensor)
+        dtype = torch.float64 if self._noise.double and real_dtype(tensor.dtype) == torch.float64 else torch.float32
+        counts = operators.name_of(step.operator) in ("sum", "cumsum") and _holds(torch.int32, values, 0)
+        if step.kind in _SUMS and not counts:
+            return Rounding(dtype, max(step.terms, origin.terms)).noise
+        exact = not origin.computed or _holds(torch.float32, values, 0)
+        if exact and step.kind is not Kind.FUNCTION:
+            return 0
+        return Rounding(dtype, origin.terms).noise * (1 if origin.terms and not exact else _ONE_OPERATOR)
+
+
+@functools.cache
+def origin_of(dtype: torch.dtype) -> Origin:
+    """Returns the origin of an input of `dtype`."""
+    return Origin(torch.bfloat16, float8=True) if is_float8(dtype) else Origin(real_dtype(dtype))
+
+
+def _rounds_its_source(cast: Step) -> bool:
+    """Whether a cast reads 16 bits for a wider dtype, or decides on an integer or an FP8 number."""
+    source = cast.args[1] if cast.written else cast.args[0]
+    if cast.dtype is None or not isinstance(source, Tensor) or not source.is_floating_point():
+        return False
+    if not is_inexact(cast.dtype) or is_float8(cast.dtype):
+        return source.dtype != cast.dtype
+    return not cast.written and source.itemsize == 2 < cast.dtype.itemsize
+
+
+def _holds(dtype: torch.dtype, values: Tensor, within: float) -> bool:
+    """Whether `dtype` holds all `values`, to `within` a share of each. A glance at the last few mostly settles it."""
+    glance = values[(-1,) * (values.dim() - 1)][-32:] if values.dim() else values
+    return not any(bool(((x.to(dtype) - x).abs_() > within * x.abs()).any()) for x in (glance, values))
+
+
+def _multipliers(multiplier: int, values: Tensor) -> Tensor:
+    """Returns a multiplier for each place along the last two axes of `values`."""
+    shape = values.shape[-2:]
+    places = torch.arange(1, shape.numel() + 1, device=values.device).view(shape).mul_(multiplier)
+    return places.bitwise_xor_(places >> 29).mul_(multiplier).bitwise_or_(1)
