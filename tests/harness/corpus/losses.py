@@ -1,0 +1,2 @@
+def reason_for(case, message):
+    return None
