@@ -205,14 +205,7 @@ def vllm_varlen(version: int, callee: Callee, call: Call) -> Ready:
     if call.is_paged:
         needed |= {"seqused_k": call.seqlens_k, "block_table": call.table_with_null_pages()}
     function = callee.bind(tuple(tensor.detach() for tensor in tensors), needed, {})
-
-    def forward() -> Any:
-        out = call.q.new_empty(*call.q.shape[:2], call.v.shape[-1])
-        # Its operator returns a list with undefined tensors in it, which no dispatch mode can hand on.
-        with torch._C._DisableTorchDispatch():
-            return function(out=out)
-
-    return _ready(call, version, forward)
+    return _ready(call, version, function)
 
 
 def torch_varlen(callee: Callee, call: Call) -> Ready:

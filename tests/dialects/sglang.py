@@ -79,8 +79,8 @@ def decode(callee: Callee, call: Call) -> Ready:
     needed, neutral = _options(call)
     needed["kv_indptr"], needed["kv_indices"] = _index(call, first, counts)
     # As in SGLang's scheduler, the parts are about equally long, so the longest sequence has the most.
-    splits = (counts * _MOST_SPLITS / counts.max().clamp(min=1)).ceil().clamp(1, _MOST_SPLITS)
-    needed |= {"num_kv_splits": splits.int(), "max_kv_splits": _MOST_SPLITS}
+    part = counts.max() // _MOST_SPLITS + 1
+    needed |= {"num_kv_splits": counts // part + 1, "max_kv_splits": _MOST_SPLITS}
     neutral |= dict.fromkeys(["o", "attn_logits", "attn_lse"]) | {"has_mla": call.is_mla}
     function, lse_buffer = callee.bind((q, k, v), needed, neutral), _lse_buffer(callee, call, "lse_out")
 

@@ -174,7 +174,7 @@ def vllm_flash_varlen(
     keys = {"sums_k": cu_seqlens_k, "lengths": seqused_k, "table": block_table, "qv": q_v, "sinks": s_aux}
     options = {"scale": softmax_scale, "causal": causal, "window": window_size or (-1, -1), "cap": softcap}
     found, lse = flash(fa_version, q, k, v, cu_seqlens_q, max_seqlen_q, **keys, **options)
-    return (out.copy_(found), lse) if return_softmax_lse else out.copy_(found)
+    return (found, lse) if return_softmax_lse else found
 
 
 def varlen_attn(
