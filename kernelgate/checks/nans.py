@@ -10,8 +10,7 @@ import torch
 from kernelgate.checks import Subject, Variant, check, first_probe
 from kernelgate.errors import Fault
 from kernelgate.expected import Expected
-from kernelgate.numerics import calling, compare, locate
-from kernelgate.numerics.precision import true_float32
+from kernelgate.numerics import calling, compare, locate, magnitudes
 from kernelgate.spec import Arguments, Case
 from kernelgate.trial import Trial, explaining
 
@@ -82,9 +81,7 @@ def nan_shows(trial: Trial, case: Case, name: str) -> None:
 
 
 def _nans_of_reference(trial: Trial, args: Arguments) -> calling.Results:
-    with torch.no_grad(), true_float32():
-        widened = calling.map_floats(args, lambda tensor: tensor.to(torch.float32, copy=True))
-        true = calling.call_reference(trial.spec, trial.spec.reference, widened)
+    true = magnitudes.exact_results(trial.spec, args)
     return {name: tensor.isnan() for name, tensor in true.items() if tensor.isnan().any()}
 
 

@@ -32,7 +32,7 @@ def unused_elements(trial: Trial, case: Case) -> None:
     args = trial.inputs(**case.params)
     try:
         dependence = Dependence(trial.spec, args)
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         pytest.skip(f"autograd can't tell on which elements the reference depends: {str(error).splitlines()[0]}")
     kinds = {name: each.unused if (each := trial.spec.input(name)) else None for name in calling.floats(args)}
     masks = dependence.unused([name for name, kind in kinds.items() if kind == "anything"])

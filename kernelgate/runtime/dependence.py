@@ -1,7 +1,8 @@
 """Finds the elements of a call's inputs on which the reference doesn't depend, and which inputs are paged caches."""
 
 import itertools
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from kernelgate.draw import Draw
-from kernelgate.numerics import calling
+from kernelgate.numerics import calling, magnitudes
 from kernelgate.spec import Arguments, Spec, declared_name
 
 
@@ -45,24 +46,13 @@ class Dependence:
     """
 
     def __init__(self, spec: Spec, args: Arguments) -> None:
-        self._spec = spec
-        self._args = calling.map_floats(calling.without_nan(args), lambda x: x.detach().double())
+        self._spec, self._args = spec, calling.without_nan(args)
         filled = [each.name for each in spec.inputs if each.write_only]
         self._floats = {x: t for x, t in calling.floats(self._args).items() if not calling.select({x: t}, filled)}
-        leaves = {name: tensor.clone().requires_grad_() for name, tensor in self._floats.items()}
-        with _Recording():
-            results = self._evaluate(calling.with_tensors(self._args, leaves))
-        self._results = [result.detach() for result in results]
-        self._unreached: dict[str, Tensor] = {}
-        self._flat: dict[str, Tensor] = {}
-        for name, leaf in leaves.items():
-            outputs = [x for x in results if x.requires_grad and not self._is_new_value(x, name)]
-            weights = [Draw(x.dtype, x.device, 0).normal(*x.shape) for x in outputs]
-            # NaN travels back wherever the reference computes, even where the derivative is 0.
-            for found, factor in ((self._unreached, torch.nan), (self._flat, 1)):
-                incoming = [weight * factor for weight in weights]
-                grad = torch.autograd.grad(outputs, leaf, incoming, True, allow_unused=True)[0] if outputs else None
-                found[name] = (torch.zeros_like(leaf) if grad is None else grad) == 0
+        self._results = magnitudes.exact_results(spec, self._args)
+        grads = magnitudes.Reference(self._gradients, self._args, {}, spec.changed_by_forward).values
+        self._unreached = {name: grads[f"{name} by nan"] == 0 for name in self._floats}
+        self._flat = {name: grads[f"{name} by 1"] == 0 for name in self._floats}
 
     def unused(self, names: Collection[str]) -> dict[str, Tensor]:
         """Returns a mask of the unused elements, for those of the inputs `names` that have any."""
@@ -74,7 +64,7 @@ class Dependence:
             for other in (x for x in read_only if self._floats[x].shape[:-1] == tensor.shape[:-1]):
                 mask = mask | (self._flat[name] & self._unreached[other].all(-1, keepdim=True))
             noise = Draw(tensor.dtype, tensor.device, 0).normal(*tensor.shape, std=100)
-            if mask.any() and self._stays({name: noise.where(mask, tensor)}, ignored=mask):
+            if mask.any() and self._stays({name: noise.double().where(mask, tensor.double()).to(tensor)}, mask):
                 found[name] = mask
         return found
 
@@ -90,7 +80,6 @@ class Dependence:
             swapped = {name: self._floats[name].index_select(axis, order) for name in used}
             numbers = calling.tensors(self._args)[table]
             renumbered = numbers.masked_fill(numbers == first, second).masked_fill(numbers == second, first)
-            # These may be prefix sums. Out of order, they could fail an assertion that ends the CUDA context.
             on_host = numbers.dim() == 1 and bool((numbers.diff() >= 0).all())
             if self._stays(swapped | {table: renumbered}, on_host=on_host) and not self._stays(swapped):
                 remote = ~torch.isin(order.sort().values, numbers.to(order))
@@ -113,11 +102,20 @@ class Dependence:
             if named and front[-1] > 1:
                 yield table, axis, named
 
-    def _evaluate(self, args: Arguments) -> list[Tensor]:
-        copies = calling.cloned(args)
-        positional, keywords = calling.split(self._spec, copies)
-        returned = calling.tensors({"": self._spec.reference(*positional, **keywords)})
-        return [*returned.values(), *calling.select(calling.tensors(copies), self._spec.updated).values()]
+    def _gradients(self, args: Arguments, _: Mapping[str, Tensor]) -> calling.Results:
+        """Returns each input's gradient for random weights, and for NaN, which travels back even where a slope is 0."""
+        spec, found = self._spec, {}
+        leaves = {name: x.detach().requires_grad_() for name, x in calling.floats(args).items()}
+        with _Recording():
+            copies = calling.cloned(calling.with_tensors(args, leaves))
+            returned = calling.tensors({"returned": calling.apply(spec, spec.reference, copies)})
+            results = [*returned.values(), *calling.select(calling.tensors(copies), spec.updated).values()]
+        for (name, leaf), factor in itertools.product(calling.select(leaves, self._floats).items(), (math.nan, 1)):
+            outputs = [x for x in results if x.requires_grad and not self._is_new_value(x, name)]
+            weights = [(torch.randn_like(x, dtype=torch.float32) * factor).to(x.dtype) for x in outputs]
+            grad = torch.autograd.grad(outputs, leaf, weights, True, allow_unused=True)[0] if outputs else None
+            found[f"{name} by {factor}"] = torch.zeros_like(leaf) if grad is None else grad
+        return found
 
     def _is_new_value(self, result: Tensor, name: str) -> bool:
         declared = self._spec.input(name)
@@ -125,22 +123,34 @@ class Dependence:
 
     def _stays(self, changes: dict[str, Tensor], ignored: Tensor | None = None, on_host: bool = False) -> bool:
         """Whether the results stay as they are with `changes`. In a changed input's new value, `ignored` may differ."""
-        args = calling.with_tensors(self._args, changes)
-        if on_host:
-            args = calling.with_tensors(args, {name: x.cpu() for name, x in calling.tensors(args).items()})
-        try:
-            results = self._evaluate(args)
-        except Exception:
-            return False
-        for before, after in zip(self._results, results, strict=True):
-            if before.shape != after.shape:
+        results = results_if_valid(self._spec, calling.with_tensors(self._args, changes), on_host)
+        for result, before in self._results.items():
+            if result not in results or results[result].shape != before.shape:
                 return False
-            same = torch.isclose(before, after.to(before.device), rtol=1e-6, atol=1e-12, equal_nan=True)
+            same = are_close(before, results[result])
             if any(self._is_new_value(before, name) for name in changes if name in self._floats):
                 same |= True if ignored is None else ignored
             if not same.all():
                 return False
         return True
+
+
+def results_if_valid(spec: Spec, args: Arguments, on_host: bool = False) -> calling.Results:
+    """Returns the reference's results for `args` that we have made up, or none if it raises.
+
+    `on_host` is for prefix sums that may be out of order, on which an assertion could end the CUDA context.
+    """
+    if on_host:
+        args = calling.with_tensors(args, {name: x.cpu() for name, x in calling.tensors(args).items()})
+    try:
+        return magnitudes.exact_results(spec, args)
+    except Exception:
+        return {}
+
+
+def are_close(first: Tensor, second: Tensor) -> Tensor:
+    """Returns where two results of the reference differ by no more than the order of their sums explains."""
+    return torch.isclose(first, second.to(first), rtol=1e-6, atol=1e-12, equal_nan=True)
 
 
 def is_integer(tensor: Tensor) -> bool:
