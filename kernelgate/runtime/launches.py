@@ -32,17 +32,17 @@ def stand_in_timer(run: bool) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def tuning_afresh() -> Iterator[None]:
-    """Makes each autotuned kernel forget its results, so that its next call is like a process's first."""
+    """Makes each autotuned kernel forget its results for now, so that its next call is like a process's first."""
     run, forgotten = Autotuner.run, set()
 
     def forgetful(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         if id(tuner) not in forgotten:
             forgotten.add(id(tuner))
-            tuner.cache.clear()
+            stack.enter_context(mock.patch.dict(tuner.cache, clear=True))
         with mock.patch.object(tuner, "cache_results", False), stand_in_timer(run=True):
             return run(tuner, *args, **kwargs)
 
-    with mock.patch.object(Autotuner, "run", forgetful):
+    with contextlib.ExitStack() as stack, mock.patch.object(Autotuner, "run", forgetful):
         yield
 
 
