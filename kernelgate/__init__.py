@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kernelgate.expected import Expected, Rounding, Sample
     from kernelgate.records import Record, Run
     from kernelgate.spec import Batch, Case, Impl, Input, Invalid, Output, Query, Spec, Work
+    from kernelgate.standalone import check_kernel
     from kernelgate.trial import Call, Trial
 
 __version__ = "0.2.0"
@@ -51,10 +52,22 @@ __all__ = [
     "Work",
     "__version__",
     "assert_correct",
+    "check_kernel",
 ]
 
 # Lightest first: a name is taken from the first of these that has it.
-_PUBLIC_MODULES = ("errors", "records", "domain", "draw", "choices", "expected", "spec", "trial", "assertion")
+_PUBLIC_MODULES = (
+    "errors",
+    "records",
+    "domain",
+    "draw",
+    "choices",
+    "expected",
+    "spec",
+    "trial",
+    "assertion",
+    "standalone",
+)
 
 if not TYPE_CHECKING:
 

@@ -8,6 +8,7 @@ from triton.runtime.errors import OutOfResources
 
 from kernelgate.checks import Subject, Variant, check, each_probe
 from kernelgate.errors import Unsupported
+from kernelgate.interpreter.shadow import POISON
 from kernelgate.runtime import launches, memory
 from kernelgate.spec import Case
 from kernelgate.suite.overrides import Gpu
@@ -57,7 +58,8 @@ def _try(
             return picks
     # The tuner passes over a configuration that doesn't fit the GPU. Our tables have no tuner behind them.
     unfit = () if trial.impl.own else (OutOfResources, CompileTimeAssertionFailure)
-    with launches.forcing(config_index, gpu) as picks, contextlib.suppress(*unfit), memory.watched(trial):
+    blank = POISON if trial.may_load_unwritten else None
+    with launches.forcing(config_index, gpu) as picks, contextlib.suppress(*unfit), memory.watched(trial, blank):
         where = f"on {case.id}" + (f" for sm_{gpu.capability}" if gpu else "")
         with explaining(lambda: f"{where}, with the configuration {' and '.join(dict.fromkeys(p[2] for p in picks))}"):
             trial.verify(args, case.ordinary, case.float64)

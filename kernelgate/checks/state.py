@@ -28,7 +28,8 @@ def first_call(trial: Trial, case: Case) -> None:
         trial.record.note("repeatability is waived")
         with explaining("in the second call"):
             return trial.assess(second, case.ordinary)
-    _require_same(trial, kept, second.results, "differs between two calls with the same inputs")
+    with explaining("in two calls (if it adds with atomics, declare it not `repeatable`)"):
+        _require_same(trial, kept, second.results, "differs between two calls with the same inputs")
 
 
 def _large_cases(subject: Subject) -> list[Variant]:
@@ -48,6 +49,9 @@ def new_values(trial: Trial, case: Case) -> None:
     """Judges later calls on new values: in the same buffers, and in new tensors where freed ones lay."""
     args = trial.inputs(**case.params)
     first = trial.attempt(args, trial.gradients).results
+    # A result may be a view of an input.
+    buffers = {tensor.untyped_storage().data_ptr() for tensor in calling.tensors(args).values()}
+    first = {name: tensor for name, tensor in first.items() if tensor.untyped_storage().data_ptr() not in buffers}
     kept = calling.cloned(first)
     refill(args, redrawn(trial, case.params, args, step=1))
     with explaining("in a second call, with new values in the same buffers"):
@@ -70,7 +74,10 @@ def cuda_graph(trial: Trial, case: Case) -> None:
     """Captures both passes in a CUDA graph, and judges a replay on new values."""
     args = trial.inputs(**case.params)
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    grads = trial.attempt(args, trial.gradients).grads
+    # A graph that its user still holds would tie a module's gradients to another stream.
+    if holds_weights := any(each.grad for each in trial.parameters):
+        trial.record.note("the backward pass of a function that holds its own weights wasn't captured in a CUDA graph")
+    grads = trial.attempt(args, None if holds_weights else trial.gradients).grads
     fresh_grads = calling.map_floats(grads, lambda grad: grad.float().neg().to(grad.dtype))
 
     def step() -> calling.Results:
@@ -100,13 +107,14 @@ def cuda_graph(trial: Trial, case: Case) -> None:
 
 @contextlib.contextmanager
 def _no_waiting() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):
         # It warns that it may miss some waits. Capturing the graph finds those.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _require_same(trial: Trial, before: calling.Results, after: calling.Results, complaint: str) -> None:

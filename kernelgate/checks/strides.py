@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import pytest
+import torch
 from torch import Tensor
 
 from kernelgate.checks import Subject, Variant, check
@@ -26,16 +27,16 @@ def _operands(subject: Subject, case: Case) -> Iterator[tuple[str, tuple[str, ..
                 f"{subject.spec.name}: {name} has {meta.dim()} axes in {case.id}, but is declared with {axes}"
             )
         axes = axes[len(axes) - meta.dim() :]
-        sizes |= dict(zip(axes, meta.shape, strict=True))
+        sizes |= {axis: max(size, sizes.get(axis, 0)) for axis, size in zip(axes, meta.shape, strict=True)}
         yield name, axes, meta
     for output in calling.asked_outputs(subject.spec, args):
         if output.differentiable:
-            like = next(iter(calling.floats(args).values()))
-            meta = like.new_empty([sizes.get(axis, 2) for axis in output.axes], dtype=output.dtype)
+            shape = [sizes.get(axis, 2) for axis in output.axes]
+            meta = torch.empty(shape, dtype=output.dtype or subject.dtype, device="meta")
             yield f"grad_{output.name}", output.axes, meta
 
 
-def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordinary: bool) -> None:
+def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordinary: bool, way_out: str = "") -> None:
     placed: list[Tensor] = []
 
     def place(name: str, tensor: Tensor) -> Tensor:
@@ -51,7 +52,6 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
     if layouts.repeats_values(layout) and not operand.startswith("grad_"):
         args = calling.without_nan(args)
     inputs = {name: place(name, tensor) for name, tensor in calling.tensors(args).items()}
-    way_out = " (if it needs another layout, make it raise, or declare that)" if operand in inputs else ""
     with explaining(f"with {operand} in another layout{way_out}"), layouts.refusable(trial):
         call = trial.attempt(calling.with_tensors(args, inputs), make_grads)
     if not call.grads and operand not in inputs:
@@ -75,8 +75,9 @@ def _layout_variants(subject: Subject) -> Iterator[Variant]:
 @check(_layout_variants)
 def layout(trial: Trial, case: Case, operand: str, arrange: layouts.Layout) -> None:
     """Judges a call with the tensor `operand` in the layout that `arrange` makes."""
+    way_out = "" if operand.startswith("grad_") else " (if it needs another layout, make it raise, or declare that)"
     # Repeated values round in a correlated way.
-    _verify(trial, case, operand, arrange, case.ordinary and not layouts.repeats_values(arrange))
+    _verify(trial, case, operand, arrange, case.ordinary and not layouts.repeats_values(arrange), way_out)
 
 
 def _huge_variants(subject: Subject) -> Iterator[Variant]:
@@ -89,18 +90,21 @@ def _huge_variants(subject: Subject) -> Iterator[Variant]:
 
 
 @check(_huge_variants)
-def huge_offsets(trial: Trial, case: Case, operand: str, dim: int) -> None:
-    """Judges a call in which the axis `dim` of the tensor `operand` reaches past 2³¹ elements."""
-    _verify(trial, case, operand, lambda tensor: spread_out_or_skip(tensor, dim), case.ordinary)
+def huge_offsets(trial: Trial, case: Case, operand: str, dim: int, margin: int = 0) -> None:
+    """Judges a call in which the axis `dim` of the tensor `operand` reaches past 2³¹ elements, after a `margin`."""
+    way_out = " (compute offsets past 2³¹ in 64 bits, or waive huge_offsets)"
+    _verify(trial, case, operand, lambda tensor: spread_out_or_skip(tensor, dim, margin), case.ordinary, way_out)
 
 
-def spread_out_or_skip(tensor: Tensor, dim: int) -> Tensor:
-    """Does what `layouts.spread_out` does with `tensor` and `dim`, or skips the test if that can't be done."""
+def spread_out_or_skip(tensor: Tensor, dim: int, margin: int = 0) -> Tensor:
+    """Does what `layouts.spread_out` does with `tensor`, `dim` and `margin`, or skips the test if it can't."""
     if tensor.shape[dim] < 2:
         raise Unsupported("it accepts only one item along this axis")
     try:
-        return layouts.spread_out(tensor, dim)
+        return layouts.spread_out(tensor, dim, margin)
     except RuntimeError as error:
         if "allocate" not in str(error):
             raise
-        pytest.skip(f"needs {2 * tensor.element_size()} GiB in one piece, which this machine refuses")
+        pytest.skip(
+            f"needs {(2 + margin // 2**30) * tensor.element_size()} GiB in one piece, which this machine refuses"
+        )

@@ -6,7 +6,6 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from kernelgate.errors import Fault, Unsupported
@@ -162,7 +161,12 @@ def huge_strides(shape: Sequence[int], dim: int) -> list[int]:
     return strides
 
 
-def spread_out(tensor: Tensor, dim: int) -> Tensor:
-    """Lays `tensor` out with `huge_strides` for `dim`. The gaps aren't touched, so on a CPU they take no memory."""
+def spread_out(tensor: Tensor, dim: int, margin: int = 0) -> Tensor:
+    """Lays `tensor` out with `huge_strides` for `dim`, after a `margin` of so many elements.
+
+    The gaps aren't touched, so on a CPU they take no memory.
+    """
     strides = huge_strides(tensor.shape, dim)
-    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    return (
+        tensor.new_empty(margin + span(tensor.shape, strides)).as_strided(tensor.shape, strides, margin).copy_(tensor)
+    )
