@@ -45,7 +45,7 @@ def _config(width: int, size: int, gpu: Gpu, rows: int) -> Config:
     if size == 4:
         return Config((16, 32 if width <= 64 else 16, 1), 4 if width <= 256 else 8, 2 * multiprocessors)
     if width > 256:
-        return Config((16, 32, 3) if roomy else (16, 16, 1), 4, 2 * multiprocessors, span=512)
+        return Config((16, 32, 3) if roomy else (16, 16, 1), 4, 2 * multiprocessors, span=384)
     if rows > 64 and width <= 128 and roomy:
         return Config((128, 64, 3), 8, multiprocessors)
     if rows > 16:
