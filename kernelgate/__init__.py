@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kernelgate.draw import Draw
     from kernelgate.errors import Fault, SetupError, Unsupported
     from kernelgate.expected import Expected, Rounding, Sample
+    from kernelgate.recording.session import record
     from kernelgate.records import Record, Run
     from kernelgate.spec import Batch, Case, Impl, Input, Invalid, Output, Query, Spec, Work
     from kernelgate.standalone import check_kernel
@@ -53,12 +54,14 @@ __all__ = [
     "__version__",
     "assert_correct",
     "check_kernel",
+    "record",
 ]
 
 # Lightest first: a name is taken from the first of these that has it.
 _PUBLIC_MODULES = (
     "errors",
     "records",
+    "recording.session",
     "domain",
     "draw",
     "choices",

@@ -1,4 +1,4 @@
-"""Lets `pytest --tolerances FILE` and `--save-run FILE` name a file outside the suite.
+"""Lets `pytest --tolerances FILE`, `--save-run FILE` and `--cases FILE` name a file outside the suite.
 
 pytest looks for its settings and for conftest.py before it knows these options, and starts from any value that is an
 existing path. Every pytest loads this module through an entry point, so it imports little, and acts only in a suite.
@@ -13,7 +13,7 @@ import pytest
 from kernelgate import suite
 from kernelgate.errors import SetupError
 
-_OPTIONS = ("--tolerances", "--save-run", "--kernelgate-tolerances", "--kernelgate-save-run")
+_OPTIONS = [f"{start}{name}" for start in ("--", "--kernelgate-") for name in ("tolerances", "save-run", "cases")]
 _AGAIN = pytest.StashKey[list[str]]()
 
 

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypedDict, TypeVar, get_args
 
 import msgspec
 
@@ -120,6 +120,14 @@ class Timing:
         return f"{self.bytes / self.seconds / 1e12:.2f} TB/s"
 
 
+class Recorded(TypedDict):
+    """How much a recording has of one kernel: kinds of call, calls, and backward passes."""
+
+    kinds: int
+    forward: int
+    backward: int
+
+
 @dataclass
 class Record:
     """One test. `impl` and `dtype` are empty for a test that calls no implementation, such as that of a reference."""
@@ -154,6 +162,8 @@ class Record:
     """In the inputs of a test that failed, where that is known."""
     references: dict[str, dict[str, float]] = field(default_factory=dict)
     """In the gate's runs, a few figures on the first reference for each result: see `numerics.summary`."""
+    calls: float = 0.0
+    """With `--cases`, the recorded calls for which its case stands."""
 
     @property
     def subject(self) -> str:
@@ -191,6 +201,8 @@ class Run:
     """Sentences on what this run couldn't check, absent implementations included."""
     no_case: dict[str, list[str]] = field(default_factory=dict)
     """By `Record.subject`, the checks for which the spec gives an outside implementation no test."""
+    recorded: dict[str, Recorded] = field(default_factory=dict)
+    """With `--cases`, what the recording has of each kernel."""
 
     @classmethod
     def check_target(cls, path: Path) -> None:
@@ -290,7 +302,7 @@ def read_text(path: Path, limit: int, kind: str) -> tuple[str, str]:
     return data.decode(encoding), encoding
 
 
-def write_atomically(path: Path, text: str, encoding: str = "utf-8") -> None:
+def write_atomically(path: Path, text: str | bytes, encoding: str = "utf-8") -> None:
     """Writes `text` to `path`, with its line ends as given. After any failure, the old file is still whole."""
     path = path.resolve()
     if path.exists() and not os.access(path, os.W_OK):
@@ -299,7 +311,7 @@ def write_atomically(path: Path, text: str, encoding: str = "utf-8") -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("wb") as file:
-            file.write(text.encode(encoding))
+            file.write(text.encode(encoding) if isinstance(text, str) else text)
             file.flush()
             # Some file systems report a full disk only now.
             os.fsync(file)

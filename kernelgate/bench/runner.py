@@ -21,6 +21,7 @@ from kernelgate.bench.checked import CheckedCall
 from kernelgate.bench.workload import Workload
 from kernelgate.errors import Fault, SetupError, Unsupported
 from kernelgate.numerics import calling
+from kernelgate.recording import replay
 from kernelgate.records import Record, Timing
 from kernelgate.runtime.loading import Target
 from kernelgate.spec import Case, Impl, Spec
@@ -48,7 +49,7 @@ class BenchmarkCase:
     seed: int = 0
     device: str = "cuda"
     pickled_case: bytes = field(default=b"", compare=False)
-    """A case from the command line. It can be read only after the suite has been imported."""
+    """A case from the command line or from a recording. It can be read only after the suite has been imported."""
 
     def case(self) -> Case:
         listed = self._target("").suite.specs[self.kernel].benchmarks
@@ -64,6 +65,8 @@ class BenchmarkCase:
         # A compiled backward pass may otherwise free its saved tensors, and then refuses `retain_graph`.
         torch._functorch.config.donated_buffer = False
         trial = self._target("" if name == COMPILED else name).trial(self.case_id, self.seed, record)
+        if self.pickled_case and replay.call_of(case := self.case()):
+            trial.spec = replay.spec_for(trial.spec, [case])
         return dataclasses.replace(trial, impl=compiled_rival(trial.spec)) if name == COMPILED else trial
 
     def _target(self, name: str) -> Target:

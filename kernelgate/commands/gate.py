@@ -42,6 +42,11 @@ def _existing(text: str) -> Path:
     return Path(text)
 
 
+def _absolute(text: str) -> Path:
+    """A link keeps its own name, since that is what the repository holds."""
+    return Path(text).parent.resolve() / Path(text).name
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     task, add = parser.add_mutually_exclusive_group(required=True), parser.add_argument
     task.add_argument("--base", metavar="REF", help="the commit to compare the working tree with")
@@ -56,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     skip = functools.partial(add, action="append")
     skip("--skip-benchmark", dest="skipped_benchmarks", metavar="TEXT", help="don't time those with this in their id")
     skip("--skip-tests", dest="skipped_tests", type=_existing, metavar="PATH", help="omit these tests of no kernel")
+    add("--cases", action="append", dest="recordings", type=_absolute, metavar="FILE", help="judge this recording too")
     add("--workers", type=_count, metavar="N", help="pytest workers in all (default: by cores and GPU memory)")
 
 
@@ -89,7 +95,7 @@ def _gate(options: argparse.Namespace, settings: Settings, written: list[Path]) 
         try:
             root = suite.find_root([Path.cwd()])
             verdict.commit = git.resolve(root, verdict.base)
-            if (change := Change.between(root, verdict.commit, scratch, written)).files:
+            if (change := Change.between(root, verdict.commit, scratch, written, settings.recordings)).files:
                 for path in written:
                     path.unlink(missing_ok=True)
                 Procedure(change, verdict, settings, scratch).run()

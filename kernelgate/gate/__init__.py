@@ -1,6 +1,6 @@
 """`kernelgate gate`: is the working tree (head) worse than a commit (base)? Start at `procedure`.
 
-What changed: `change`.
+What changed: `change`, `recordings`.
 Tests: `pytest_runs` and `witness` run them, `outcomes` reads them, and `provenance` checks which code they loaded.
 Does head ask less of a kernel: `weakening`, `domains`.
 Speed and memory: `speed`, `timing`, `interval`, `selftest`.
@@ -25,5 +25,7 @@ class Settings:
     """Seconds after which a timing that is still unsure is given up."""
     skipped_benchmarks: Sequence[str] = ()
     skipped_tests: Sequence[Path] = ()
+    recordings: Sequence[Path] = ()
+    """Absolute paths in the working tree, where a change may have removed them."""
     workers: int | None = None
     output: Path | None = None

@@ -28,7 +28,9 @@ def enter(device: str, target: BenchmarkId, differentiate: bool) -> None:
     try:
         # Backward goes first, since its reference serves for forward too.
         for backward in (True, False) if differentiate else (False,):
-            job = runner.BenchmarkCase(where, target.kernel, target.case, dtype, backward, device=device)
+            job = runner.BenchmarkCase(
+                where, target.kernel, target.case, dtype, backward, 0, device, target.pickled_case
+            )
             _passes[backward] = runner.check(job, target.impl)
             if device == "cuda":
                 _passes[backward].check_reachable()

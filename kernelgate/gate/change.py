@@ -33,8 +33,13 @@ class Change:
     """All the others, except documents."""
 
     @classmethod
-    def between(cls, root: Path, commit: str, scratch: Path, reports: Collection[Path] = ()) -> "Change":
-        """Copies `commit` and the working tree of the suite at `root` to `scratch`. Our `reports` are no change."""
+    def between(
+        cls, root: Path, commit: str, scratch: Path, reports: Collection[Path] = (), recordings: Collection[Path] = ()
+    ) -> "Change":
+        """Copies `commit` and the working tree of the suite at `root` to `scratch`.
+
+        Our `reports` are no change, and the `recordings` belong to the judge wherever they lie.
+        """
         base, head = trees.copy_commit(root, commit, scratch / "base"), trees.copy_working_tree(root, scratch / "head")
         if base.origin != head.origin:
             raise SetupError(f"git ignores the suite in {root}, so no commit can hold it")
@@ -47,7 +52,7 @@ class Change:
             _check_protocol(tree)
             trees.add_ignored_files(tree)
         places = {*judge_of(base), *judge_of(head)}
-        of_judge = [path for path in files if any(map(path.is_relative_to, places))]
+        of_judge = [path for path in files if any(map(path.is_relative_to, places)) or head.origin / path in recordings]
         return cls(base, head, files, of_judge, [p for p in files if p not in of_judge and not _is_document(p)])
 
     def picked(self, files: Sequence[Path]) -> dict[str, str]:

@@ -70,6 +70,8 @@ class BenchmarkId:
     case: str
     dtype: str
     impl: str = ""
+    pickled_case: bytes = b""
+    """A case from a recording, which no spec lists."""
 
 
 @dataclass(frozen=True)

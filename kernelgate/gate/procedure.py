@@ -9,14 +9,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelgate.errors import SetupError
-from kernelgate.gate import Settings, outcomes, provenance, pytest_runs, speed, weakening
+from kernelgate.gate import Settings, outcomes, provenance, pytest_runs, recordings, speed, weakening
 from kernelgate.gate.change import Change
-from kernelgate.gate.findings import Finding, Verdict
+from kernelgate.gate.findings import Finding, Topic, Verdict
 from kernelgate.gate.messages import Inventory
 from kernelgate.gate.pytest_runs import PytestRun
 from kernelgate.gate.sides import Side, gist, on_all, on_each
 from kernelgate.isolation import runs, trees
-from kernelgate.report import text
+from kernelgate.report import replayed, text
 from kernelgate.suite import tolerances
 
 BASE, HEAD, CROSSED = "base", "head", "crossed"
@@ -42,6 +42,8 @@ class Procedure:
         if old and change.of_judge:
             files = "\n".join(map(str, change.of_judge))
             verdict.add(Finding("note", "", "setup", "the change edits files of its own judge", detail=files))
+        self._recordings, faults = recordings.of_change(change, self._settings.recordings)
+        verdict.add(*faults)
         with contextlib.ExitStack() as stack:
             for side in self._sides.values():
                 stack.callback(side.close)
@@ -51,11 +53,14 @@ class Procedure:
             self._device, verdict.environment = machine.device, machine.environment
             for kernel in verdict.kernels:
                 verdict.add(*self._compare_specs(kernel))
-            results = self._test_kernels(machine.free_bytes)
+            self._free_bytes = machine.free_bytes
+            results = self._test_kernels()
             # A run that left no record gets its finding under no kernel's name.
             tested = [record.kernel for record in results[HEAD].run.records] if results else []
             for kernel in dict.fromkeys([*self._inventories[HEAD], *tested]) or [""] * bool(results):
                 verdict.add(*self._compare_runs(kernel, results))
+            for recorded in self._recordings:
+                verdict.add(*self._test_recording(recorded))
             verdict.add(*self._test_the_rest())
             timed = change.picked(change.of_kernels)
             for kernel in self._inventories[HEAD]:
@@ -99,7 +104,7 @@ class Procedure:
         for loss in [f"base's draws raise {gist(losses)}"] if isinstance(losses, Exception) else losses:
             yield Finding("failed", kernel, "coverage", loss, "the domain")
 
-    def _test_kernels(self, free_bytes: int) -> dict[str, PytestRun]:
+    def _test_kernels(self) -> dict[str, PytestRun]:
         """Head runs every kernel. Base runs the picked ones, to show which skips are new and which errors grew."""
         loading = self._inventories[HEAD]
         wanted = {
@@ -111,11 +116,46 @@ class Procedure:
         present = trees.kernels_of(self._change.head)
         if present and all(kernel in loading for kernel in present if kernel in self._verdict.kernels):
             wanted[HEAD] = self._change.head, []
-        room = free_bytes // _BYTES_A_WORKER if self._device == "cuda" else _MOST_WORKERS
-        workers = self._settings.workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS, room)
-        options = [runs.option("device", self._device), f"--numprocesses={max(1, workers // (len(wanted) or 1))}"]
         self._say(f"running the kernels' tests in these trees: {', '.join(wanted)}")
-        return self._proven(pytest_runs.of_kernels(wanted, options, self._output), compared=bool(loading))
+        results = pytest_runs.of_kernels(wanted, self._options(len(wanted)), self._output)
+        return self._proven(results, compared=bool(loading))
+
+    def _options(self, trees: int) -> list[str]:
+        """pytest's options for each of so many `trees` that run at once."""
+        room = self._free_bytes // _BYTES_A_WORKER if self._device == "cuda" else _MOST_WORKERS
+        workers = self._settings.workers or min(len(os.sched_getaffinity(0)), _MOST_WORKERS, room)
+        return [runs.option("device", self._device), f"--numprocesses={max(1, workers // (trees or 1))}"]
+
+    def _test_recording(self, recorded: recordings.Recorded) -> Iterator[Finding]:
+        """Replays one version of a recording on the picked kernels. Base's also runs under base's judge."""
+        for kernel in sorted(set(recorded.kernels) - set(trees.kernels_of(self._change.head))):
+            yield Finding("not measured", kernel, "checks", "the suite has no such kernel", recorded.name)
+        kernels = [kernel for kernel in recorded.kernels if kernel in self._inventories[HEAD]]
+        wanted = {
+            name: (side.tree, loading)
+            for name, side in self._sides.items()
+            if (loading := [kernel for kernel in kernels if kernel in self._inventories[name]])
+            if name == HEAD or recorded.in_base
+        }
+        if not wanted:
+            return
+        self._say(f"replaying {recorded.name} in these trees: {', '.join(wanted)}")
+        options = [*self._options(len(wanted)), runs.option("cases", recorded.path)]
+        results = self._proven(pytest_runs.of_kernels(wanted, options, self._output, save=False), compared=False)
+        base, head = results.get(BASE, PytestRun()), results[HEAD]
+        # The copy of the file is gone by the time that anyone reruns a test.
+        shown = os.path.relpath(self._change.head.top / recorded.name, self._change.head.root)
+        for kernel in kernels:
+            topic: Topic = "checks" if recorded.in_head else "base's checks"
+            found = list(outcomes.of_kernel(kernel, topic, head, base.of(kernel), True))
+            if CROSSED in results and kernel in self._inventories[CROSSED]:
+                found += outcomes.of_kernel(kernel, "base's checks", results[CROSSED], base.of(kernel), True)
+            if not head.trouble:
+                found += weakening.in_tests(kernel, base.of(kernel), head.of(kernel))
+            for each in found:
+                detail = each.detail.replace(str(recorded.path), shown)
+                yield replace(each, subject=each.subject or recorded.name, detail=detail)
+        yield from (Finding("note", "", "checks", line, recorded.name) for line in replayed.coverage(head.run))
 
     def _proven(self, results: dict[str, PytestRun], compared: bool) -> dict[str, PytestRun]:
         """If a run used another copy of the changed code, neither a pass nor a failure says anything."""
@@ -210,6 +250,9 @@ class Procedure:
             if self._device == "cpu":
                 yield Finding("not measured", kernel, "speed", "this run is on the CPU, which judges all but speed")
             yield from benchmarks.small_case_memory() if self._device == "cpu" else benchmarks.benchmarks()
+            for recorded in self._recordings if self._device != "cpu" else ():
+                if kernel in recorded.kernels:
+                    yield from benchmarks.recorded(recorded.path, recorded.name)
             # Some modules are imported on first use.
             on_all(sides, "worker:locate", self._device, kernel)
             return

@@ -42,9 +42,9 @@ class PytestRun:
 
 
 def of_kernels(
-    wanted: Mapping[str, tuple[Tree, Sequence[str]]], options: Sequence[str], output: Path
+    wanted: Mapping[str, tuple[Tree, Sequence[str]]], options: Sequence[str], output: Path, save: bool = True
 ) -> dict[str, PytestRun]:
-    """Runs the tests of the `wanted` kernels of each tree, or else of all. Logs and saved runs go to `output`."""
+    """Runs the tests of the `wanted` kernels of each tree, or else of all. Logs go to `output`, and runs to `save`."""
     requests = {}
     for name, (tree, kernels) in wanted.items():
         chosen = [*map(str, _modules(tree, kernels)), *(runs.option("kernel", kernel) for kernel in kernels)]
@@ -52,7 +52,7 @@ def of_kernels(
         requests[name] = tree, runs.Request(command, tree.environment(), tree.root)
     done = _run(requests, output, kernels_only=True)
     for name, result in done.items():
-        if result.run.records:
+        if save and result.run.records:
             result.run.save(output / f"{name}.json")
     return done
 

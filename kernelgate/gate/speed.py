@@ -5,6 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from kernelgate.bench import InvalidTiming
@@ -72,6 +73,19 @@ class Benchmarks:
                 for target in (BenchmarkId(self.kernel, case, dtype, impl) for dtype in dtypes for impl in impls):
                     # Back ends share the backward pass of the public function.
                     yield from self._run(target, target.impl == impls[0] and differentiable)
+        on_each(self.sides, "bench:clear")
+
+    def recorded(self, path: Path, name: str) -> Iterator[Finding]:
+        """Compares the public function on the calls of the recording at `path`, of this `name`. Base picks them."""
+        targets = self.sides[0].attempt("worker:recorded_benchmarks", self.device, self.kernel, path)
+        if isinstance(targets, Exception):
+            yield Finding("not judged", self.kernel, "speed", f"base can't replay it: {gist(targets)}", name)
+            return
+        for target, differentiate in targets:
+            if any(text in target.case for text in self.settings.skipped_benchmarks):
+                yield Finding("not measured", self.kernel, "speed", "left out by --skip-benchmark", target.case)
+            else:
+                yield from self._run(target, differentiate)
         on_each(self.sides, "bench:clear")
 
     def small_case_memory(self) -> Iterator[Finding]:

@@ -18,6 +18,8 @@ from kernelgate.gate import domains
 from kernelgate.gate.messages import PROBE, SMALL, STRICT, BenchmarkId, Coverage, Inventory, Machine
 from kernelgate.isolation import trees
 from kernelgate.numerics import calling
+from kernelgate.recording.file import Recording
+from kernelgate.recording.replay import Replay
 from kernelgate.runtime import devices, loading
 from kernelgate.search.drawing import Space
 from kernelgate.spec import Case, Impl, Spec
@@ -153,6 +155,19 @@ def _generic_tests(spec: Spec, dtypes: Iterable[str]) -> set[tuple[str, ...]]:
         for check in all_checks()
         for variant in check.variants(Subject(spec, impl, getattr(torch, dtype), first_dtype=number == 0))
     }
+
+
+def recorded_benchmarks(device: str, kernel: str, path: Path) -> list[tuple[BenchmarkId, bool]]:
+    """What to time of the recording at `path`, each with whether it had a backward pass."""
+    spec, dtypes = _load(device, kernel)
+    replay = Replay.of(Recording.load(path), spec, dtypes, on_gpu=True, timing=True, most=None)
+    public = implementations.public(spec).name
+    return [
+        (BenchmarkId(kernel, case.id, tolerances.dtype_name(dtype), public, pickle.dumps(case)), part.differentiable)
+        for part in replay.specs
+        for case in part.benchmarks
+        for dtype in case.dtypes or ()
+    ]
 
 
 def locate(device: str, kernel: str) -> Path:

@@ -1,1 +1,1 @@
-"""Our kernels inside other libraries. Nothing here imports pytest or the machinery."""
+"""Our kernels inside other libraries, and their calls in our terms. Nothing here imports pytest or the machinery."""

@@ -33,4 +33,5 @@ pytest_plugins = [
     "kernelgate.plugin.saving",  # --save-failures
     "kernelgate.plugin.warming",  # compiles ahead on spare cores
     "kernelgate.plugin.summary",  # the header, the summary, the exit status and --save-run
+    "kernelgate.plugin.cases",  # --cases, which must be configured before the summary is
 ]

@@ -78,12 +78,13 @@ def _implementations(config: pytest.Config, spec: Spec, case: Case, backward: bo
 
 def pytest_pycollect_makeitem(collector: pytest.Module, name: str) -> list[pytest.Item] | None:
     config = collector.config
-    if not config.option.benchmark_only or not (spec := spec_under_test(collector, name)):
+    if not config.option.benchmark_only or not (declared := spec_under_test(collector, name)):
         return None
-    dtypes = config.stash[CONTEXT].dtypes(spec.name)
+    dtypes = config.stash[CONTEXT].dtypes(declared.name)
     named = [getattr(torch, dtype_name(name)) for name in Settings.of(config).dtype]
     plans = [
         TrialPlan(Subject(spec, impl, dtype, dtype == dtypes[0]), Settings.of(config).seed, Variant(case, direction))
+        for spec in config.stash[CONTEXT].specs(declared.name)
         for case in spec.benchmarks
         for dtype in case.dtypes or dict.fromkeys(named) or dtypes[:1]
         if dtype in dtypes
@@ -102,7 +103,8 @@ def _benchmark_case(item: pytest.Item) -> BenchmarkCase:
     plan, where = item.stash[PLAN], item.config.stash[CONTEXT].suite.location
     assert plan.variant is not None
     subject, case, backward = plan.subject, plan.variant.case, plan.variant.label == "backward"
-    pickled = pickle.dumps(case) if Settings.of(item.config).case else b""
+    settings = Settings.of(item.config)
+    pickled = pickle.dumps(case) if settings.case or settings.cases else b""
     return BenchmarkCase(where, subject.spec.name, case.id, subject.dtype, backward, plan.seed, pickled_case=pickled)
 
 

@@ -45,9 +45,11 @@ WITNESS = "kernelgate_witness"
 
 
 def subjects(context: Context, kernel: str) -> Iterator[Subject]:
-    for number, dtype in enumerate(context.dtypes(kernel)):
-        for impl in context.implementations.get(kernel, []):
-            yield Subject(context.suite.specs[kernel], impl, dtype, first_dtype=number == 0)
+    for spec in context.specs(kernel):
+        for number, dtype in enumerate(context.dtypes(kernel)):
+            # Each dtype of a recording has other cases, so none of them stands for the rest.
+            first = number == 0 or kernel in context.replays
+            yield from (Subject(spec, impl, dtype, first) for impl in context.implementations.get(kernel, []))
 
 
 def _seeds(config: pytest.Config) -> range:
@@ -168,7 +170,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _is_wanted(item: pytest.Item, kernel: str | None) -> bool:
     settings, plan = Settings.of(item.config), item.stash.get(PLAN, None)
-    if (settings.kernel and kernel not in settings.kernel) or (settings.case and not (plan and plan.variant)):
+    given_cases = settings.case or settings.cases
+    if (settings.kernel and kernel not in settings.kernel) or (given_cases and not (plan and plan.variant)):
         return False
     if item.config.option.benchmark_only and not _uses(item, "benchmark"):
         return False
@@ -218,6 +221,7 @@ def trial(request: pytest.FixtureRequest) -> Trial:
     item.stash[TRIAL] = Trial.of(
         context.suite, subject.spec.name, subject.impl, subject.dtype, context.device, inputs, plan.seed, record
     )
+    item.stash[TRIAL].spec = subject.spec
     item.stash[TRIAL].summarises = request.config.pluginmanager.has_plugin(WITNESS)
     skip_if_waived(item.stash[TRIAL], record.check)
     return item.stash[TRIAL]

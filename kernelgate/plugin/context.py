@@ -15,8 +15,11 @@ from kernelgate.checks import Check, all_checks
 from kernelgate.errors import SetupError, suggest
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.plugin.settings import Settings
+from kernelgate.recording.file import Recording
+from kernelgate.recording.replay import Replay
 from kernelgate.report import text
 from kernelgate.runtime import devices, loading
+from kernelgate.spec import Spec
 from kernelgate.suite.implementations import Implementation
 
 
@@ -52,6 +55,9 @@ class Context:
     """A sentence on each thing that the run leaves out."""
     checks: list[Check] = field(default_factory=all_checks)
     """The generic checks to run. `--case` and `--calling` narrow them."""
+    recording: Recording | None = None
+    replays: dict[str, Replay] = field(default_factory=dict)
+    """With `--cases`, what the run takes from the recording, by kernel."""
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Context":
@@ -65,16 +71,19 @@ class Context:
         # Workers are called gw0, gw1 and so on, unless --tx names them.
         worker = re.sub(r"\D", "", getattr(config, "workerinput", {}).get("workerid", ""))
         device = loading.activate(kind, int(worker or 0))
-        loaded = suite.load(root_of(config), settings.tolerances and here / settings.tolerances, settings.kernel)
+        recording = Recording.joined(Recording.load(here / path) for path in settings.cases) if settings.cases else None
+        kernels = _recorded_kernels(recording, root_of(config), settings.kernel) if recording else settings.kernel
+        loaded = suite.load(root_of(config), settings.tolerances and here / settings.tolerances, kernels)
         context = cls(loaded, device, Sidecar(settings.hang_timeout, option="--hang-timeout"), remote)
-        if not settings.kernel:
+        context.recording = recording
+        if not kernels:
             left_out = [name for name in loaded.kernels if name not in loaded.specs]
             context.absent += [f"{name} wasn't tested: the table has no row for it" for name in left_out]
         if not remote:
             selected = loading.select(loaded, settings.impl, settings.dtype, context.on_gpu, option.benchmark_only)
             context.implementations, absent = selected
             context.absent += [*absent, *context._unknown_waivers()]
-            if not settings.case and not option.benchmark_only:
+            if not settings.case and not recording and not option.benchmark_only:
                 undeclared = [name for name in context.implementations if loaded.specs[name].domain is None]
                 context.absent += [f"{name} wasn't searched: its spec declares no domain" for name in undeclared]
         return context
@@ -94,7 +103,15 @@ class Context:
         return self.device.type == "cuda"
 
     def dtypes(self, kernel: str) -> list[torch.dtype]:
-        return [getattr(torch, name) for name in self.suite.rows(kernel)]
+        """Those of the table in which `kernel` is tested."""
+        dtypes = [getattr(torch, name) for name in self.suite.rows(kernel)]
+        if kernel not in self.replays:
+            return dtypes
+        return [dtype for dtype in dtypes if any(case.dtypes == (dtype,) for case in self.replays[kernel].cases)]
+
+    def specs(self, kernel: str) -> list[Spec]:
+        """The spec of `kernel`, or those with a recording's cases in place of its own."""
+        return self.replays[kernel].specs if kernel in self.replays else [self.suite.specs[kernel]]
 
     @functools.cache  # noqa: B019
     def kernel_of(self, path: Path) -> str | None:
@@ -109,6 +126,18 @@ class Context:
     @functools.cached_property
     def _kernel_files(self) -> dict[str, Path]:
         return suite.kernel_files(self.suite.location.root)
+
+
+def _recorded_kernels(recording: Recording, root: Path, asked: list[str]) -> list[str]:
+    """The kernels of the suite at `root` that the `recording` calls. If any are `asked` for, it is among those."""
+    known = suite.kernel_files(root)
+    kernels = [name for name in asked or known if name in recording.kernels or name not in known]
+    if not kernels:
+        held = f"It has calls of {', '.join(recording.kernels)}" if recording.kernels else ". ".join(recording.gaps)
+        raise SetupError(
+            f"--cases: the recording has no call of {' or '.join(asked) or 'a kernel of this suite'}. {held}"
+        )
+    return kernels
 
 
 CONTEXT = pytest.StashKey[Context]()

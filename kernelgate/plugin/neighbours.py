@@ -38,7 +38,7 @@ def uses_kernelgate(path: Path) -> bool:
 
 def _asks_for_us(config: pytest.Config) -> bool:
     given = settings.Settings.of(config)
-    if given.kernel or given.impl or given.dtype or given.case or given.after or given.save_run:
+    if given.kernel or given.impl or given.dtype or given.case or given.cases or given.after or given.save_run:
         return True
     if config.option.pyargs or config.pluginmanager.has_plugin("kernelgate.plugin.bundled"):
         return True

@@ -42,6 +42,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     add("seed", type=int, default=0, metavar="N", help="other inputs (default: 0)")
     add("seeds", type=_count, default=1, metavar="N", help="repeat each test with N seeds, from --seed upwards")
     repeatable("case", metavar="TEXT", help="run these parameters through the checks, or time them; repeatable")
+    repeatable("cases", type=Path, metavar="FILE", help="the same for the calls of a recording; repeatable")
+    add("kinds", type=_count, metavar="N", help="with --cases: the kinds of call to take (default: 64; 24 to time)")
     add("calling", metavar="TEXT", help="with --case: only the search, in this calling mode")
     add("after", type=replay.checked, metavar="TESTS", help="from a rerun command: earlier tests to repeat if need be")
     add("replay", help=argparse.SUPPRESS)
@@ -72,6 +74,10 @@ def pytest_configure(config: pytest.Config) -> None:
     settings, here = Settings.of(config), config.invocation_params.dir
     if settings.tune_peers and not config.option.benchmark_only:
         raise pytest.UsageError("--tune-peers needs --benchmark-only: no other run times anything")
+    if settings.cases and settings.case:
+        raise pytest.UsageError("--case and --cases each replace a spec's cases: give only one of them")
+    if settings.kinds and not settings.cases:
+        raise pytest.UsageError("--kinds says how much of a recording to take, and needs --cases")
     with as_usage_error():
         if settings.save_run and not is_worker(config):
             Run.check_target(here / settings.save_run)

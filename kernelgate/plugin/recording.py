@@ -46,7 +46,8 @@ def rerun_command(item: pytest.Item, failed: bool = False) -> str:
     """The command that runs `item` again. If it `failed`, that names the tests before it, which may be the cause."""
     given, test = settings.Settings.of(item.config), item.nodeid.partition("::")[2]
     seeds, after = given.seeds > 1 and given.seeds, failed and (item.stash.get(replay.EARLIER, "") or given.after)
-    return command(item, test, seeds=seeds, case=given.case, calling=given.calling, after=after)
+    cases = {"case": given.case, "calling": given.calling, "cases": given.cases, "kinds": given.kinds}
+    return command(item, test, seeds=seeds, **cases, after=after)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,6 +67,9 @@ def pytest_runtest_protocol(item: pytest.Item) -> None:
     if plan := item.stash.get(PLAN, None):
         record.impl, record.dtype = plan.subject.impl.name, dtype_name(plan.subject.dtype)
         record.check, record.variant = plan.check or record.check, plan.variant.id if plan.variant else ""
+        if plan.variant and kernel in context.replays:
+            direction = plan.variant.label if plan.check == "benchmark" else "forward"
+            record.calls = context.replays[kernel].calls.get((plan.variant.case.id, direction), 0)
 
 
 @pytest.hookimpl(wrapper=True)

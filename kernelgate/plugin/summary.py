@@ -33,12 +33,14 @@ def _empty_run(context: Context) -> Run:
         for impl in impls
         if impl.declared.gpu_only
     ]
-    return Run(environment, [], not_covered=[*([] if context.on_gpu else [_NOT_ON_A_CPU, *gpu_only]), *context.absent])
+    not_covered = [*([] if context.on_gpu else [_NOT_ON_A_CPU, *gpu_only]), *context.absent]
+    recorded = {kernel: replay.recorded for kernel, replay in context.replays.items()}
+    return Run(environment, [], not_covered=not_covered, recorded=recorded)
 
 
 def _no_case(config: pytest.Config) -> dict[str, list[str]]:
     context = config.stash[CONTEXT]
-    if config.option.benchmark_only or Settings.of(config).case:
+    if config.option.benchmark_only or Settings.of(config).case or context.recording:
         return {}
     found = {
         Record("", kernel, "", impl.name).subject: checks_without_a_case(context, kernel, impl)
@@ -83,6 +85,7 @@ class _Summary:
             self._run.environment = self._run.environment or theirs["environment"]
             self._run.not_covered = list(dict.fromkeys([*self._run.not_covered, *theirs["not_covered"]]))
             self._run.no_case |= theirs["no_case"]
+            self._run.recorded |= theirs["recorded"]
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         run = self._run

@@ -43,7 +43,8 @@ _LEFT_OUT = ("cuda_graph", "opcheck")
 def _is_wanted(config: pytest.Config, tests: int) -> bool:
     """The benchmarks, the gate and the audit have other uses for the cores."""
     busy = config.option.benchmark_only or config.option.collectonly or config.pluginmanager.has_plugin(trees.PLUGIN)
-    return config.stash[CONTEXT].on_gpu and tests >= _LEAST_TESTS and not busy and not Settings.of(config).case
+    own_cases = not (Settings.of(config).case or Settings.of(config).cases)
+    return config.stash[CONTEXT].on_gpu and tests >= _LEAST_TESTS and not busy and own_cases
 
 
 @pytest.hookimpl(trylast=True)

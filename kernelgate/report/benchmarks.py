@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from kernelgate.errors import SetupError
 from kernelgate.records import Run
-from kernelgate.report import GENERATOR, VERSION, gaps, speed
+from kernelgate.report import GENERATOR, VERSION, gaps, replayed, speed
 from kernelgate.report.text import escaped
 
 BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
@@ -43,6 +43,9 @@ def _run(run: Run) -> Iterator[str]:
     yield escaped(f"With {versions}; {usual_dtype} unless named; a matmul ran at {matmul_rate / 1e12:.0f} TFLOP/s.")
     if run.exit_status:
         yield f"**This run did not pass: pytest ended with exit status {run.exit_status}.**"
+    if totals := [f"| {' | '.join(map(escaped, row))} |" for row in replayed.totals(run)]:
+        rule = "|---|---|--:|--:|--:|---|"
+        yield from ("", "#### The recorded calls", "", replayed.TOTALS_METHOD, "", totals[0], rule, *totals[1:])
     for group, benchmarks in groups.items():
         yield from ("", f"#### {group}", "", *_HEADER)
         yield from (_row(benchmark, usual_dtype) for benchmark in benchmarks)

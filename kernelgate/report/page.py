@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kernelgate.records import Run
-from kernelgate.report import causes, gaps, grid, heat, render, speed, text
+from kernelgate.report import causes, gaps, grid, heat, render, replayed, speed, text
 
 
 def html(runs: Mapping[str, Run]) -> str:
@@ -18,7 +18,7 @@ def _section(name: str, run: Run) -> dict[str, Any]:
     outcomes = Counter(record.outcome for record in run.records)
     counts = ", ".join(f"{count:,} {outcome}" for outcome, count in sorted(outcomes.items()))
     groups, benchmarks = causes.groups(run.records), speed.benchmarks_of(run)
-    not_covered = [*run.not_covered, *gaps.left_out(run.records), *gaps.never_ran(run)]
+    not_covered = [*replayed.coverage(run), *run.not_covered, *gaps.left_out(run.records), *gaps.never_ran(run)]
     if not benchmarks:
         not_covered.append("This run timed nothing: that takes --benchmark-only and a GPU.")
     elif all(record.check == "benchmark" for record in run.records):
@@ -33,6 +33,8 @@ def _section(name: str, run: Run) -> dict[str, Any]:
         "causes": groups,
         "numbers": {id(record): number for number, record in enumerate(r for group in groups for r in group.records)},
         "benchmarks": benchmarks,
+        "totals": replayed.totals(run),
+        "totals_method": replayed.TOTALS_METHOD,
         "sources": speed.sources(run),
     }
 

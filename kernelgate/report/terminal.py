@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 
 from kernelgate.records import Record, Run, grouped, worst_of
-from kernelgate.report import gaps, text
+from kernelgate.report import gaps, replayed, text
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
@@ -19,6 +19,9 @@ def summary(run: Run) -> list[str]:
     trials = [record for record in run.records if record.impl]
     timed = [record for record in trials if record.check == "benchmark"]
     table = _speed(timed) if timed else _headroom(trials)
+    if totals := replayed.totals(run):
+        table += ["", *aligned(totals, right=range(2, 5)), replayed.TOTALS_METHOD]
+    table += replayed.coverage(run)
     lines = [*table, *gaps.draws(trials), *gaps.left_out(trials), *run.not_covered, *gaps.never_ran(run)]
     return [text.plain(line) for line in lines]
 
