@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.spec import Dialect
+from kernelgate.suite.engines import Package, capability, multiprocessors, stand_in
 
 from ..peers._common import require
 from ._calls import (
@@ -24,7 +25,6 @@ from ._calls import (
     causal_or_symmetric,
     require_triton_can_multiply,
 )
-from ._importing import Package, capability, multiprocessors, stand_in
 
 # The default of SGLang's --triton-attention-num-kv-splits.
 _MOST_SPLITS = 8

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from kernelgate.spec import Dialect
+from kernelgate.suite.engines import Package, capability, stand_in
 
 from ..peers._common import require
 from ._calls import (
@@ -27,7 +28,6 @@ from ._calls import (
     causal_or_symmetric,
     require_triton_can_multiply,
 )
-from ._importing import Package, capability, stand_in
 
 # These are the settings of vLLM's back end. It splits while the grid would have at most `_FULL_GRID` programs.
 _FULL_GRID, _SEGMENTS, _MOST_SPLIT_QUERIES = 128, 16, 8

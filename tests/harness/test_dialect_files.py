@@ -9,9 +9,9 @@ import pytest
 
 from kernelgate.errors import SetupError
 from kernelgate.suite import implementations, signatures
+from kernelgate.suite.engines import UnknownToStandIn
 
 from ..dialects import sglang, vllm
-from ..dialects._importing import UnknownToStandIn
 from . import their_kernels
 from .running import saved_run
 

@@ -4,10 +4,10 @@ import importlib
 import importlib.util
 
 from kernelgate.spec import Dialect, Function, Impl
+from kernelgate.suite.engines import Package
 
 from .. import dialects
 from ..dialects import flashmla, sglang, vllm
-from ..dialects._importing import Package
 from . import _flash, _serving
 
 
