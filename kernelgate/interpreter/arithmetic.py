@@ -21,10 +21,12 @@ def patch() -> None:
 
     @replace(builder, "unary_op", "binary_op", "ternary_op", "create_fma")
     def elementwise(original: Original, self: Any, *operands: Any) -> Handle:
-        if not any(is_bfloat16(operand) for operand in operands):
-            return original(self, *operands)
-        result = original(self, *(widen(operand) for operand in operands)).data
-        return stock.TensorHandle(result, tl.int1) if result.dtype == np.bool_ else narrow(result)
+        was_narrow = any(is_bfloat16(operand) for operand in operands)
+        result = original(self, *(map(widen, operands) if was_narrow else operands))
+        if result.data.dtype == np.bool_:
+            # It would keep its operands' dtype, and turn into numbers when it is broadcast.
+            return stock.TensorHandle(result.data, tl.int1)
+        return narrow(result.data) if was_narrow else result
 
     @replace(builder, "cast_impl")
     def cast(original: Original, self: Any, source: Handle, target: Any) -> Handle:

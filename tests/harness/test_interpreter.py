@@ -165,3 +165,14 @@ def test_programs_whose_tiles_overlap_store_the_same_bits():
     with memcheck.exact({"a": a, "b": b}):
         product[(2,)](a, b, out)
     torch.testing.assert_close(out, a.float() @ b.float())
+
+
+def test_a_comparison_of_scalars_combines_with_a_mask():
+    @triton.jit
+    def mark(x, out):
+        values = tl.load(x + tl.arange(0, 4))
+        tl.store(out + tl.arange(0, 4), tl.where((values > 1) & (tl.sum(values) < 7.0), 1.0, 0.0))
+
+    out = torch.empty(4)
+    mark[(1,)](torch.arange(4.0), out)
+    assert out.tolist() == [0, 0, 1, 1]
