@@ -42,6 +42,8 @@ def _verify(trial: Trial, case: Case, operand: str, layout: layouts.Layout, ordi
     def place(name: str, tensor: Tensor) -> Tensor:
         if operand not in (name, declared_name(name)):
             return tensor
+        if not tensor.dim():
+            raise Unsupported(f"it accepts {operand} only without axes")
         placed.append(layout(tensor))
         return placed[-1]
 

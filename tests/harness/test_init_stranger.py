@@ -14,7 +14,7 @@ from .running import run_pytest
 
 PIECES = {"kernels": "kernels/{}.py", "references": "references/{}.py", "specs": "tests/test_{}.py"}
 
-# The source that is replaced, what replaces it, and how the message starts.
+# The source that is replaced, what replaces it, and how a line of the message starts.
 FAULTS = {
     ("rms_norm", "mean_over_the_padding"): ("tl.sum(h * h) / width", "tl.sum(h * h) / BLOCK", "out: max error"),
     ("rms_norm", "no_eps"): (" / width + eps", " / width", "out: max error"),
@@ -63,4 +63,4 @@ def test_a_correct_kernel_passes(records_of, kernel):
 @pytest.mark.parametrize(("kernel", "fault"), FAULTS)
 def test_a_planted_fault_fails_in_the_result_that_it_spoils(records_of, kernel, fault):
     failures = [r for r in records_of(kernel) if r.impl == f"{fault}.py:{kernel}" and r.outcome == "failed"]
-    assert any(record.message.startswith(FAULTS[kernel, fault][2]) for record in failures)
+    assert any(line.startswith(FAULTS[kernel, fault][2]) for record in failures for line in record.message.splitlines())

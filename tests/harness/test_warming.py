@@ -109,7 +109,7 @@ def test_one_process_compiles_each_kernel_and_none_runs_it(tmp_path):
 
 
 def test_a_check_goes_on_past_a_wrong_result_to_its_later_calls(tmp_path, started):
-    with started("changed_strides", ["R33"]):
+    with started("changed_dtype", ["R33"]):
         (tmp_path / "go").touch()
         assert eventually(lambda: len((tmp_path / "calls").read_text().splitlines()) == 2, 120)
 
