@@ -65,6 +65,8 @@ class HeatMap:
     """For each of the two axes, the first index of each block."""
     sizes: list[int]
     cells: list[list[float]]
+    worst: str = ""
+    """Where the worst element lies, if the spec says what the indices stand for, such as a sequence and a page."""
 
     @property
     def is_sound(self) -> bool:

@@ -57,6 +57,18 @@ def prefix_sums(draw, lengths):
     return draw.int32([0, *itertools.accumulate(lengths)])
 
 
+def places(cu_seqlens, rows, lengths=None):
+    """The sequence of each of so many packed rows, and its position there, or −1 for padding.
+
+    With `lengths`, the rows are the last of sequences that are so long.
+    """
+    row, ends = torch.arange(rows), cu_seqlens[1:].cpu().contiguous()
+    sequence = torch.bucketize(row, ends, right=True)
+    sizes = cu_seqlens.diff() if lengths is None else lengths
+    position = row + torch.cat([sizes.cpu() - ends, torch.zeros(1, dtype=torch.int64)])[sequence]
+    return {"sequence": sequence.where(sequence < len(ends), -1), "position": position.where(sequence < len(ends), -1)}
+
+
 def draw_rows(draw, rows, *shape, padding, stale, **distribution):
     """[rows + padding, ...], in which the padding holds NaN, or with `stale` its values times that."""
     values = draw.normal(rows + padding, *shape, **distribution)

@@ -28,6 +28,7 @@ from ._sequences import (
     invalid_calls,
     pairs_and_keys,
     params_of_draw,
+    places,
     prefix_sums,
     ragged_case,
     sequence_lengths,
@@ -204,6 +205,10 @@ SPEC = Spec(
     cases=CASES,
     reference=references.packed_attention,
     expected=references.expected,
+    coordinates=lambda args: {
+        "query": places(args["cu_seqlens_q"], len(args["q"])),
+        "key": places(args["cu_seqlens_k"], len(args["k"])),
+    },
     low_precision=references.low_precision,
     compiled=references.compiled,
     factors=("q", "k"),

@@ -35,6 +35,7 @@ from ._sequences import (
     invalid_calls,
     pairs_and_keys,
     params_of_draw,
+    places,
     prefix_sums,
     ragged_case,
     sequence_lengths,
@@ -68,6 +69,14 @@ def make_inputs(
     k, v = arranged(k, v, memory)
     integers = {"cu_seqlens_q": prefix_sums(draw, queries), "seqlens_k": draw.int32(keys), "page_table": cache.table}
     return {"q": q, "k_pages": k, "v_pages": v, **integers, **rest, **scales}
+
+
+def coordinates(args):
+    """A query's position counts among its sequence's keys, and its page is the one that holds its own key."""
+    found, table = places(args["cu_seqlens_q"], len(args["q"]), args["seqlens_k"]), args["page_table"].cpu()
+    inside, page = found["position"] >= 0, torch.full((len(args["q"]),), -1, dtype=table.dtype)
+    page[inside] = table[found["sequence"][inside], found["position"][inside] // args["k_pages"].shape[1]]
+    return {"query": found | {"page": page}}
 
 
 def work(args, backward):
@@ -302,6 +311,7 @@ SPEC = Spec(
     cases=CASES,
     reference=references.paged_attention,
     expected=references.expected,
+    coordinates=coordinates,
     low_precision=references.low_precision,
     compiled=references.compiled,
     factors=("q", "k_pages"),

@@ -16,6 +16,8 @@ from kernelgate.records import HUGE, HeatMap, Measure
 _MOST = 0.9
 _TILES = (16, 32, 64, 128)
 _PERIODS = (2, 4, 8, *_TILES, 256)
+# A period is named only if scattered errors would show it less often than this, as a logarithm.
+_BY_CHANCE = math.log(1e-4)
 _CELLS = 72
 _UNITS = {"max": "roundoffs", "rms": "roundoffs", "bias": "roundoffs", "loose": "× (atol + rtol·|reference|)"}
 
@@ -82,6 +84,7 @@ def explain(name: str, axes: Sequence[Axis], comparison: Comparison) -> str:
 
 def heat_map(name: str, axes: Sequence[Axis], excess: Tensor) -> HeatMap:
     """Returns the heat map of the errors `excess` of `name`, over the two `axes` where they are least even."""
+    worst = position(axes, _argmax(excess)) if any(axis.coordinates for axis in axes) else ""
     axes = [*axes, *[Axis("", 1, [0])] * (2 - len(axes))]
     excess = excess.reshape([len(axis.indices) for axis in axes]).clamp(max=HUGE)
     weights = _weights(excess)
@@ -97,6 +100,7 @@ def heat_map(name: str, axes: Sequence[Axis], excess: Tensor) -> HeatMap:
         starts=[list(axes[dim].indices[::block]) for dim, block in zip(kept, blocks, strict=True)],
         sizes=[axes[dim].size for dim in kept],
         cells=[[float(f"{cell:.3g}") for cell in row] for row in cells.tolist()],
+        worst=worst,
     )
 
 
@@ -163,22 +167,20 @@ def _period(axis: Axis, profile: Tensor, indices: Tensor) -> str:
     scales = {axis.name: indices} | {
         name: torch.tensor(x, device="cpu")[indices] for name, x in axis.coordinates.items()
     }
+    heavy, found = profile > profile.mean(), [(_BY_CHANCE, "")]
     for period, (name, places) in itertools.product(_PERIODS, scales.items()):
-        tiles = (places // period)[profile > profile.mean()].unique()
-        # Several tiles must agree, and with fewer than a dozen places only on one or two, or it may be chance.
-        members, everything = _heaviest(profile, places % period, 0.75 if profile.count_nonzero() >= 24 else 0.25)
-        if (
-            members
-            and len(tiles) >= max(3, len((places // period).unique()) / 2)
-            and (everything or len(members) <= period / 2)
-        ):
-            run = len(members) > 2 and members[-1] - members[0] < len(members)
-            if run or len(members) <= 4:
-                where = f"{members[0]}–{members[-1]}" if run else ", ".join(map(str, members))
-                return (
-                    f"{'all' if everything else 'most'} with a period of {period}, where {name} mod {period} is {where}"
-                )
-    return ""
+        members, everything = _heaviest(profile, places % period, 0.75)
+        run = len(members) > 2 and members[-1] - members[0] < len(members)
+        tiles = places // period
+        in_most_tiles = len(tiles[heavy].unique()) >= max(3, len(tiles.unique()) / 2)
+        if members and in_most_tiles and (run or len(members) <= 4) and (everything or len(members) <= period / 2):
+            count = int(heavy.sum())
+            inside = int(torch.isin(places[heavy] % period, torch.tensor(members, device="cpu")).sum())
+            ways = math.comb(period, len(members)) * math.comb(count, inside)
+            where = f"{members[0]}–{members[-1]}" if run else ", ".join(map(str, members))
+            text = f"{'all' if everything else 'most'} with a period of {period}, where {name} mod {period} is {where}"
+            found.append((math.log(ways) + inside * math.log(len(members) / period), text))
+    return min(found)[1]
 
 
 def _describe(axis: Axis, members: list[int]) -> str:

@@ -40,6 +40,7 @@ class Axis:
 @dataclass(frozen=True)
 class Picture:
     output: str
+    worst: str
     rows: Axis
     columns: Axis
     source: str
@@ -50,7 +51,13 @@ def picture_of(heat_map: HeatMap) -> Picture:
     rows, columns = map(_axis, heat_map.axes, heat_map.starts, heat_map.sizes)
     bounds = [bound for bound, _, _ in LEVELS]
     levels = [bytes(bisect.bisect_left(bounds, cell) for cell in row) for row in heat_map.cells]
-    return Picture(heat_map.output, rows, columns, f"data:image/png;base64,{base64.b64encode(_png(levels)).decode()}")
+    return Picture(
+        heat_map.output,
+        heat_map.worst,
+        rows,
+        columns,
+        f"data:image/png;base64,{base64.b64encode(_png(levels)).decode()}",
+    )
 
 
 def _axis(name: str, starts: list[int], size: int) -> Axis:

@@ -124,3 +124,22 @@ def test_a_bad_magnitude_is_refused(magnitude):
     ones = torch.ones(3)
     with pytest.raises(ValueError, match="magnitude"):
         compare.strict("out", ones, Expected(ones, torch.tensor([1, magnitude, 1])), LIMITS, False)
+
+
+@pytest.mark.parametrize(
+    ("rows", "said"),
+    [
+        (torch.arange(200) % 16 == 15, "all with a period of 16, where row mod 16 is 15"),
+        (torch.arange(200) % 16 >= 4, "all with a period of 16, where row mod 16 is 4–15"),
+        (torch.arange(200) % 64 < 2, "all with a period of 64, where row mod 64 is 0, 1"),
+        (torch.arange(200) >= 192, "all in row 192–199 of 200 (the last tile of 16)"),
+    ],
+)
+def test_errors_that_repeat_with_a_tile_say_so(rows, said):
+    assert locate.whereabouts(locate.axes_of(["row", "column"], (200, 7)), rows[:, None].expand(200, 7)).endswith(said)
+
+
+@given(st.integers(0, 2**31), st.floats(0.02, 0.9))
+def test_scattered_errors_have_no_period(seed, share):
+    wrong = torch.rand(300, generator=torch.Generator().manual_seed(seed)) < share
+    assert "period" not in locate.whereabouts(locate.axes_of(["row"], [300]), wrong)
