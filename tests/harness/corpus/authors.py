@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from kernelgate import Nearest, TopK
 
-from . import BF16, FP16, FP32, Problem, Registry, kernels
+from . import BF16, FP16, FP32, Problem, Registry, in_triton
 
 CASES = case = Registry("authors")
 
@@ -164,16 +164,16 @@ def paged_decoding(random):
 def triton_matmul(random, inner, relu, mean):
     args = [random(*shape, mean=mean, grad=False) for shape in [(70, inner), (66, inner), (66,)][: 2 + relu]]
     reference = (lambda a, b, bias: F.linear(a, b, bias).relu()) if relu else lambda a, b: a @ b.T
-    wrong = with_faults(kernels.matmul, "dropped tail", "16-bit accumulator")
+    wrong = with_faults(in_triton.matmul, "dropped tail", "16-bit accumulator")
     if random.dtype == FP32:
-        wrong["undeclared TF32"] = functools.partial(kernels.matmul, precision="tf32")
-    return Problem(kernels.matmul, reference, args, wrong=wrong)
+        wrong["undeclared TF32"] = functools.partial(in_triton.matmul, precision="tf32")
+    return Problem(in_triton.matmul, reference, args, wrong=wrong)
 
 
 @case(FP32, centred=(0,), positive=(1,))
 def tf32_matmul(random, mean):
     kernel, args = (
-        functools.partial(kernels.matmul, precision="tf32"),
+        functools.partial(in_triton.matmul, precision="tf32"),
         [random(70, 520, mean=mean, grad=False) for _ in "ab"],
     )
     wrong = with_faults(kernel, "dropped tail") | {"1% off": lambda a, b: 1.01 * kernel(a, b)}
@@ -183,17 +183,17 @@ def tf32_matmul(random, mean):
 @case(BF16, FP16, centred=(0,), positive=(1,))
 def float32_product(random, mean):
     kernel, args = (
-        functools.partial(kernels.matmul, dtype=FP32),
+        functools.partial(in_triton.matmul, dtype=FP32),
         [random(64, 4096, mean=mean, grad=False) for _ in "ab"],
     )
-    wrong = {"rounded on the way": lambda a, b: kernels.matmul(a, b).float()}
+    wrong = {"rounded on the way": lambda a, b: in_triton.matmul(a, b).float()}
     return Problem(kernel, lambda a, b: a.float() @ b.float().T, args, wrong=wrong)
 
 
 @case(BF16, FP32, short=(520,), long=(4100,))
 def fp8_matmul(random, inner):
     args = [random(64, inner, dtype=torch.float8_e4m3fn, grad=False) for _ in "ab"]
-    kernel = functools.partial(kernels.matmul, dtype=random.dtype, precision=None)
+    kernel = functools.partial(in_triton.matmul, dtype=random.dtype, precision=None)
     return Problem(
         kernel, lambda a, b: (a.float() @ b.float().T).to(random.dtype), args, wrong=with_faults(kernel, "dropped tail")
     )
@@ -212,7 +212,7 @@ def split_matmul(random):
 @case(centred=(0, 1), shifted=(3, 1), small=(0, 0.01))
 def triton_layer_norm(random, mean, std):
     def kernel(x, w, b, fault=""):
-        return kernels.LayerNorm.apply(x, w, b, 1e-6 if fault == "wrong eps" else 1e-5, fault)
+        return in_triton.LayerNorm.apply(x, w, b, 1e-6 if fault == "wrong eps" else 1e-5, fault)
 
     faults = [
         "no gradient of the mean",
@@ -236,7 +236,7 @@ for _name, _formula in {
     case.add(
         f"triton_{_name}",
         lambda random, name=_name, formula=_formula: Problem(
-            functools.partial(kernels.rowwise, formula=name),
+            functools.partial(in_triton.rowwise, formula=name),
             formula,
             (random(12, 700, std=3, grad=False),),
             wrong={"truncating cast": fused(formula, truncated)},

@@ -19,7 +19,7 @@ from .interpreting import bind_late, supply
 supply()
 
 CASES = case = Registry("fla")
-B, T, H, D = 1, 72, 2, 32
+B, T, H, D = 1, 72, 2, 64
 TOKENS, HEADS = (B, T, H, D), (B, T, H)
 # Models run them in bfloat16. float16 takes the same paths, and would double the time to compile.
 _DTYPES = (BF16, FP32)
@@ -78,8 +78,8 @@ def _taylor(q, k, v):
 
 
 def _squared(q, k, v):
-    weights = (torch.einsum("bhqd,bhkd->bhqk", q, k) * q.shape[-1] ** -0.5).square().tril()
-    return weights @ v / (weights.sum(-1, keepdim=True) + 1e-5)
+    weights = (torch.einsum("bqhd,bkhd->bhqk", q, k) * q.shape[-1] ** -0.5).square().tril()
+    return torch.einsum("bhqk,bkhd->bqhd", weights / (weights.sum(-1, keepdim=True) + 1e-5), v)
 
 
 def _slots(q, k, v, s, g=None):
@@ -100,9 +100,21 @@ def _oja(q, k, v, gv, beta):
     return torch.stack(outs, 1).to(v.dtype)
 
 
+def _wall(q, k, v, g, scale):
+    decay = g.cumsum(1).exp()
+    logits = torch.einsum("bqhd,bkhd->bhqk", q * decay, k / decay) * scale
+    weights = logits.masked_fill(torch.ones_like(logits, dtype=torch.bool).triu(1), -math.inf).softmax(-1)
+    return torch.einsum("bhqk,bkhd->bqhd", weights.to(v.dtype), v)
+
+
 def _lightnet(q, k, v):
     sums = k.float().logcumsumexp(1)
     return recurrence(q, (k - sums).exp(), v, torch.cat([sums[:, :1], sums[:, :-1]], 1) - sums)
+
+
+def _normalising(package):
+    naive = fla(f"ops.{package}.naive.naive_recurrent_{package}")
+    return lambda q, k, **rest: naive(F.normalize(q, dim=-1), F.normalize(k, dim=-1), **rest)
 
 
 _QKV, _UNIT = "q k v", "q:unit k:unit v"
@@ -145,15 +157,14 @@ _SEQUENCES = [
         "precond_gated_delta_rule",
         _BOTH,
         f"{_UNIT} g:decay1 {_PRECONDITIONED}",
-        "naive_recurrent_precond_gated_delta_rule",
-        {"use_qk_l2norm_in_kernel": False},
+        _normalising("precond_gated_delta_rule"),
     ),
-    ("precond_kda", _BOTH, f"{_UNIT} g:decay {_PRECONDITIONED}", "naive_recurrent_precond_kda"),
+    ("precond_kda", _BOTH, f"{_UNIT} g:decay {_PRECONDITIONED}", _normalising("precond_kda")),
     ("retention", _ALL, _QKV, _fixed_decay(lambda head: (1 - 2 ** (-5 - head)).log())),
     ("rwkv7", _BOTH, "r w:decay k:unit v a:short b:short", lambda r, w, **x: recurrence(r, g=w, **x), {"scale": 1.0}),
     ("simple_gla", _ALL, f"{_QKV} g:decay1", "naive_recurrent_simple_gla"),
     ("stickbreaking_attn", "parallel", _QKV, "naive_stickbreaking_attn"),
-    ("wall_attn", "parallel", f"{_QKV} g:decay", "naive_wall_attn", {"scale": D**-0.5}),
+    ("wall_attn", "parallel", f"{_QKV} g:decay", _wall, {"scale": D**-0.5}),
 ]
 
 
@@ -315,7 +326,7 @@ def rebased(random):
         "rebased",
         "parallel_rebased",
         _squared,
-        {"q": random(B, H, T, 16), "k": random(B, H, T, 16), "v": random(B, H, T, D)},
+        {"q": random(B, T, H, 16), "k": random(B, T, H, 16), "v": random(B, T, H, D)},
     )
 
 
@@ -458,7 +469,7 @@ _OTHERS = {
         _W,
     ),
     "token_shift": ("modules.token_shift.ops.token_shift", lambda x: F.pad(x, (0, 0, 1, -1)) - x, _X),
-    "rotary": ("modules.rotary.ops.rotary_embedding", _rotary, TOKENS, "fixed", (T, 16), (T, 16)),
+    "rotary": ("modules.rotary.ops.rotary_embedding", _rotary, TOKENS, "fixed", (T, D // 2), (T, D // 2)),
     "cross_entropy": (
         lambda *x: fla("modules.fused_cross_entropy.ops.cross_entropy_loss")(*x)[0],
         functools.partial(F.cross_entropy, reduction="none"),

@@ -17,6 +17,7 @@ from kernelgate.example import example_of
 from kernelgate.numerics import calling
 
 from . import Unavailable, planting
+from .losses import PASSES_WIDENED
 
 
 @dataclass
@@ -58,8 +59,8 @@ def _saved(call):
     return file.getvalue()
 
 
-def _example(problem, kernel=None):
-    return example_of(kernel or problem.kernel, problem.reference, problem.args, problem.kwargs, **problem.options)
+def _example(problem):
+    return example_of(problem.kernel, problem.reference, problem.args, problem.kwargs, **problem.options)
 
 
 def _judged(outcome, example, call):
@@ -101,7 +102,10 @@ def _steps(case, device, seed, faults, defer):
         yield (outcome := Outcome(case.id, case.held_out, "unjudged", call=_saved(call)))
         if defer:
             return
-        yield (outcome := _judged(outcome, example, call))
+        outcome = _judged(outcome, example, call)
+        if outcome.verdict == "failed" and case.group == "opinfo" and _passes_widened(problem, case.dtype):
+            outcome.message += f"\n{PASSES_WIDENED}"
+        yield outcome
         if outcome.verdict != "passed" or not faults:
             return
         answers = _Remembering(example.trial.answers(call, float64=True))
@@ -119,6 +123,21 @@ def _steps(case, device, seed, faults, defer):
                 ),
             )
         yield outcome
+
+
+def _passes_widened(problem, dtype):
+    kernel = problem.kernel
+
+    def widened(*args, **kwargs):
+        kwargs = {name: torch.float32 if x is dtype else x for name, x in kwargs.items()}
+        wide = calling.map_floats({"args": args, "kwargs": kwargs}, torch.Tensor.float)
+        return calling.map_floats({"": kernel(*wide["args"], **wide["kwargs"])}, lambda x: x.to(dtype))[""]
+
+    try:
+        assert_correct(widened, problem.reference, problem.args, problem.kwargs, check_dtype=False, **problem.options)
+    except (AssertionError, RuntimeError):
+        return False
+    return True
 
 
 def _note(outcome, fault, judge):

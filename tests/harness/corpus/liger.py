@@ -366,6 +366,7 @@ def score_centering(random):
         head = logs.gather(-1, top)
         tail = (1 - top_logs.exp().sum(-1, keepdim=True)) / (1 - head.exp().sum(-1, keepdim=True))
         expected = ((top_logs.exp() - tail * head.exp()).detach() * head).sum(-1)
+        expected = expected + (tail[..., 0] * (logs.exp() * logs).sum(-1)).detach()
         return (
             -(advantages[:, None] * (logs.gather(-1, labels[..., None])[..., 0] - expected) * mask).sum() / mask.sum()
         )
@@ -480,9 +481,9 @@ def neighbourhood_attention(random):
 def multi_token_attention(random):
     def reference(scores, weight, bias, stride, padding):
         future = torch.ones(20, 20, dtype=torch.bool, device=scores.device).triu(1)
-        return F.conv2d(scores.masked_fill(future, -math.inf).softmax(-1), weight, bias, stride, padding).masked_fill(
-            future, 0
-        )
+        # The convolution is causal along the queries.
+        weights = F.pad(scores.masked_fill(future, -math.inf).softmax(-1), (padding, padding, 2 * padding, 0))
+        return F.conv2d(weights, weight, bias, stride).masked_fill(future, 0)
 
     return Problem(
         liger("multi_token_attention.MultiTokenAttention"),

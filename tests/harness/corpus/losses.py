@@ -1,2 +1,45 @@
+"""Kernels that fail because they really lose precision, each with what shows that."""
+
+import re
+
+PASSES_WIDENED = "It passes if it runs on float32 copies, and its results are rounded once."
+"""The experiment for PyTorch's own operators. Their entries count only if the message says this."""
+
+_IN_16_BITS = r"/b?float16"
+
+# The ids, what the message must say, and the reason.
+LOSSES = [
+    (
+        r"opinfo/(__rpow__|pow|(masked\.)?logaddexp|masked\.normalize|nn\.functional\.soft_margin_loss|matrix_exp)"
+        + _IN_16_BITS,
+        PASSES_WIDENED,
+        "a 16-bit intermediate overflows, and the result is infinite, NaN or 0",
+    ),
+    (
+        r"opinfo/(logit|(masked\.)?log_softmax|linspace|logspace|special\.i0e|grid_sampler_[23]d"
+        r"|nn\.functional\.(grid_sample|cross_entropy))(-\w+)?" + _IN_16_BITS,
+        PASSES_WIDENED,
+        "the operator evaluates its formula or its coordinates in 16 bits",
+    ),
+    (
+        r"opinfo/(addbmm|nn\.functional\.(bilinear|conv(_transpose)?[123]d))" + _IN_16_BITS,
+        PASSES_WIDENED,
+        "the operator rounds partial products to 16 bits before it adds them",
+    ),
+    (
+        r"models/(layer_norm|embedding|encoder_layer|bert|gpt2|phi)" + _IN_16_BITS,
+        r"the gradient of \S*(Norm\.|norm\d?\.|ln_f\.|1\.)?(weight|bias):",
+        "on a CPU, layer_norm adds up the gradients of its weight and bias row by row in 16 bits",
+    ),
+    (
+        r"liger/group_norm" + _IN_16_BITS,
+        r"^the gradient of arg[12]:",
+        "it adds up the bias's gradient in 16 bits, with `tl.sum` and with atomic additions",
+    ),
+]
+
+
 def reason_for(case, message):
-    return None
+    """Why the failure of `case` with `message` is no false alarm, or None."""
+    found = (why for ids, says, why in LOSSES if re.fullmatch(ids, case) and re.search(says, message))
+    return None if message.startswith("Traceback") else next(found, None)

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import json
 import multiprocessing
@@ -13,7 +14,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from . import GROUPS, cases_of, missing
+from . import GROUPS, Unavailable, cases_of, missing
 from .losses import reason_for
 
 _FILES, _FILE_BYTES = 4, 12 * 10**6
@@ -171,7 +172,11 @@ def _again(options):
         with zipfile.ZipFile(path) as calls:
             for name in filter(re.compile(options.k).search, outcomes.keys() & calls.namelist()):
                 case = next(case for case in cases_of(name.partition("/")[0]) if case.id == name)
-                outcomes[name] = dataclasses.asdict(judging.run_again(case, stored["seed"], calls.read(name)))
+                if options.part in (None, "held-out" if case.held_out else "tuned"):
+                    with contextlib.suppress(Unavailable):
+                        outcomes[name] = dataclasses.asdict(judging.run_again(case, stored["seed"], calls.read(name)))
+                    if options.v:
+                        _show(outcomes[name])
     return [outcome for name, outcome in outcomes.items() if re.search(options.k, name)]
 
 
@@ -229,6 +234,4 @@ def main():
     outcomes = _again(options) if options.again else _run(options, groups) if groups else []
     if options.output:
         _write(outcomes, options)
-    for outcome in outcomes if options.again and options.v else ():
-        _show(outcome)
     return 0 if _summarise(outcomes) else 1
