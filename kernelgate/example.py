@@ -225,7 +225,7 @@ class Example:
             raise Fault(
                 f"only the {side} gives a gradient to {each.name}, of shape {tuple(each.tensor.shape)}: the other "
                 "trains no tensor with its values. Give both the same weights, with requires_grad. To leave it "
-                f"unjudged, pass nondifferentiable={[each.name for _, each in alone]}"
+                f"unjudged, pass nondifferentiable={sorted({each.name for _, each in alone})}"
             )
         inputs = list(self.trial.spec.inputs)
         for other, mine in pairs.items():

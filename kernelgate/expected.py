@@ -19,12 +19,18 @@ Coordinates = Mapping[str, Mapping[str, Tensor]]
 _ROUNDOFF: dict[Format, float] = {
     torch.bfloat16: 2.0**-8,
     torch.float16: 2.0**-11,
+    torch.complex32: 2.0**-11,
     # It has float16's digits, but is cut off instead of rounded.
     "tf32": 2.0**-10,
     torch.float8_e4m3fn: 2.0**-4,
     torch.float8_e5m2: 2.0**-3,
 }
-_FLOOR: dict[Format, float] = {torch.float16: 2.0**-14, torch.float8_e4m3fn: 2.0**-6, torch.float8_e5m2: 2.0**-14}
+_FLOOR: dict[Format, float] = {
+    torch.float16: 2.0**-14,
+    torch.complex32: 2.0**-14,
+    torch.float8_e4m3fn: 2.0**-6,
+    torch.float8_e5m2: 2.0**-14,
+}
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

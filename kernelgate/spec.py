@@ -156,7 +156,7 @@ class Case:
         probe: it is small and awkward, so the checks of layouts, memory, ranges and calling modes vary it.
         gpu_only: it is too large for the interpreter.
         many_programs: it has more than 65,535 tiny items. On a CPU its grids are checked without running them.
-        float64: its values are extreme, so the reference works in float64.
+        float64: its values are extreme, so `Spec.expected` is given float64.
         dtypes: limits it to these of the table's dtypes. A benchmark without any is timed in the table's first.
         rivals: limits the peers that a benchmark times, `compiled` among them. Some take minutes to tune.
     """
@@ -310,7 +310,7 @@ class Spec:
         make_inputs: takes a `Draw` and a case's params, and returns the arguments by name. It must not read the values
             of floating-point tensors, since they may be meta tensors.
         cases: the problems to test. At least one is a probe.
-        reference: the formula in plain PyTorch, which is given float32 or float64 tensors.
+        reference: the formula in plain PyTorch, for tensors in the kernel's dtypes and in float64.
         expected: returns values and magnitudes by result name. By default they come from how `reference` rounds.
         coordinates: takes the arguments, and says for messages what the indices along some axes stand for.
         low_precision: the formula as a model author would write it, in the input dtype. By default, `reference`.

@@ -13,6 +13,7 @@ from kernelgate.numerics import calling, compare, in_place, judging, magnitudes
 from kernelgate.numerics.captured import Parameter
 from kernelgate.numerics.precision import true_float32
 from kernelgate.numerics.rounding import Narrowing
+from kernelgate.numerics.spread import Spread
 from kernelgate.spec import Arguments, Query, Spec
 
 Answer = dict[str, Expected]
@@ -90,7 +91,7 @@ class Answers:
         )
 
     def _by_default(
-        self, reference: magnitudes.Reference, name: str, spread: magnitudes.Spread | None, declared: Format | None
+        self, reference: magnitudes.Reference, name: str, spread: Spread | None, declared: Format | None
     ) -> Expected:
         actual, dtype = self._query.actual.get(name), self._query.dtype
         stored = (self._spec.results[name].dtype or dtype) if actual is None else actual.dtype
@@ -99,9 +100,7 @@ class Answers:
             return reference.expected(name, spread, declared or dtype)
         return reference.expected(name, spread, stored, declared)
 
-    def _completed(
-        self, found: Answer, spreads: Mapping[str, magnitudes.Spread | None], declared: Format | None
-    ) -> Answer:
+    def _completed(self, found: Answer, spreads: Mapping[str, Spread | None], declared: Format | None) -> Answer:
         spec, query, found = self._spec, self._query, dict(found)
         before = calling.select(calling.tensors(query.args), [each.name for each in spec.inputs if each.in_place])
         for name, old in before.items():

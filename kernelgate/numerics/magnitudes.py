@@ -1,10 +1,9 @@
 """Default magnitudes for any reference: how far its results move when it rounds wherever a correct kernel may."""
 
 import contextlib
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,17 +16,19 @@ from kernelgate.numerics.calling import Results
 from kernelgate.numerics.captured import Parameter
 from kernelgate.numerics.rounding import Narrowing, Noise, WithNoise, origin_of
 from kernelgate.numerics.shadows import InFloat64
+from kernelgate.numerics.spread import FIRST_ORDER_DRAWS, Spread
 from kernelgate.spec import Arguments, Spec
 
-# The first draws have their noise scaled down, and their deviations scaled up. That gives the first-order effect, in
-# which no comparison tips. Later draws have it in full, for kernels whose own rounding tips one.
-_FIRST_ORDER_DRAWS = 16
 _FIRST_ORDER_SCALE = 2.0**-20
 # Tensor cores truncate their float32 sum once in 16 terms, by up to 2⁻²³ of it.
 _DRIFT_A_TERM = 2.0**-27
 
 Formula = Callable[[Arguments, Mapping[str, Tensor]], Results]
 """Takes the arguments and the incoming gradients, and returns results by name. It may write to the arguments."""
+
+
+class _UndeclaredWrite(ValueError):
+    """The formula writes to an input that isn't declared to change."""
 
 
 class Reference:
@@ -55,48 +56,39 @@ class Reference:
         self._formula, self._args, self._grads, self._changed = formula, args, grads, changed
         self._parameters = parameters
         dtypes = {real_dtype(x.dtype) for x in calling.tensors(args).values() if is_inexact(x.dtype)}
-        self.widened = False
-        """Whether the formula refuses the kernel's dtypes, and is given float64."""
-        try:
-            mode, results = self._run(InFloat64)
-        except (RuntimeError, TypeError, AssertionError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or dtypes <= {torch.float64}:
-                raise
-            self.widened = True
-            try:
-                mode, results = self._run(InFloat64)
-            except (RuntimeError, TypeError, AssertionError) as other:
-                error.add_note(f"The reference fails on float64 tensors as well: {other}")
-                raise error from None
+        self._working = dtypes | {x.dtype for x in grads.values()} | {each.kernel.dtype for each in parameters}
+        self.widened: torch.dtype | None = None
+        """The dtype that the formula is given, if it refuses the kernel's."""
+        mode, results = self._first_run([torch.float64, torch.float32] if dtypes - {torch.float64} else [])
         self.double = dtypes == {torch.float64} or (torch.float64 in dtypes and not self.widened)
         """Whether the kernel works in float64."""
         self.dtypes = {name: tensor.dtype for name, tensor in results.items()}
         """The dtype that PyTorch would give each result."""
         self.values = {name: mode.wide(tensor.detach()).resolve_conj() for name, tensor in results.items()}
         self.terms, self.longest_product = mode.longest_sum, mode.longest_product
-        self._decisions = mode.integer_ranges
+        self._integer_ranges = mode.integer_ranges
         self.overwritten = [x for x in mode.overwritten if not compare.same_values(mode.held(x), x.detach()).all()]
         """The tensors from outside that the formula would have changed."""
 
     def estimates(
         self, seed: int, draws: Sequence[int], narrowing: Narrowing, declared: Format | None
-    ) -> Iterator[dict[str, "Spread"]]:
+    ) -> Iterator[dict[str, Spread]]:
         """Yields the spread of each inexact result after each number of `draws`. The next step changes it.
 
         `seed`, `narrowing` and `declared` are those of `Noise`.
         """
         spreads = {name: Spread(value) for name, value in self.values.items() if is_inexact(value.dtype)}
-        double = self.double and not declared
+        double, widened = self.double and not declared, self.widened == torch.float64
         for start, stop in zip([0, *draws], draws, strict=False):
             for draw in range(start, stop if spreads else 0):
-                scale = _FIRST_ORDER_SCALE if draw < _FIRST_ORDER_DRAWS and not double else 1
-                noise = Noise(stable_seed(seed, draw), scale, narrowing, declared, double, self.widened)
-                for name, moved in self._moved(noise).items():
-                    if name in spreads and moved.shape == spreads[name].value.shape:
-                        spreads[name].add(moved, scale)
+                scale = _FIRST_ORDER_SCALE if draw < FIRST_ORDER_DRAWS and not double else 1
+                noise = Noise(
+                    stable_seed(seed, draw), scale, narrowing, declared, double, self.widened == torch.float64
+                )
+                self._draw(noise, spreads)
             yield spreads
 
-    def expected(self, name: str, spread: "Spread | None", stored: Format, declared: Format | None = None) -> Expected:
+    def expected(self, name: str, spread: Spread | None, stored: Format, declared: Format | None = None) -> Expected:
         """Returns the value of the result `name`, with the magnitudes that its `spread` gives.
 
         They are for a result that is `stored` in that format, and may be `declared` to have a coarser one.
@@ -112,17 +104,33 @@ class Reference:
         floor = spread.typical * rounding.ratio
         return Expected(value, magnitude, self.terms, drift=drift, precision=precision, floor=floor)
 
-    def _moved(self, noise: Noise) -> Results:
-        """Returns the results under `noise`, or none if it breaks the formula, as it may a Cholesky factorisation."""
+    def _first_run(self, others: Sequence[torch.dtype]) -> tuple[InFloat64, Results]:
+        """Runs the formula without noise, on the kernel's dtypes or else on the first of the `others` that it takes."""
+        errors = []
+        for self.widened in (None, *others):
+            try:
+                return self._run()
+            except (torch.OutOfMemoryError, _UndeclaredWrite):
+                raise
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                errors.append(error)
+        if others:
+            errors[0].add_note(f"The reference fails on float32 tensors as well, and on float64 ones: {errors[1]}")
+        raise errors[0]
+
+    def _draw(self, noise: Noise, spreads: Mapping[str, Spread]) -> None:
+        """Adds the results under `noise` to `spreads`, unless it breaks the formula, as it may a factorisation."""
         try:
-            mode, results = self._run(lambda origins: WithNoise(noise, origins, self._decisions))
+            mode, results = self._run(noise)
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, LookupError, ValueError, AssertionError):
-            return {}
-        return {name: mode.wide(tensor.detach()) for name, tensor in results.items()}
+            return
+        for name, spread in spreads.items():
+            if name in results and results[name].shape == spread.value.shape:
+                spread.add(mode.wide(results.pop(name).detach()), noise.scale)
 
-    def _run(self, make_mode: Callable[..., InFloat64]) -> tuple[InFloat64, Results]:
+    def _run(self, noise: Noise | None = None) -> tuple[InFloat64, Results]:
         given, recording = calling.tensors(self._args), bool(self._grads) or torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(recording), _as_a_reference(given):
             copies = views.copied(given, calling.select(given, self._changed))
@@ -135,105 +143,23 @@ class Reference:
             ]
             if self.widened:
                 narrow = [*tensors.values(), *grads.values()]
-                tensors, grads = views.widened(tensors), views.widened(grads)
+                tensors, grads = views.widened(tensors, self.widened), views.widened(grads, self.widened)
                 pairs = zip([*tensors.values(), *grads.values()], narrow, strict=True)
                 origins += [(wide, origin_of(tensor.dtype)) for wide, tensor in pairs]
-            mode = make_mode() if make_mode is InFloat64 else make_mode(origins)
+            mode = WithNoise(self._working, noise, origins, self._integer_ranges) if noise else InFloat64(self._working)
             for name in copies:
                 mode.adopt(tensors[name])
             with mode.running():
                 results = self._formula(calling.with_tensors(self._args, tensors), grads)
-        for name in given.keys() - calling.select(given, self._changed).keys() if not mode.rounds else ():
+        for name in given.keys() - calling.select(given, self._changed).keys() if noise is None else ():
             now = mode.held(tensors[name])
             written = tensors[name]._version if name in copies else now is not tensors[name]
             if written and not compare.same_values(now, given[name].detach()).all():
-                raise ValueError(
+                raise _UndeclaredWrite(
                     f"the reference writes to {name}. Declare it `in_place` if the kernel must do the same, "
                     "`write_only` if its old values don't matter, or used up if its new ones don't"
                 )
         return mode, results
-
-
-@dataclass
-class Spread:
-    """How far a result has moved from its true `value` in the draws so far."""
-
-    value: Tensor
-    draws: int = 0
-    _squares: Tensor | None = None
-    _largest: Tensor | None = None
-    """The largest deviation in a draw with noise in full."""
-    _slopes: list[float] = field(default_factory=list)
-    """For each draw, by what share the result as a whole has grown."""
-
-    def __post_init__(self) -> None:
-        self.typical = _typical(self.value)
-
-    @property
-    def unmoved(self) -> Tensor | bool:
-        """Where no noise has reached the result."""
-        return True if self._squares is None else self._squares == 0
-
-    def add(self, moved: Tensor, scale: float) -> None:
-        """Takes in the result `moved` of a draw whose noise was multiplied by `scale`."""
-        deviation = (moved - self.value).nan_to_num_(0, 0, 0)
-        size = self.value.abs().nan_to_num_(0, 0).add_(self.typical + 1e-300)
-        if scale < 1:
-            # What would be many times the value is a jump, as at a tie, and didn't shrink with the noise.
-            deviation = (
-                torch.where(deviation.abs() > 16 * scale * size, deviation, deviation / scale)
-                if self.typical
-                else deviation / scale
-            )
-        else:
-            self._largest = deviation.abs() if self._largest is None else self._largest.maximum(deviation.abs())
-        # What has cancelled would swamp the rest.
-        weights = (self.value / size).nan_to_num_(0, 0, 0).mul_(deviation.abs() < size / 4).flatten()
-        along, whole = torch.vdot(weights, (deviation / size).flatten()).real, weights.norm().square()
-        self._slopes.append(float(along / whole) if whole else 0.0)
-        squares = deviation.abs().square_()
-        self._squares = squares if self._squares is None else self._squares.add_(squares)
-        self.draws += 1
-
-    def magnitude(self, unit: float) -> tuple[Tensor, float]:
-        """Returns the magnitudes for roundoffs of `unit`, and the drift."""
-        own = self.value.abs()
-        if self._squares is None or not own.numel():
-            return own, 0.0
-        spread = (self._squares / self.draws).sqrt_()
-        # A few draws may all be small by chance. The rest of the row shows that.
-        spread = (spread.mean(-1, keepdim=True) / 2).minimum(spread * _luck(self.draws)).maximum(spread)
-        if self._largest is not None:
-            spread = spread.maximum(self._largest / 3)
-        magnitude = spread.div_(unit).hypot_(own).clamp_(max=1e300)
-        # A rounded factor that many elements share moves them all one way.
-        shares = (own / magnitude).nan_to_num_(0)
-        slope = math.hypot(*self._slopes) / math.sqrt(self.draws) * (1.25 if self.draws >= _FIRST_ORDER_DRAWS else 0.5)
-        count = int(shares.count_nonzero())
-        return magnitude, min(unit, slope * float(shares.norm()) / math.sqrt(count)) if count >= 16 else 0.0
-
-
-def _luck(draws: int) -> float:
-    return 4.0 if draws < _FIRST_ORDER_DRAWS else 2.0
-
-
-def _typical(value: Tensor) -> float:
-    """Returns about the size of a middling element of `value`. Far larger ones, such as masked logits, don't count."""
-    flat = (torch.view_as_real(value) if value.is_complex() else value).flatten()
-    counts = sum(
-        torch.bincount((x.view(torch.int64) >> 52).bitwise_and_(2047), minlength=2048)
-        for x in flat.split(compare.block_of(flat))
-    )
-    assert isinstance(counts, Tensor)
-    lowest: list[tuple[int, int]] = []
-    total = 0
-    for exponent, count in enumerate(counts.tolist()[1:-1], 1):
-        if count:
-            if total >= 4 and exponent - lowest[-1][0] > 5:
-                break
-            total += count
-            lowest.append((exponent, total))
-    return next((2.0 ** (exponent - 1021) for exponent, below in lowest if 4 * below >= total and exponent < 2046), 0.0)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,7 @@ _FEW_TERMS = 8
 _BY_DTYPE = "_fused_rms_norm nan_to_num"
 
 
+@functools.cache
 def name_of(operator: Any) -> str:
     """Returns the name that `operator` shares with its overloads and its form that works in place."""
     return str(operator.__name__).split(".")[0].removeprefix("_foreach_").removesuffix("_")
@@ -138,8 +139,10 @@ def terms_of(operator: Any, kind: Kind, operands: list[Tensor], args: Any) -> in
 
 
 def may_round_terms(operator: Any, terms: int) -> bool:
-    """Whether `operator`, a sum of so many `terms`, may round them as `a + b + c` would."""
+    """Whether `operator`, a sum of so many `terms`, may round them as `a + b + c` would, or hides what it rounds."""
     name = name_of(operator)
+    if getattr(operator, "namespace", "") != "aten" or "attention" in name:
+        return True
     return bool(_SCATTERING.search(name)) or (terms <= _FEW_TERMS and name in ("sum", "nansum", "mean", "cumsum"))
 
 

@@ -6,10 +6,11 @@ use and not for another. Inputs, masks and whatever else a dtype holds exactly g
 
 import enum
 import functools
+import itertools
 import math
 import random
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor, UntypedStorage
 
 from kernelgate.expected import Format, Rounding, coarsest, is_float8, is_inexact, real_dtype
 from kernelgate.numerics import operators
+from kernelgate.numerics.compare import block_of
 from kernelgate.numerics.operators import Kind
 from kernelgate.numerics.shadows import InFloat64, Step
 from kernelgate.numerics.views import has_storage
@@ -47,7 +49,8 @@ class Origin:
         computed: whether they may have more digits than that.
         terms: the length of the sum that gave them, or 0.
         chain: how many roundings to 16 bits lie behind them, one after another.
-        float8: whether they are FP8 numbers, whose products tensor cores add up with about 14 bits.
+        loose: whether they get noise although they are exact: FP8 numbers, whose products tensor cores add up with
+            about 14 bits, and what the formula has rounded, which a kernel may take unrounded.
         regrouped: whether they are a backward pass's product. A kernel may get their sum from other rounded factors, as
             FlashAttention does from its output, and then one that is small by chance errs like the rest of its row.
     """
@@ -56,7 +59,7 @@ class Origin:
     computed: bool = False
     terms: int = 0
     chain: int = 0
-    float8: bool = False
+    loose: bool = False
     regrouped: bool = False
 
 
@@ -85,6 +88,7 @@ class WithNoise(InFloat64):
     """Adds noise to the operands of each operator.
 
     Args:
+        working: as for `InFloat64`.
         noise: how much.
         origins: for the tensors whose dtypes don't tell theirs.
         ranges: the `integer_ranges` of a run without noise. An index beyond them might end the process on a GPU.
@@ -93,9 +97,13 @@ class WithNoise(InFloat64):
     rounds = True
 
     def __init__(
-        self, noise: Noise, origins: Iterable[tuple[Tensor, Origin]], ranges: Iterable[tuple[Tensor, Tensor]]
+        self,
+        working: Collection[torch.dtype],
+        noise: Noise,
+        origins: Iterable[tuple[Tensor, Origin]],
+        ranges: Iterable[tuple[Tensor, Tensor]],
     ) -> None:
-        super().__init__()
+        super().__init__(working)
         self._ranges = iter(ranges)
         self._noise, self._chance, self._narrowed = noise, random.Random(noise.seed), False
         self._origins: weakref.WeakKeyDictionary[UntypedStorage, Origin] = weakref.WeakKeyDictionary(
@@ -116,11 +124,17 @@ class WithNoise(InFloat64):
         if (
             step.kind in (Kind.COPY, Kind.NATIVE)
             or (step.kind is Kind.SELECTION and self._noise.scale < 1)
-            or (step.kind is Kind.CAST and not _rounds_its_source(step))
+            or (step.kind is Kind.CAST and not (self.really_rounds(step) or _rounds_its_source(step)))
         ):
             return None
         # One multiplier hashes all operands, so that equal values stay equal, and round alike.
         return functools.partial(self._read, step, self._chance.getrandbits(63) | 1)
+
+    def leaving(self, tensor: Tensor) -> None:
+        """What happens out there is hidden, as in an operator that isn't PyTorch's own."""
+        if tensor.is_floating_point() and 0 not in tensor.stride():
+            step = Step(Tensor.numpy, Kind.SUM, (tensor,), [tensor], [], tensor.dtype)
+            self.writable(tensor).data.copy_(self._read(step, self._chance.getrandbits(63) | 1, tensor.detach()))
 
     def finished(self, step: Step, results: list[Tensor]) -> None:
         if step.makes_integers and results[0].numel() and (bounds := next(self._ranges, None)):
@@ -135,8 +149,8 @@ class WithNoise(InFloat64):
             if not is_inexact(result.dtype) or not has_storage(result):
                 continue
             dtype = coarsest([origin_of(result.dtype).dtype, *dtypes])
-            if is_float8(result.dtype) or (step.kind is Kind.CAST and self._narrowed):
-                origin = Origin(dtype, chain=chain, float8=is_float8(result.dtype))
+            if (loose := self.really_rounds(step)) or (step.kind is Kind.CAST and self._narrowed):
+                origin = Origin(dtype, chain=chain, loose=loose)
             elif moves:
                 computed = not origins or any(each.computed or each.dtype != dtype for each in origins)
                 terms = max((each.terms for each in origins), default=0)
@@ -145,7 +159,7 @@ class WithNoise(InFloat64):
                     computed,
                     terms,
                     chain,
-                    any(each.float8 for each in origins),
+                    any(each.loose for each in origins),
                     any(each.regrouped for each in origins),
                 )
             else:
@@ -165,18 +179,26 @@ class WithNoise(InFloat64):
         self._narrowed |= narrow is not None
         # Equal terms meet different partial sums, so within a sum they don't round alike.
         by_place = not narrow and (step.kind is Kind.PRODUCT or operators.is_reduction(step.operator))
-        hashes = parts.view(torch.int64) * (_multipliers(multiplier, parts) if by_place else multiplier)
-        # Uniform, with a root mean square of `size`.
-        factors = hashes.double().mul_(math.sqrt(3) * 2.0**-63 * size * self._noise.scale)
-        if narrow == torch.float16:
-            # What underflows has fewer digits, down to none.
-            factors *= (Rounding(narrow).floor / parts.abs()).clamp_(1, 0.5 / size)
-        if narrow and self.origin(tensor).regrouped and parts.dim():
-            typical = parts.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt_().div_(2)
-            noisy = factors.mul_(parts.hypot(typical).nan_to_num_(0, 0, 0)).mul_(parts != 0).add_(parts)
-        else:
-            noisy = factors.add_(1).mul_(parts)
-        return torch.view_as_complex(noisy.contiguous()) if values.is_complex() else noisy
+        regrouped = narrow is not None and self.origin(tensor).regrouped
+        noisy = torch.empty_like(parts)
+        for number, (block, out) in enumerate(zip(_blocks(parts), _blocks(noisy), strict=True)):
+            hashes = block.view(torch.int64) * (_multipliers(multiplier, block, number) if by_place else multiplier)
+            # Uniform, with a root mean square of `size`.
+            out.copy_(hashes).mul_(math.sqrt(3) * 2.0**-63 * size * self._noise.scale)
+            if narrow == torch.float16:
+                # What underflows has fewer digits, down to none.
+                out *= (Rounding(narrow).floor / block.abs()).clamp_(1, 0.5 / size)
+            if regrouped and block.dim():
+                finite = block.nan_to_num(0, 0, 0)
+                out.mul_(finite.hypot(finite.square().mean(-1, keepdim=True).sqrt_() / 2)).mul_(finite != 0).add_(block)
+            else:
+                out.add_(1).mul_(block)
+        noisy = torch.view_as_complex(noisy.contiguous()) if values.is_complex() else noisy
+        others = [x for x in step.operands if x is not tensor and x.shape == tensor.shape]
+        if len(others) == 1 and operators.name_of(step.operator) == "add":
+            # Adding 0 rounds nothing. Autograd does so at each step of a loop over `x[t]`.
+            return torch.where(self.held(others[0]) == 0, values, noisy, out=noisy)
+        return noisy
 
     def _narrow_format(self, step: Step, tensor: Tensor, values: Tensor) -> Format | None:
         """Returns the format coarser than float32 to which a kernel may round this operand, if there is one."""
@@ -192,7 +214,8 @@ class WithNoise(InFloat64):
         # A loss's backward pass multiplies its incoming gradient by a constant, such as 1/n.
         factor = not tensor.dim() and operators.name_of(step.operator).endswith("loss_backward")
         term_by_term = step.kind is Kind.SUM and operators.may_round_terms(step.operator, step.terms)
-        if factor or (origin.float8 and step.kind is Kind.PRODUCT):
+        multiplied = step.kind is Kind.PRODUCT or (tensor.itemsize == 2 and step.kind is not Kind.CAST)
+        if factor or (origin.loose and multiplied):
             return dtype
         as_written = tensor.itemsize == 2 or (noise.widened and tensor.dtype == torch.float64)
         in_reach = origin.chain < _LONGEST_CHAIN or (as_written and noise.narrowing is Narrowing.AS_WRITTEN)
@@ -217,7 +240,7 @@ class WithNoise(InFloat64):
 @functools.cache
 def origin_of(dtype: torch.dtype) -> Origin:
     """Returns the origin of an input of `dtype`."""
-    return Origin(torch.bfloat16, float8=True) if is_float8(dtype) else Origin(real_dtype(dtype))
+    return Origin(torch.bfloat16, loose=True) if is_float8(dtype) else Origin(real_dtype(dtype))
 
 
 def _rounds_its_source(cast: Step) -> bool:
@@ -230,14 +253,26 @@ def _rounds_its_source(cast: Step) -> bool:
     return not cast.written and source.itemsize == 2 < cast.dtype.itemsize
 
 
+def _blocks(values: Tensor) -> Iterator[Tensor]:
+    """Yields views of whole rows of `values`, few enough at a time for a CPU's cache."""
+    if values.dim() < 2 or values.numel() <= (most := block_of(values)):
+        yield values
+    elif values.dim() == 2 or values[0].numel() <= most:
+        yield from values.split(max(1, most // values[0].numel()))
+    else:
+        for part in values:
+            yield from _blocks(part)
+
+
 def _holds(dtype: torch.dtype, values: Tensor, within: float) -> bool:
     """Whether `dtype` holds all `values`, to `within` a share of each. A glance at the last few mostly settles it."""
     glance = values[(-1,) * (values.dim() - 1)][-32:] if values.dim() else values
-    return not any(bool(((x.to(dtype) - x).abs_() > within * x.abs()).any()) for x in (glance, values))
+    parts = itertools.chain([glance], _blocks(values))
+    return not any(bool(((x.to(dtype) - x).abs_() > within * x.abs()).any()) for x in parts)
 
 
-def _multipliers(multiplier: int, values: Tensor) -> Tensor:
-    """Returns a multiplier for each place along the last two axes of `values`."""
-    shape = values.shape[-2:]
-    places = torch.arange(1, shape.numel() + 1, device=values.device).view(shape).mul_(multiplier)
+def _multipliers(multiplier: int, block: Tensor, number: int) -> Tensor:
+    """Returns a multiplier for each place along the last two axes of the `block` of that `number`."""
+    shape = block.shape[-2:]
+    places = torch.arange(shape.numel(), device=block.device).view(shape).add_(1 + (number << 32)).mul_(multiplier)
     return places.bitwise_xor_(places >> 29).mul_(multiplier).bitwise_or_(1)

@@ -8,7 +8,7 @@ code didn't make is never written to: only its shadow is.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +56,19 @@ class Step:
 
 
 class InFloat64(TorchDispatchMode):
-    """The mode that keeps the shadows. Use it once, through `running`."""
+    """The mode that keeps the shadows. Use it once, through `running`.
+
+    Args:
+        working: the dtypes that the code is given. A cast to one of them is no part of the formula, and keeps every
+            digit. A cast to another 16-bit dtype really rounds, as one to FP8 always does.
+    """
 
     supports_higher_order_operators = True
     rounds = False
 
-    def __init__(self) -> None:
+    def __init__(self, working: Collection[torch.dtype] = (torch.bfloat16, torch.float16)) -> None:
         super().__init__()
+        self._working = working
         self._memories: weakref.WeakKeyDictionary[UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
         self.overwritten: list[Tensor] = []
         """The tensors from outside that the code may have written to."""
@@ -107,6 +113,16 @@ class InFloat64(TorchDispatchMode):
     def reading(self, step: Step) -> Callable[[Tensor], Tensor] | None:
         """Returns the function through which `step` reads its operands, if it isn't to read their true values."""
         return None
+
+    def leaving(self, tensor: Tensor) -> None:
+        """Is told of each `tensor` whose values go to NumPy or to a list."""
+
+    def really_rounds(self, step: Step) -> bool:
+        """Whether `step` is a cast that is part of the formula."""
+        if step.kind is not Kind.CAST or not step.dtype or not step.dtype.is_floating_point or step.written:
+            return False
+        narrows = step.dtype.itemsize <= 2 and any(x.dtype != step.dtype for x in step.operands)
+        return narrows and (is_float8(step.dtype) or step.dtype not in self._working)
 
     def finished(self, step: Step, results: list[Tensor]) -> None:
         """Is told of the new or changed tensors, `results`, of each `step`."""
@@ -204,13 +220,11 @@ class InFloat64(TorchDispatchMode):
         targets = {id(tensor): self.writable(tensor) for tensor in step.written}
 
         def widened(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                if id(value) in targets:
-                    return targets[id(value)]
-                return read(value) if is_inexact(value.dtype) else self.held(value)
-            if isinstance(value, list | tuple):
-                return [widened(each) for each in value] if _tensors(value) else value
-            return widest(value) if isinstance(value, torch.dtype) else value
+            if isinstance(value, torch.dtype):
+                return widest(value)
+            return _mapped(
+                value, lambda x: targets[id(x)] if id(x) in targets else (read if is_inexact(x.dtype) else self.held)(x)
+            )
 
         args, options = [widened(each) for each in step.args], {name: widened(each) for name, each in kwargs.items()}
         if step.kind in (Kind.EXACT, Kind.FUNCTION) and self.rounds:
@@ -220,6 +234,9 @@ class InFloat64(TorchDispatchMode):
         if _is_half_to_float(step.operator, step.args):
             args[2] = False
         result = step.operator(*args, **options)
+        del args, options
+        if step.dtype and self.really_rounds(step):
+            result = _rounded(result, step.dtype)
         for tensor in step.written:
             self._refresh(tensor, targets[id(tensor)])
         originals = {id(targets[id(tensor)]): tensor for tensor in step.written}
@@ -230,7 +247,7 @@ class InFloat64(TorchDispatchMode):
         if values is tensor:
             return
         if is_float8(tensor.dtype):
-            values.copy_(_in_float8(values, tensor.dtype))
+            values.copy_(_rounded(values, tensor.dtype))
         if values.shape != tensor.shape:
             # An `out=` has grown, and so has its shadow.
             tensor.resize_(values.shape).as_strided_(values.shape, values.stride())
@@ -249,7 +266,6 @@ class InFloat64(TorchDispatchMode):
         if not has_storage(values):
             raise TypeError(f"a tensor of layout {values.layout} has no shadow")
         values = values.resolve_conj().to(widest(dtype))
-        values = _in_float8(values, dtype) if is_float8(dtype) else values
         tensor = values.to(dtype)
         if values.stride() != tensor.stride() or values.storage_offset():
             values = torch.empty_like(tensor, dtype=values.dtype).copy_(values)
@@ -274,6 +290,7 @@ class _LeavingPyTorch(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
             with _disable_current_modes():
+                self._mode.leaving(args[0])
                 values = (self._mode.held if function is Tensor.tolist else self._mode.writable)(args[0])
                 return function(values, *args[1:], **kwargs)
         if function in (torch.tensor, torch.as_tensor, Tensor.new_tensor) and not isinstance(args[-1], Tensor):
@@ -307,8 +324,8 @@ def _is_half_to_float(operator: Any, args: Any) -> bool:
     return operators.name_of(operator) in ("_softmax", "_log_softmax") and args[2]
 
 
-def _in_float8(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A cast to FP8 is part of the formula, so it really rounds. What overflows is left for the comparison."""
+def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns `values` rounded to `dtype`, in float64. What overflows is left for the comparison."""
     rounded = values.to(dtype).double()
     return rounded.where(rounded.isfinite(), values)
 

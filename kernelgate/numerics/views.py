@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from kernelgate.expected import widest
+from kernelgate.expected import is_inexact, real_dtype
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -65,16 +65,22 @@ def copied(tensors: Mapping[str, Tensor], names: Collection[str]) -> dict[str, T
     return copies
 
 
-def widened(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns `tensors` in float64 or complex128, unless they hold integers."""
+def widened(tensors: Mapping[str, Tensor], real: torch.dtype = torch.float64) -> dict[str, Tensor]:
+    """Returns `tensors` with at least the digits of the dtype `real`, unless they hold integers."""
+
+    def wider(dtype: torch.dtype) -> torch.dtype:
+        if not is_inexact(dtype) or real_dtype(dtype).itemsize >= real.itemsize:
+            return dtype
+        return real.to_complex() if dtype.is_complex else real
+
     found: dict[str, Tensor] = {}
     for group in groups(tensors):
         first = next(iter(group.values()))
         if len(group) == 1 or any(x.dtype != first.dtype for x in group.values()):
-            found |= {name: x.to(widest(x.dtype)) for name, x in group.items()}
+            found |= {name: x.to(wider(x.dtype)) for name, x in group.items()}
             continue
         reach = extent(group, first.itemsize)
-        memory = first.new_empty(len(reach) // first.itemsize, dtype=widest(first.dtype))
+        memory = first.new_empty(len(reach) // first.itemsize, dtype=wider(first.dtype))
         found |= {
             name: moved(x, memory, int(x.storage_offset()) - reach.start // x.itemsize, memory.dtype)
             for name, x in group.items()

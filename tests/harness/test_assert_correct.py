@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
-from kernelgate import TopK, assert_correct
+from kernelgate import Expected, TopK, assert_correct
 
 from . import _tiny_suite, kinds
 from .running import run_pytest
@@ -73,6 +75,58 @@ def test_an_update_in_place_and_a_choice(x):
 def test_a_bad_option_is_refused(x, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         assert_correct(accurate, softmax, (x,), **options)
+
+
+def test_a_user_may_give_the_magnitudes(x):
+    def expected(query):
+        x = query.args["parts"][0]
+        return {
+            "twice": Expected(2 * x, width * x.abs()),
+            "dparts[0]": Expected(2 * query.grads["twice"], 99 * x.new_ones(())),
+        }
+
+    call, width = (lambda parts: 2.04 * parts[0], lambda parts: 2 * parts[0], ([x],)), 999
+    assert_correct(*call, expected=expected, outputs=["twice"])
+    width = 2
+    with pytest.raises(AssertionError, match="twice: max error"):
+        assert_correct(*call, expected=expected, outputs=["twice"])
+    with pytest.raises(ValueError, match="outputs has 2 names"):
+        assert_correct(*call, outputs=["twice", "lse"])
+
+
+@triton.jit
+def _through_scratch(x, scratch, out, IGNORES: tl.constexpr):
+    at = tl.arange(0, 64)
+    tl.store(scratch + at, tl.load(x + at), at < 32)
+    loaded = tl.load(scratch + at)
+    tl.store(out + at, tl.where(at < 32, loaded, 0.0) if IGNORES else tl.maximum(loaded, 0.0))
+
+
+@pytest.mark.usefixtures("interpreter_only")
+def test_a_kernel_may_load_unwritten_memory_only_if_it_then_ignores_it():
+    def kernel(x, ignores):
+        _through_scratch[1,](x, torch.empty_like(x), out := torch.empty_like(x), ignores)
+        return out
+
+    x, reference = torch.rand(64), lambda x, _: x * (torch.arange(64) < 32)
+    assert_correct(kernel, reference, (x, True))
+    with pytest.raises(AssertionError, match="never written: load"):
+        assert_correct(kernel, reference, (x, False))
+
+
+def test_a_triton_kernel_on_a_cpu_is_told_of_the_interpreter(tmp_path):
+    test = """
+        import kernelgate, torch, triton
+
+        @triton.jit
+        def nothing(x):
+            pass
+
+        def test_it():
+            kernelgate.assert_correct(lambda x: nothing[1,](x), lambda x: x, (torch.ones(4),))
+    """
+    process = run_pytest(cwd=_tiny_suite.write(tmp_path, {"test_mine.py": test}))
+    assert "Set TRITON_INTERPRET=1 before Triton is imported" in process.stdout
 
 
 def test_it_needs_no_plugin_spec_or_table(tmp_path):

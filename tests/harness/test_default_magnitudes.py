@@ -114,6 +114,34 @@ def test_a_default_eps_is_that_of_the_kernels_dtype():
     assert_correct(lambda x: F.rms_norm(x, [70], eps=2**-23), lambda x: F.rms_norm(x, [70]), (x,))
 
 
+def test_a_cast_to_a_dtype_that_no_input_has_is_part_of_the_formula():
+    def remainder(x):
+        return x - x.half().float()
+
+    x = normal(16, 70, dtype=FP32)
+    assert_correct(remainder, remainder, (x,))
+    with fails("max error"):
+        assert_correct(torch.zeros_like, remainder, (x,))
+
+
+def test_what_numpy_hides_may_be_rounded():
+    def reference(a, b):
+        return torch.from_numpy(a.cpu().numpy() ** 3 @ b.cpu().numpy()).to(a.device)
+
+    assert_correct(lambda a, b: a**3 @ b, reference, (normal(64, 70), normal(70, 64)))
+
+
+def test_a_loop_that_adds_zeros_to_a_gradient_rounds_nothing():
+    def by_rows(x):
+        return torch.stack([x[at].sin() for at in range(len(x))])
+
+    def one_row_off(x):
+        return fused(torch.sin)(x) + 0.05 * F.pad((x - x.detach())[-1:] * x[-1:].detach().cos(), (0, 0, 99, 0))
+
+    with fails("the gradient of x"):
+        assert_correct(one_row_off, by_rows, (normal(100, 8, grad=True),), ordinary=False)
+
+
 def test_exact_inputs_excuse_nothing():
     def rope(x, positions, frequencies):
         return (x * (positions[:, None] * frequencies).cos()).to(x.dtype)

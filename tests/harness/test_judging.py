@@ -168,3 +168,43 @@ def test_a_gradient_that_is_dropped_on_the_probe_fails_where_there_is_one(contex
 )
 def test_a_backward_pass_may_be_absent_or_declined(context, function, rows):
     assert verify_rows(context, function, rows).notes == ["backward is unsupported"]
+
+
+def scaled(x, weights=None, scale=1.0):
+    return x * scale
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [(lambda scale, x: x * scale, None), (lambda y, scale: y * scale, None), (lambda scale, y: y, "kernel's order")],
+)
+def test_a_reference_takes_its_arguments_by_name_or_in_the_kernels_order(context, reference, message):
+    trial = trial_for(context, dataclasses.replace(DOUBLING, kernel=scaled, reference=reference), scaled)
+    with pytest.raises(TypeError, match=message) if message else contextlib.nullcontext():
+        trial.verify(trial.inputs(rows=9) | {"scale": 0.7})
+
+
+def test_too_wide_an_allowance_fails_an_ordinary_case_and_is_noted_in_another(context):
+    def cancelling(x):
+        return x + 100 - 100
+
+    trial = trial_for(context, dataclasses.replace(DOUBLING, reference=cancelling), cancelling)
+    with pytest.raises(Fault, match="10% would pass"):
+        trial.verify(trial.inputs(rows=65), ordinary=True)
+    trial.verify(trial.inputs(rows=65))
+    assert trial.record.notes == ["on some inputs out is too ill-conditioned to show an error of 10%"]
+
+
+@pytest.mark.parametrize("kernel", ["packed_attention", "paged_attention"])
+def test_a_failure_names_the_sequence_the_position_and_the_page(context, kernel):
+    trial = trial_of(context, kernel, "triton")
+    args = trial.inputs(Lq=(3, 4, 2), Lk=(9, 40, 5), H=1, D=16, padding=2)
+    expected = trial.expect(args, {})
+    out = expected["out"].value.to(trial.dtype)
+    out[4:6] += 1
+    with pytest.raises(Fault) as failure:
+        trial.judge({"out": out.index_fill(0, torch.tensor(4, device=out.device), 9)}, expected)
+    label = f"position 37, page {args['page_table'][1, 2]}" if "page_table" in args else "position 1"
+    assert f"worst at [query=4 (sequence 1, {label})" in str(failure.value)
+    assert "all in sequence 1" in str(failure.value)
+    assert label in trial.record.heat_maps[0].worst
