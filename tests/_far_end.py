@@ -22,6 +22,11 @@ LARGE = 2**24
 
 
 class AddressSpaceOnly(OperatorMode):
+    def __init__(self, allowed=()):
+        """The operators that are `allowed` may read a large tensor."""
+        super().__init__()
+        self._allowed = allowed
+
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if self.is_custom(operator):
@@ -31,8 +36,9 @@ class AddressSpaceOnly(OperatorMode):
             sketch = operator(*args, **kwargs | {"device": "meta"})
             if sketch.numel() > LARGE:
                 return unbacked(sketch)
-        elif not operator.is_view and any(torch.is_tensor(arg) and arg.numel() > LARGE for arg in args):
-            pytest.fail(f"{operator} would go through all the copies")
+        elif any(torch.is_tensor(arg) and arg.numel() > LARGE for arg in args):
+            if not operator.is_view and operator.overloadpacket not in self._allowed:
+                pytest.fail(f"{operator} would go through all the copies")
         return operator(*args, **kwargs)
 
 
@@ -45,10 +51,10 @@ def unbacked(sketch):
 
 
 @contextlib.contextmanager
-def at_far_end(trial, programs=1):
+def at_far_end(trial, programs=1, allowed=()):
     if trial.device.type != "cpu":
         pytest.skip("only the interpreter can run a part of a grid")
-    with AddressSpaceOnly(), interpreter.last_programs(programs):
+    with AddressSpaceOnly(allowed), interpreter.last_programs(programs):
         yield
 
 

@@ -12,7 +12,7 @@ from kernelgate.references.attention import attention
 
 from ._contracts import ARCHITECTURES, BF16, HALVES, case, judge_against
 from ._domains import LENGTH, interpreting, now_and_then
-from ._far_end import assert_last_copy_is_right
+from ._far_end import assert_last_copy_is_right, at_far_end
 from ._sequences import changed
 
 
@@ -157,3 +157,16 @@ def test_rows_beyond_int32_are_reached(trial):
     assert_last_copy_is_right(
         trial, trial.inputs(K=2, T=1, H=1, Dv=512), copies=2**22 + 4, axes=["query"], backward=False
     )
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_more_than_int32_rows_are_reached(trial):
+    """Only the last head's last tokens are run. Memory that is never written holds zeros."""
+    tokens, heads, part = 2**29, 5, trial.draw.normal(8)
+    with at_far_end(trial):
+        lses = torch.empty(1, heads, tokens)
+        lses[0, -1, -1].fill_(3)
+        out, lse = merge_attention(part.expand(1, tokens, heads, 8), lses)
+    assert torch.equal(out[-1, -1], part)
+    assert float(lse[-1, -1]) == pytest.approx(3)

@@ -1,17 +1,20 @@
 """`packed_attention`: attention within each of many sequences that lie end to end, forward and backward."""
 
 import functools
+import math
 
 import pytest
 import torch
 
 from kernelgate import Batch, Domain, Input, Invalid, Spec, Work
+from kernelgate.kernels._attention_sinks_backward import sinks_backward
 from kernelgate.kernels.packed_attention import packed_attention
 from kernelgate.references import packed_attention as references
 from kernelgate.runtime.memory import watched
 
 from ._banded import assert_same_pairs, one_hot
 from ._contracts import ARCHITECTURES, BF16, HALVES
+from ._far_end import at_far_end
 from ._sequence_properties import BAD_SUMS, MASKS, PATHS, Sequences, judge_part, spans, visible_pairs
 from ._sequences import (
     AWKWARD,
@@ -277,3 +280,16 @@ def test_bad_sums_of_keys_never_lead_outside_the_tensors(trial, sums, path):
     args = trial.inputs(Lq=(35, 21), Lk=(30, 15), **GROUPED, causal=True, **path)
     with watched(trial):
         trial.attempt(args | {"cu_seqlens_k": trial.draw.int32(sums)}, trial.gradients)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_gradient_of_sinks_reaches_an_lse_beyond_int32(trial):
+    """Only the last head's last tile is run. Memory that is never written holds zeros."""
+    queries, heads = 2**29, 5
+    ones = trial.draw.full(1, 1, 8, value=1).expand(queries, heads, 8)
+    with at_far_end(trial, allowed=[torch.ops.aten.sum]):
+        lse = torch.empty(heads, queries)
+        lse[-1, -1024:].fill_(-math.inf)
+        lse[-1, -1].fill_(0)
+        assert sinks_backward(torch.zeros(heads), ones, lse, ones).tolist() == [0, 0, 0, 0, -8]
