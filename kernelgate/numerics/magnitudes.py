@@ -82,9 +82,7 @@ class Reference:
         for start, stop in zip([0, *draws], draws, strict=False):
             for draw in range(start, stop if spreads else 0):
                 scale = _FIRST_ORDER_SCALE if draw < FIRST_ORDER_DRAWS and not double else 1
-                noise = Noise(
-                    stable_seed(seed, draw), scale, narrowing, declared, double, self.widened == torch.float64
-                )
+                noise = Noise(stable_seed(seed, draw), scale, narrowing, declared, double, widened)
                 self._draw(noise, spreads)
             yield spreads
 
