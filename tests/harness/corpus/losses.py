@@ -31,6 +31,9 @@ LOSSES = [
         r"the gradient of \S*(Norm\.|norm\d?\.|ln_f\.|1\.)?(weight|bias):",
         "on a CPU, layer_norm adds up the gradients of its weight and bias row by row in 16 bits",
     ),
+    (r"models/autocast/bfloat16", r"^the gradient of module\.1\.bias:", "the same, in autocast's layer_norm"),
+    (r"models/transposed_conv" + _IN_16_BITS, "^out:", "on a CPU, it rounds partial products to 16 bits, as in OpInfo"),
+    (r"models/contrastive_loss" + _IN_16_BITS, "^out:", "on a CPU, nll_loss adds up its terms in 16 bits"),
     (
         r"liger/group_norm" + _IN_16_BITS,
         r"^the gradient of arg[12]:",
