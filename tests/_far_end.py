@@ -32,13 +32,13 @@ class AddressSpaceOnly(OperatorMode):
         if self.is_custom(operator):
             with self:
                 return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        reads = not operator.is_view and operator.overloadpacket not in self._allowed
         if "empty" in operator.__name__ or "zeros" in operator.__name__:
             sketch = operator(*args, **kwargs | {"device": "meta"})
             if sketch.numel() > LARGE:
                 return unbacked(sketch)
-        elif any(torch.is_tensor(arg) and arg.numel() > LARGE for arg in args):
-            if not operator.is_view and operator.overloadpacket not in self._allowed:
-                pytest.fail(f"{operator} would go through all the copies")
+        elif reads and any(torch.is_tensor(arg) and arg.numel() > LARGE for arg in args):
+            pytest.fail(f"{operator} would go through all the copies")
         return operator(*args, **kwargs)
 
 
