@@ -128,8 +128,12 @@ class Procedure:
 
     def _test_recording(self, recorded: recordings.Recorded) -> Iterator[Finding]:
         """Replays one version of a recording on the picked kernels. Base's also runs under base's judge."""
-        for kernel in sorted(set(recorded.kernels) - set(trees.kernels_of(self._change.head))):
-            yield Finding("not measured", kernel, "checks", "the suite has no such kernel", recorded.name)
+        unknown = sorted(set(recorded.kernels) - set(trees.kernels_of(self._change.head)))
+        yield from (
+            Finding("not measured", x, "checks", "the suite has no such kernel", recorded.name) for x in unknown
+        )
+        if recorded.in_head and unknown == recorded.kernels:
+            yield Finding("not judged", "", "setup", "it has no call of a kernel of this suite", recorded.name)
         kernels = [kernel for kernel in recorded.kernels if kernel in self._inventories[HEAD]]
         wanted = {
             name: (side.tree, loading)
@@ -146,6 +150,9 @@ class Procedure:
         # The copy of the file is gone by the time that anyone reruns a test.
         shown = os.path.relpath(self._change.head.top / recorded.name, self._change.head.root)
         for kernel in kernels:
+            if {record.skip_cause for record in head.of(kernel)} == {"no GPU"}:
+                yield Finding("not measured", kernel, "checks", "all its calls need a GPU", recorded.name)
+                continue
             topic: Topic = "checks" if recorded.in_head else "base's checks"
             found = list(outcomes.of_kernel(kernel, topic, head, base.of(kernel), True))
             if CROSSED in results and kernel in self._inventories[CROSSED]:

@@ -42,7 +42,8 @@ def of_change(change: Change, named: Sequence[Path]) -> tuple[list[Recorded], li
                 recording = Recording.load(path)
             except SetupError as error:
                 # A change may mend or remove a file that is damaged in base.
-                findings.append(Finding("not judged" if path == new else "not measured", "", "setup", str(error)))
+                summary = str(error).replace(str(path), name)
+                findings.append(Finding("not judged" if path == new else "not measured", "", "setup", summary))
                 continue
             found.append(Recorded(name, path, recording.kernels, same or path == old, path == new))
             findings += [Finding("not measured", "", "checks", gap, name) for gap in recording.gaps if path == new]

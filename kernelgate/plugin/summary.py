@@ -12,7 +12,7 @@ from kernelgate.plugin.collection import checks_without_a_case
 from kernelgate.plugin.context import CONTEXT, Context, is_worker
 from kernelgate.plugin.settings import Settings
 from kernelgate.records import Record, Run
-from kernelgate.report import terminal, text
+from kernelgate.report import replayed, terminal, text
 from kernelgate.runtime import devices
 
 _NOT_ON_A_CPU = (
@@ -96,6 +96,9 @@ class _Summary:
         if not proven and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             run.not_covered.append(_NOTHING_COMPARED)
+        if session.exitstatus == pytest.ExitCode.OK and replayed.judged_none(run, bool(Settings.of(self._config).impl)):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            run.not_covered.append(replayed.NONE_JUDGED)
         if any(record.skip_cause == "memory held" for record in run.records):
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
             run.not_covered.append(_MEMORY_HELD)
@@ -119,7 +122,7 @@ class _Summary:
             if self._run.records:
                 terminalreporter.section("kernelgate")
                 for line in terminal.summary(self._run):
-                    terminalreporter.line(line, red=line in (_NOTHING_COMPARED, _MEMORY_HELD))
+                    terminalreporter.line(line, red=line in (_NOTHING_COMPARED, _MEMORY_HELD, replayed.NONE_JUDGED))
             if self._unsaved:
                 terminalreporter.line(self._unsaved, red=True)
 

@@ -114,7 +114,10 @@ class Replay:
             weights = {"forward": [kind.count for kind in picked]}
         calls = {(case.id, name): each[at] for name, each in weights.items() for at, case in enumerate(cases)}
         if not timing:
-            cases = [*_with_probes(cases, kinds), *filter(None, (case_of(kind) for kind in own if kind.has_values))]
+            # A sample has no counts, and is trained if calls like it were.
+            trained = {kind.family for kind in kinds if kind.backward}
+            samples = (kind.plus(0, 0, kind.family in trained) for kind in own if kind.has_values)
+            cases = [*_with_probes(cases, kinds), *filter(None, map(case_of, samples))]
 
         gaps = [f"{spec.name}: {file.calls(count)} can't be replayed, since {why}" for why, count in unfit.items()]
         if len(picked) < len(kinds):

@@ -107,7 +107,7 @@ class Session:
         """With these in its environment, a new Python process is recorded."""
 
     def finish(self, crashed: bool) -> bool:
-        """Saves what was recorded, and reports on it. Returns whether that is all that the program called.
+        """Saves what was recorded, and reports on it. Returns whether the target now has all that was seen.
 
         A recording without any call, or of a program that has `crashed`, never replaces an earlier one.
         """
@@ -127,7 +127,7 @@ class Session:
             lines.append(f"saved {target} ({(self._start / target).stat().st_size / 1024:,.1f} KiB)")
         finally:
             _say(lines)
-        return intact
+        return intact and target == self._target
 
     def _never_called(self, recording: Recording) -> Iterator[str]:
         seen = {kind.function for kind in recording.kinds} | {reason.partition(":")[0] for reason in recording.missed}
@@ -148,7 +148,7 @@ def summary(recording: Recording) -> Iterator[str]:
         extras = {
             "had a backward pass": sum(kind.backward for kind in kinds),
             "are counted under a kind of nearly their size": sum(kind.similar for kind in kinds),
-            "have their values kept": samples,
+            "had the values kept": samples,
         }
         total, count = file.calls(sum(kind.calls for kind in kinds)), len(kinds) - samples
         start = f"{total} of {function}, in {count:,} kind{'s' * (count != 1)} of {kernel}"

@@ -9,6 +9,8 @@ TOTALS_METHOD = (
     "A total is the device time of all the recorded calls that were timed. A kind of call that wasn't timed itself is "
     "interpolated between a smaller and a larger one. There is no total for an implementation that lacks any of them."
 )
+NONE_JUDGED = "An implementation was judged on none of the recorded calls, so the run fails."
+_AS_RECORDED, _JUDGED = ("strict", "benchmark"), ("passed", "failed")
 _PASSES = ("forward", "backward")
 # It only picks among back ends, which get every case themselves.
 _DISPATCHER = "default"
@@ -19,13 +21,20 @@ def coverage(run: Run) -> list[str]:
     lines = []
     tests = [each for each in run.records if each.kernel in run.recorded and each.impl not in ("", _DISPATCHER)]
     for subject, records in grouped((each for each in tests if each.check != "benchmark"), lambda x: x.subject).items():
-        judged = [each.calls for each in records if each.check == "strict" and each.outcome in ("passed", "failed")]
+        judged = [each.calls for each in records if each.check == "strict" and each.outcome in _JUDGED]
         recorded = run.recorded[records[0].kernel]
         kinds = f"{sum(map(bool, judged)):,} of {recorded['kinds']:,} kinds"
         lines.append(
             f"{subject} was judged on {sum(judged):,.0f} of {recorded['forward']:,} recorded calls, in {kinds}"
         )
     return lines
+
+
+def judged_none(run: Run, each: bool) -> bool:
+    """Whether `run` was to judge recorded calls as they are, and judged none: on `each` implementation, or on any."""
+    tests = [record for record in run.records if record.kernel in run.recorded and record.check in _AS_RECORDED]
+    groups = grouped(tests, lambda record: each and record.impl).values()
+    return any(all(record.outcome not in _JUDGED for record in group) for group in groups)
 
 
 def totals(run: Run) -> list[list[str]]:

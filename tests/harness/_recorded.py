@@ -69,3 +69,16 @@ def kernelgate(folder, *words, **settings):
     with start(folder, *words, **settings) as process:
         output = process.communicate(timeout=600)[0]
     return process.returncode, output
+
+
+def record_doubling(root, path, lengths, trained=(), dtype=torch.bfloat16, kernel="double"):
+    """Records calls of a `kernel` of the suite at `root`. Those with a `trained` length get a backward pass."""
+
+    def twice(x):
+        return x * 2
+
+    with contextlib.chdir(root), record(path, functions={twice: kernel}):
+        for length in lengths:
+            out = twice(torch.empty(length, dtype=dtype, requires_grad=length in trained))
+            if length in trained:
+                out.sum().backward()
