@@ -4,8 +4,10 @@ A journal is a folder with the file `calls`, and a file for each blob. A line of
 width, which are rewritten in place, and then a JSON object with a "kind", a "missed" reason or a "remark".
 """
 
+import contextlib
 import json
 import os
+import sys
 import tempfile
 import zlib
 from collections import Counter
@@ -19,7 +21,7 @@ from kernelgate.recording import limits
 COUNT, SIMILAR, BACKWARD = range(3)
 FULL = "the recording was full"
 INTACT = "intact"
-"""A file in the session's folder, which a process removes if it can't write its journal. That needs no free space."""
+"""A file in the session's folder, which a process removes if it can't go on recording. That needs no free space."""
 _WIDTH = 16
 
 
@@ -112,6 +114,14 @@ class Journal:
                 data, offset = data[written:], offset + written
         finally:
             os.close(descriptor)
+
+
+def give_up(session: Path, why: str) -> None:
+    """Marks the recording in the `session`'s folder as incomplete, and says `why`."""
+    # A process may outlive the recording, whose folder is then gone.
+    with contextlib.suppress(OSError):
+        (session / INTACT).unlink()
+        print(f"kernelgate: process {os.getpid()} is no longer recorded: {why}", file=sys.stderr)
 
 
 def read(folder: Path) -> Iterator[tuple[list[int], dict[str, Any]]]:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import inspect
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -21,7 +20,7 @@ from torch._C._dynamo import eval_frame
 from kernelgate.integrations import calls
 from kernelgate.integrations.calls import Call, Given, Inexpressible, contracts
 from kernelgate.recording.describing import Description
-from kernelgate.recording.journal import BACKWARD, INTACT, Journal, Line
+from kernelgate.recording.journal import BACKWARD, Journal, Line, give_up
 
 if TYPE_CHECKING:
     from kernelgate.recording.watching import Watched
@@ -194,10 +193,7 @@ class Recorder:
             yield
         except OSError as error:
             self._stopped = True
-            # A process may outlive the recording, whose folder is then gone.
-            with contextlib.suppress(OSError):
-                (self._session / INTACT).unlink()
-                print(f"kernelgate: recording stopped in {self._session}: {error.strerror}", file=sys.stderr)
+            give_up(self._session, f"can't write in {self._session}: {error.strerror}")
 
     def _forget(self) -> None:
         """A forked process starts a journal of its own."""

@@ -27,7 +27,7 @@ from kernelgate.suite import bundled
 
 _VARIABLE = "KERNELGATE_RECORDING"
 _STARTUP = Path(__file__).with_name("startup")
-_CUT_SHORT = "not counted: the calls after the temporary folder could no longer be written"
+_CUT_SHORT = "not counted: the calls of a process that could no longer be recorded"
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from kernelgate.integrations import calls
+from kernelgate.recording import journal
 
 if TYPE_CHECKING:
     from kernelgate.recording.recorder import Recorder
@@ -61,7 +62,7 @@ class Watcher:
 
     def __init__(self, session: Path, values: bool, named: Sequence[Watched]) -> None:
         self._session, self._values, self._named = session, values, named
-        self._recorder: Recorder | None = None
+        self.recorder: Recorder | None = None
         self._rerouted: set[FunctionType] = set()
         self._undo = contextlib.ExitStack()
 
@@ -73,9 +74,10 @@ class Watcher:
         def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
             execute(loader, module)
             if Watcher.active is self:
-                self._search(vars(module))
-                if module.__name__ == "torch":
-                    self._start_recorder()
+                with self._sparing_the_program():
+                    self._search(vars(module))
+                    if module.__name__ == "torch":
+                        self._start_recorder()
 
         SourceFileLoader.exec_module = exec_module  # type: ignore[method-assign,assignment]
         self._undo.callback(setattr, SourceFileLoader, "exec_module", execute)
@@ -96,13 +98,21 @@ class Watcher:
         Watcher.active = None
         self._undo.close()
 
-    def _start_recorder(self) -> "Recorder":
-        if self._recorder is None:
+    @contextlib.contextmanager
+    def _sparing_the_program(self) -> Iterator[None]:
+        """The program may have a Python or a torch that we can't watch. Then it runs on unrecorded."""
+        try:
+            yield
+        except Exception as error:
+            self.stop()
+            journal.give_up(self._session, f"it needs Python 3.11 and torch 2.11 or later, and got {error!r}")
+
+    def _start_recorder(self) -> None:
+        if self.recorder is None:
             from kernelgate.recording.recorder import Recorder
 
-            self._recorder = Recorder(self._session, self._values)
-            self._undo.callback(self._recorder.close)
-        return self._recorder
+            self.recorder = Recorder(self._session, self._values)
+            self._undo.callback(self.recorder.close)
 
     def _search(self, names: Mapping[str, Any]) -> None:
         """Reroutes the functions that are wanted among a module's global `names`."""
@@ -134,7 +144,8 @@ class Watcher:
                 return follow
             sys.settrace(earlier)
             frame.f_trace = None
-            self._search(frame.f_globals)
+            with self._sparing_the_program():
+                self._search(frame.f_globals)
             return None
 
         sys.settrace(follow)
@@ -157,14 +168,18 @@ class _Route:
             self.is_compiling = sys.modules["torch.compiler"].is_compiling
 
         def note_compiled() -> None:
-            watcher._start_recorder().note_compiled(watched.name)
+            if watcher.recorder:
+                watcher.recorder.note_compiled(watched.name)
 
         # As `torch.compiler.assume_constant_result` does, which would import Triton: it runs once, while tracing.
         vars(note_compiled)["_dynamo_marked_constant"] = True
         self.note_compiled = note_compiled
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._watcher._start_recorder().call(self._watched, self._signature, self.original, args, kwargs)
+        if self._watcher.recorder is None:
+            # Without torch, the call has no tensors.
+            return self.original(*args, **kwargs)
+        return self._watcher.recorder.call(self._watched, self._signature, self.original, args, kwargs)
 
 
 @contextlib.contextmanager

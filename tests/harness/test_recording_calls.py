@@ -1,9 +1,11 @@
 """A recorded call means what the program's call meant, and recording changes nothing."""
 
+import errno
 import functools
 import importlib.util
 import inspect
 import math
+import os
 import threading
 
 import pytest
@@ -337,3 +339,15 @@ def test_a_long_generation_is_counted_in_full_within_the_limits(tmp_path, monkey
     assert missed + sum(kind.calls for kind in recorded.kinds) == 400
     assert "the recording was full" in recorded.gaps[0]
     assert 0 < sum(map(len, recorded.blobs.values())) <= 2000
+
+
+def test_a_full_disk_ends_the_recording_and_not_the_program(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with recording(tmp_path) as recorded, monkeypatch.context() as patch:
+        before = attend(1, 2)
+        patch.setattr(os, "pwrite", full)
+        assert torch.equal(attend(1, 2), before)
+    assert counts(recorded) == [("B1-Sq1-Sk2-H2-Hk2-D16", 1, 0)]
+    assert recorded.gaps == ["not counted: the calls of a process that could no longer be recorded"]

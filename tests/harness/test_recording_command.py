@@ -118,3 +118,13 @@ def test_without_a_recording_the_status_is_2_and_the_earlier_file_stays(tmp_path
     assert cli.main(["record", "-o", str(path), *words]) == 2
     assert message in capsys.readouterr().err
     assert path.read_bytes() == STORED.read_bytes()
+
+
+def test_a_program_with_a_torch_that_we_cant_watch_runs_on(tmp_path):
+    (tmp_path / "torch.py").write_text("version = 1")
+    (tmp_path / "program.py").write_text(
+        "def mine(q): return q\nmine(1)\nimport torch\nprint('ran', mine(torch.version))"
+    )
+    words = ["record", "-o", "calls", "--function=program.py:mine@attention", "--", sys.executable, "program.py"]
+    status, output = kernelgate(tmp_path, *words)
+    assert (status, "ran 1\n" in output, "is no longer recorded: it needs" in output) == (2, True, True), output
