@@ -104,7 +104,7 @@ def test_a_total_weighs_each_time_by_its_count_and_interpolates_the_rest(root):
     assert all("2.654" in text for text in (process.stdout, (root / "page.html").read_text()))
 
 
-def test_our_kernels_pass_on_a_padded_batch_and_on_pages(tmp_path):
+def test_our_kernels_pass_on_a_padded_batch_and_on_fp8_pages(tmp_path):
     q, k = (normal(2, heads, 9, 16, dtype=torch.float16).requires_grad_() for heads in (2, 1))
     visible = torch.ones(9, 9).tril().bool() & (torch.arange(9) >= torch.tensor([4, 0]).view(2, 1, 1, 1))
     mask = torch.zeros(visible.shape, dtype=q.dtype).masked_fill(~visible, torch.finfo(q.dtype).min)
@@ -112,8 +112,9 @@ def test_our_kernels_pass_on_a_padded_batch_and_on_pages(tmp_path):
     with record(tmp_path / "calls", values=True):
         sdpa(q, k, k, mask, enable_gqa=True).sum().backward()
         table = torch.tensor([[4, 2]], dtype=torch.int32)
+        pool = pool.to(torch.float8_e4m3fn)
         paged_attention(q.detach()[:1, :, 0], pool, pool, sums, lengths[:1], table, 1, 32)
-    process, run = saved_run(tmp_path, "--cases", tmp_path / "calls", "-n0", "-k", "test_strict or test_guarded")
+    process, run = saved_run(tmp_path, "--cases", tmp_path / "calls", "-n0", "-k", "test_strict or paged and opcheck")
     assert process.returncode == 0, process.stdout
     judged = {(each.kernel, "values" in each.variant, x.output) for each in run.records for x in each.measures}
     assert judged >= {("attention", False, "dk"), ("attention", True, "dk"), ("paged_attention", True, "out")}
