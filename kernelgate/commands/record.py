@@ -16,7 +16,8 @@ from pathlib import Path
 
 from kernelgate.errors import SetupError
 from kernelgate.isolation import processes
-from kernelgate.recording.session import Session, named_function
+from kernelgate.recording.naming import named_function
+from kernelgate.recording.session import Session
 from kernelgate.report import text
 
 _INCOMPLETE = 2

@@ -1,6 +1,5 @@
-"""Sets up the recording of a program, and joins its processes' journals into one file."""
+"""Sets up the recording of a program, and saves it in the end."""
 
-import ast
 import contextlib
 import dataclasses
 import json
@@ -10,20 +9,15 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
-import msgspec
-
-from kernelgate import suite
-from kernelgate.errors import SetupError, suggest
-from kernelgate.integrations import calls
-from kernelgate.recording import file, journal, limits
-from kernelgate.recording.file import Kind, Recording
+from kernelgate.errors import SetupError
+from kernelgate.recording import file, joining, journal
+from kernelgate.recording.file import Recording
+from kernelgate.recording.naming import given_function
 from kernelgate.recording.watching import Watched, Watcher
 from kernelgate.records import grouped
 from kernelgate.report import text
-from kernelgate.suite import bundled
 
 _VARIABLE = "KERNELGATE_RECORDING"
 _STARTUP = Path(__file__).with_name("startup")
@@ -47,12 +41,10 @@ def record(
     Raises:
         SetupError: the file can't be written, a function can't be recorded, or a recording is already running.
     """
-    given = {function: _given(function, form) for function, form in (functions or {}).items()}
-    # Another process knows a function only by its file and name.
-    named = [dataclasses.replace(each, place=_file_of(function)) for function, each in given.items()]
+    given = {function: given_function(function, form) for function, form in (functions or {}).items()}
     process, crashed = os.getpid(), False
     with _scratch() as folder:
-        session = Session(Path(path), folder, values, named)
+        session = Session(Path(path), folder, values, list(given.values()))
         before = {name: os.environ[name] for name in session.variables if name in os.environ}
         watcher = Watcher(folder, values, ())
         try:
@@ -111,8 +103,7 @@ class Session:
 
         A recording without any call, or of a program that has `crashed`, never replaces an earlier one.
         """
-        journals = sorted(self._folder.glob("journal-*"))
-        recording = within_limits(Recording.joined(map(_read_journal, journals)))
+        recording = joining.joined(sorted(self._folder.glob("journal-*")))
         intact = (self._folder / journal.INTACT).exists()
         recording.remarks += [] if intact else [_CUT_SHORT]
         lines, target = [*summary(recording), *self._never_called(recording)], self._target
@@ -154,95 +145,3 @@ def summary(recording: Recording) -> Iterator[str]:
         start = f"{total} of {function}, in {count:,} kind{'s' * (count != 1)} of {kernel}"
         yield "; ".join([start, *(f"{number:,} {words}" for words, number in extras.items() if number)])
     yield from recording.gaps
-
-
-def _read_journal(folder: Path) -> Recording:
-    recording = Recording()
-    for (count, similar, backward), entry in journal.read(folder):
-        if "kind" in entry:
-            kind = msgspec.convert(entry["kind"], Kind).plus(count, similar, backward)
-            recording.kinds.append(kind)
-            recording.blobs |= {name: (folder / name).read_bytes() for name in kind.blobs - recording.blobs.keys()}
-        elif "missed" in entry:
-            recording.missed[entry["missed"]] += count
-        else:
-            recording.remarks.append(entry["remark"])
-    return recording
-
-
-def within_limits(recording: Recording) -> Recording:
-    """Returns as much of `recording` as one file may hold. Kinds without room are counted under similar ones."""
-    bands = grouped((x for x in recording.kinds if not x.has_values), lambda kind: limits.band(kind.family, kind.size))
-    result, kept = dataclasses.replace(recording, missed=recording.missed.copy()), dict[Any, Kind]()
-    blobs, nbytes = set[str](), 0
-
-    def fits(kind: Kind, most_kinds: int, most_bytes: int) -> bool:
-        nonlocal nbytes
-        size = len(msgspec.json.encode(kind)) + sum(len(recording.blobs[name]) for name in kind.blobs - blobs)
-        if len(kept) >= most_kinds or nbytes + size > most_bytes:
-            return False
-        blobs.update(kind.blobs)
-        nbytes += size
-        return True
-
-    # Every band gets one kind, before any gets a second.
-    for place, band in sorted((place, band) for band, kinds in bands.items() for place in range(len(kinds))):
-        if fits(kind := bands[band][place], limits.MOST_KINDS, limits.MOST_BYTES):
-            kept[band, place] = kind
-        elif (band, 0) in kept:
-            kept[band, 0] = kept[band, 0].plus(0, kind.calls, kind.backward)
-        else:
-            result.missed[f"{kind.function}: {journal.FULL}"] += kind.calls
-    # The further MiB is for the samples' own descriptions.
-    most = len(kept) + limits.MOST_SAMPLES, nbytes + limits.MOST_SAMPLE_BYTES + 2**20
-    for number, kind in enumerate(recording.kinds):
-        if kind.has_values and fits(kind, *most):
-            kept[number] = kind
-    result.kinds = sorted(kept.values(), key=lambda kind: (kind.kernel, kind.family, kind.size, kind.identity))
-    return result
-
-
-def named_function(request: str) -> Watched:
-    """Reads the `request` FILE.py:FUNCTION or MODULE:FUNCTION, which may end in @DIALECT or @KERNEL."""
-    place, _, tail = request.rpartition(":")
-    name, _, form = tail.partition("@")
-    if not place or not name.isidentifier():
-        raise SetupError(f"--function {request}: write FILE.py:FUNCTION@FORM or MODULE:FUNCTION@FORM")
-    if place.endswith(".py") or "/" in place:
-        if not os.path.isfile(place):
-            raise SetupError(f"--function {request}: there is no file {place}")
-        place = os.path.realpath(place)
-    return dataclasses.replace(_watched(name, form), place=place)
-
-
-def _given(function: Callable[..., Any], form: str) -> Watched:
-    if not isinstance(function, FunctionType):
-        raise SetupError(f"only a Python function can be recorded, and not a {type(function).__name__}")
-    return _watched(function.__name__, form)
-
-
-def _file_of(function: Callable[..., Any]) -> str:
-    module = sys.modules.get(function.__module__)
-    return os.path.realpath(path) if (path := getattr(module, "__file__", None)) else function.__module__
-
-
-def _watched(name: str, form: str) -> Watched:
-    """`form` is a dialect or a kernel. Without one, the function must have the `name` of either."""
-    if reader := calls.DIALECTS.get(form) or (not form and calls.FUNCTIONS.get(name, [""])[0]):
-        return Watched(name, reader=reader)
-    roots = dict.fromkeys(suite.kernel_files(bundled.ROOT), bundled.ROOT)
-    with contextlib.suppress(SetupError):
-        root = suite.find_root([Path.cwd()])
-        roots |= dict.fromkeys(suite.kernel_files(root), root)
-    if (kernel := form or name) not in roots:
-        known = suggest(kernel, [*roots, *calls.DIALECTS])
-        raise SetupError(f"to record {name}, add its dialect or the kernel whose signature it has, after an @; {known}")
-    # Importing the kernel would import Triton, before the program has set it up.
-    with contextlib.suppress(OSError, SyntaxError):
-        for node in ast.parse((roots[kernel] / "kernels" / f"{kernel}.py").read_bytes()).body:
-            if isinstance(node, ast.FunctionDef) and node.name == kernel:
-                names = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
-                required = len(names) - len(node.args.defaults)
-                optional = [*names[required:], *(each.arg for each in node.args.kwonlyargs)]
-                return Watched(name, kernel=kernel, required=names[:required], optional=optional)
-    return Watched(name, kernel=kernel)

@@ -43,7 +43,7 @@ class Watched:
 
     name: str
     place: str = ""
-    """The real path of its file, or the name of its module. Empty for one that is given as an object."""
+    """The real path of its file, or the name of its module. Empty for one that is recorded unasked."""
     reader: str = ""
     kernel: str = ""
     required: Sequence[str] = ()

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from kernelgate import Draw, SetupError, record
 from kernelgate.recording import file, limits, selection
 from kernelgate.recording.file import Kind, Recording
+from kernelgate.recording.joining import within_limits
 from kernelgate.recording.replay import Replay
-from kernelgate.recording.session import within_limits
 
 from ._recorded import attend, counts, normal, recording
 

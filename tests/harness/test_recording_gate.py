@@ -27,7 +27,8 @@ def test_a_fault_at_a_served_shape_fails_even_if_the_change_records_anew(tmp_pat
     repository.commit()
     repository.edit("kernels/double.py", "x * 2", "x * (3 if len(x) == 777 else 2)")
     record_doubling(repository.root, "calls", [100])
-    _, report = gate(repository.root, tmp_path / "out", "--base=main", "--device=cpu", "--cases=calls", "--workers=1")
+    options = ["--base=main", "--device=cpu", "--cases=calls", "--workers=1", "--skip-tests=."]
+    _, report = gate(repository.root, tmp_path / "out", *options)
     assert report["exit_status"] == 1
     assert found(report, "", "failed") == [("coverage", "calls", "the recording was changed")]
     assert {(topic, "777-" in test) for topic, test, _ in found(report, "double", "failed")} == {
