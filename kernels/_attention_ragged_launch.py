@@ -66,8 +66,11 @@ def _config(width: int, size: int, gpu: Gpu, rows: int) -> Config:
 @functools.cache
 def _configs(dim: int, v_dim: int, size: int, gpu: Gpu, short_rows: int) -> tuple[tuple[int, int, int], Config, Config]:
     """Returns the value of DIMS, and the configurations for short and for long sequences."""
-    front = 512 if dim > 256 else 128 if 128 < dim <= 192 else max(32, next_power_of_2(dim))
-    dims = front, 64 if dim > front else 0, max(32, next_power_of_2(v_dim))
+    # Tiles of 32 channels have a swizzle of their own. Where one takes turns with a wider tile at one address of shared
+    # memory, ptxas 12.8 computes its descriptors from registers that were never written.
+    least = 32 if max(dim, v_dim) <= 32 else 64
+    front = 512 if dim > 256 else 128 if 128 < dim <= 192 else max(least, next_power_of_2(dim))
+    dims = front, 64 if dim > front else 0, max(least, next_power_of_2(v_dim))
     width = max(front + dims[1], dims[2])
     return dims, _config(width, size, gpu, short_rows), _config(width, size, gpu, 128)
 

@@ -186,6 +186,8 @@ CASES = [
     case(Lq=1, Lk=(131, 70), H=64, Hk=2, D=64, causal=True, fp8="e4m3", **ONE_SCALE, lse=False, dtypes=HALVES),
     case(Lq=(1, 9), Lk=(70, 35), **CAUSAL, fp8="e4m3", dtypes=BF16),
     case(Lq=(1, 9), Lk=(70, 35), H=4, Hk=2, D=24, causal=True, fp8="e5m2", v_scale="heads", dtypes=HALVES),
+    # Narrow values beside wider keys, in tall tiles that are converted on their way to shared memory.
+    case(Lq=(70,), Lk=(300,), H=1, D=40, Dv=8, fp8="e4m3", dtypes=BF16),
     # A batch as a CUDA graph has it: high maxima, a wide table, idle sequences, and padding.
     case(Lq=(1, 1, 0, 0), Lk=(70, 300, 0, 0), **CAUSAL, slack=8000, wider=5, padding=70, stale=100),
     # As many rows as sequences, though not one for each.
