@@ -23,8 +23,8 @@ from kernelgate.spec import Query
 Gather = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes the numbers of n sequences as [n,1] and m positions in them, on the host. Returns k and v as [n,m,Hk,D]."""
 
-# The most keys that are gathered at a time, unless one sequence has more.
-_MOST_KEYS = 2**16
+# The most queries or keys that are gathered at a time, unless one sequence has more.
+_MOST_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def batches(cu_seqlens_q: Tensor, key_lengths: Sequence[int], options: Mapping[s
         first = Band.of(queries, keys, causal, window).first_key(0)
         # The mask is aligned bottom right, so it stays as it is without the first keys.
         band, read = Band.of(queries, keys - first, causal, window), torch.arange(first, keys)
-        for sequences in torch.tensor(numbers)[:, None].split(max(1, _MOST_KEYS // max(1, len(read)))):
+        for sequences in torch.tensor(numbers)[:, None].split(max(1, _MOST_ROWS // max(queries, len(read)))):
             found.append(Batch(sequences, starts[sequences] + torch.arange(queries), read, band))
     return found
 
