@@ -141,7 +141,7 @@ def terms_of(operator: Any, kind: Kind, operands: list[Tensor], args: Any) -> in
 def may_round_terms(operator: Any, terms: int) -> bool:
     """Whether `operator`, a sum of so many `terms`, may round them as `a + b + c` would, or hides what it rounds."""
     name = name_of(operator)
-    if getattr(operator, "namespace", "") != "aten" or "attention" in name:
+    if getattr(operator, "namespace", "") != "aten" or "_attention" in name:
         return True
     return bool(_SCATTERING.search(name)) or (terms <= _FEW_TERMS and name in ("sum", "nansum", "mean", "cumsum"))
 
