@@ -37,7 +37,6 @@ class Config(NamedTuple):
     programs: int
     span: int = 1100
     """The usual keys in a part."""
-    taper: float = 1.0
 
 
 def _config(width: int, size: int, gpu: Gpu, rows: int) -> Config:
@@ -155,8 +154,7 @@ def forward(
         plan, block = q.new_empty(batch + 3, _FIELDS, dtype=torch.int32), 128 if batch <= 125 else 512
         launch(planning.attention_plan_kernel, (1,))(
             *(cu_seqlens_q, lengths, plan, batch + 2, queries, most_keys, group, key_heads, reach, capacity),
-            *(short.tile[0], short.programs, short.span, short.taper),
-            *(0 if warp_specialised else long.tile[0], long.programs),
+            *(short.tile[0], short.programs, short.span, 0 if warp_specialised else long.tile[0], long.programs),
             *(max(_MOST_SHORT_ROWS // group + 1, 2) if mixed else 0, table is not None, invariant, overlap, block),
             num_warps=block // 32,
         )

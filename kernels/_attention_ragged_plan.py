@@ -24,8 +24,6 @@ SHORT, LONG = tl.constexpr(6), tl.constexpr(7)
 LEAST_SPAN, _LEAST_LONG_SPAN = tl.constexpr(128), tl.constexpr(512)
 WAVES = tl.constexpr(16)
 """A program gets at most about so many parts of short sequences."""
-_TAPERED_WAVES = tl.constexpr(4)
-"""So many of them are kept for the last sequences, whose parts get ever shorter so that all programs end together."""
 MOST_PARTS = tl.constexpr(64)
 INVARIANT_SPAN, INVARIANT_QUERIES = tl.constexpr(512), tl.constexpr(4)
 """Where bits must not depend on the batch, only a sequence of at most so many queries is split."""
@@ -140,7 +138,6 @@ def attention_plan_kernel(
     short_rows: tl.int32,
     short_programs: tl.int32,
     usual_span: tl.int32,
-    taper: tl.tensor,
     long_rows: tl.int32,
     long_programs: tl.int32,
     long_from: tl.int32,
@@ -166,9 +163,8 @@ def attention_plan_kernel(
             short_work += tl.where(long, 0.0, work)
             long_work += tl.where(long, work, 0.0)
         # Each program gets a whole number of parts of about the usual length.
-        left = tl.sum(short_work)
-        share = tl.minimum(left / short_programs, 2.0**30)
-        waves = tl.minimum(tl.maximum(tl.floor(share / usual_span + 0.5), 1.0), WAVES - _TAPERED_WAVES)
+        share = tl.minimum(tl.sum(short_work) / short_programs, 2.0**30)
+        waves = tl.minimum(tl.maximum(tl.floor(share / usual_span + 0.5), 1.0), WAVES)
         short_span = tl.maximum(tl.ceil(share / waves).to(tl.int32), LEAST_SPAN)
         long_span = tl.maximum(tl.minimum(tl.sum(long_work) / long_programs, 2.0**30).to(tl.int32), _LEAST_LONG_SPAN)
 
@@ -180,10 +176,7 @@ def attention_plan_kernel(
         if INVARIANT:
             span = tl.where(own.queries <= INVARIANT_QUERIES, INVARIANT_SPAN, 2**31 - 1)
         else:
-            work = tl.where(long, 0.0, tiles.to(tl.float32) * tl.minimum(own.keys, reach) * key_heads)
-            tapered = tl.minimum((left - tl.cumsum(work) + work) * taper / short_programs, short_span).to(tl.int32)
-            span = tl.where(long, long_span, tl.maximum(tapered, LEAST_SPAN))
-            left -= tl.sum(work)
+            span = tl.where(long, long_span, short_span)
         parts = tl.where(long & (long_rows == 0), 1, tl.minimum(tl.minimum(own.keys, reach) // span, MOST_PARTS))
         wanted = tl.where(parts > 1, parts * own.queries, 0)
         end = used + tl.cumsum(wanted)
