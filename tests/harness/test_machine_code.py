@@ -1,0 +1,46 @@
+"""Looks for a miscompilation of ptxas 12.8 in Hopper's machine code, which needs no GPU."""
+
+import contextlib
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from kernelgate.isolation.sidecar import Sidecar
+from kernelgate.kernels import _attention_ragged_launch as launcher
+from kernelgate.kernels.paged_attention import paged_attention
+from kernelgate.runtime import compiling
+
+
+def added_before_written(sass):
+    """The uniform registers that an addition reads above their first write. Descriptors of tiles are made in those."""
+    written, found = set(), []
+    for operation, first, sources in re.findall(r"([A-Z][\w.]+) (?:!?U?P\w, )?UR(\d+)(.*);", sass):
+        if operation.startswith("UIADD3"):
+            found += [number for number in map(int, re.findall(r"UR(\d+)", sources)) if number not in written]
+        written.update(range(int(first), int(first) + 1 + (".64" in operation or "WIDE" in operation)))
+    return found
+
+
+def faults_with(dim, v_dim, value_tile=None):
+    """In a process without the interpreter. `value_tile` replaces the width that the launcher chooses."""
+
+    def configs(*key, chosen=launcher._configs):
+        dims, *rest = chosen(*key)
+        return (*dims[:2], value_tile or dims[2]), *rest
+
+    k, v = (torch.empty(4, 16, 1, width, dtype=torch.float8_e4m3fn) for width in (dim, v_dim))
+    sums, lengths, table = (torch.zeros(shape, dtype=torch.int32) for shape in (2, 1, (1, 64)))
+    with compiling.compile_only(90) as kernels, mock.patch.object(launcher, "_configs", configs):
+        paged_attention(torch.empty(64, 1, dim, dtype=torch.bfloat16), k, v, sums, lengths, table, 64, 1024)
+    (kernel,) = (each for each in kernels if "wgmma" in each.asm["ptx"])
+    return added_before_written(kernel.asm["sass"])
+
+
+@pytest.mark.usefixtures("interpreter_only")
+def test_narrow_values_beside_wider_keys_get_whole_descriptors():
+    with contextlib.closing(Sidecar(120)) as sidecar:
+        # Once ptxas is mended this fails, and the launcher can stop padding.
+        assert sidecar.call(faults_with, 40, 8, 32)
+        assert [sidecar.call(faults_with, *widths) for widths in [(40, 8), (128, 32), (32, 64)]] == [[], [], []]
