@@ -1,10 +1,14 @@
 """A seeded sample of the corpus: correct kernels pass with default magnitudes, and planted faults fail."""
 
+import contextlib
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
+
+from kernelgate import assert_correct
 
 from . import corpus
 from .running import ROOT
@@ -35,3 +39,35 @@ def test_saved_calls_can_be_judged_without_their_device(context, tmp_path):
     assert verdicts(tmp_path) == ["unjudged"] * 2
     assert run_corpus(*cases, "--again", tmp_path, "--output", tmp_path / "again").returncode == 0
     assert verdicts(tmp_path / "again") == ["passed"] * 2
+
+
+def decayed_sums(q, k, g):
+    state, outs = 0, []
+    for step in range(len(q)):
+        state = state * g[step].exp() + k[step]
+        outs.append(q[step] * state)
+    return torch.stack(outs)
+
+
+@pytest.mark.parametrize("by_running_sum", [False, True])
+def test_a_gates_gradient_loses_precision_as_a_running_sum_of_rounded_products(by_running_sum):
+    """The chunked kernels of fla-core take it so. Here all else is exact, and only dq and dk are rounded."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return decayed_sums(*(x.double() for x in inputs)).bfloat16()
+
+        @staticmethod
+        def backward(ctx, grad):
+            q, k, g = (x.double() for x in ctx.saved_tensors)
+            dq, dk, dg = (
+                x.bfloat16() for x in torch.autograd.functional.vjp(decayed_sums, (q, k, g), grad.double())[1]
+            )
+            return dq, dk, (q * dq - k * dk).flip(0).cumsum(0).flip(0).bfloat16() if by_running_sum else dg
+
+    q, k, g = torch.randn(3, 40, 64, generator=torch.Generator().manual_seed(0))
+    args = [x.bfloat16().requires_grad_() for x in (q, k, torch.nn.functional.logsigmoid(g + 2))]
+    with pytest.raises(AssertionError, match="\nthe gradient of g") if by_running_sum else contextlib.nullcontext():
+        assert_correct(lambda q, k, g: Kernel.apply(q, k, g), decayed_sums, args)

@@ -119,6 +119,7 @@ def _normalising(package):
 
 _QKV, _UNIT = "q k v", "q:unit k:unit v"
 _BOTH, _ALL = "chunk fused_recurrent", "chunk fused_chunk fused_recurrent parallel"
+_NORMALISED = {"use_qk_l2norm_in_kernel": True}
 _PRECONDITIONED = "g_atk:decay1 beta_atk:share1 beta:share1"
 # The package, the kernels' prefixes, the tensors with their kinds, the reference, and further arguments.
 _SEQUENCES = [
@@ -135,11 +136,13 @@ _SEQUENCES = [
     ("gdn2", _BOTH, f"{_UNIT} g:decay b:share w:share", "naive_recurrent_gdn2"),
     ("generalized_delta_rule.dplr", _BOTH, f"{_UNIT} a:short b:short gk:decay", lambda gk, **x: recurrence(g=gk, **x)),
     ("generalized_delta_rule.iplr", _BOTH, f"{_UNIT} a:short b:short", recurrence),
-    ("gka", _BOTH, f"{_UNIT} g:decay1", "naive_recurrent_gka_chebyshev", {"num_iter": 4}),
+    # Its backward pass is that of the exact solution, whatever the number of iterations.
+    ("gka", "chunk", f"{_UNIT} g:decay1", "naive_recurrent_gka", {"num_iter": 40}),
+    ("gka", "fused_recurrent", f"{_UNIT} g:decay1", "naive_recurrent_gka_chebyshev", {"num_iter": 4}),
     ("gla", "chunk", f"{_QKV} g:decay", recurrence),
     ("gla", "fused_recurrent", f"{_QKV} gk:decay", "naive_recurrent_gla"),
     ("gsa", _BOTH, f"{_QKV} s:share g:decay", _slots),
-    ("iso_kdn", _BOTH, f"{_UNIT} g:decay omega:positive1 r:positive1", "naive_recurrent_iso_kdn"),
+    ("iso_kdn", _BOTH, f"{_UNIT} g:decay omega:positive1 r:positive1", _normalising("iso_kdn"), _NORMALISED),
     ("kda", _BOTH, f"{_UNIT} g:decay beta:share1", "naive_recurrent_kda"),
     ("lightnet", _BOTH, _QKV, _lightnet),
     ("lightning_attn", _BOTH, _QKV, _fixed_decay(lambda head: -8 / H * 0.75 * head), {"layer_idx": 1, "num_layers": 4}),

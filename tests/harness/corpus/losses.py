@@ -35,6 +35,17 @@ LOSSES = [
     (r"models/transposed_conv" + _IN_16_BITS, "^out:", "on a CPU, it rounds partial products to 16 bits, as in OpInfo"),
     (r"models/contrastive_loss" + _IN_16_BITS, "^out:", "on a CPU, nll_loss adds up its terms in 16 bits"),
     (
+        r"fla/(rwkv6-)?chunk(_\w+)?/\w+",
+        r"\Athe gradient of (g|gk|gv|w):(?![\s\S]*\n(the gradient of|out:))",
+        "it takes a gate's gradient as a running sum of q·dq − k·dk, in which rounded products cancel: "
+        "see test_corpus.py",
+    ),
+    (
+        r"fla/chunk_(gsa|gated_oja_rule)/bfloat16",
+        r"\Aout:",
+        "one kernel stores its part of the logits or outputs in 16 bits, and the next adds to that",
+    ),
+    (
         r"liger/group_norm" + _IN_16_BITS,
         r"^the gradient of arg[12]:",
         "it adds up the bias's gradient in 16 bits, with `tl.sum` and with atomic additions",
