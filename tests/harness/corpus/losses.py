@@ -31,8 +31,8 @@ LOSSES = [
         r"the gradient of \S*(Norm\.|norm\d?\.|ln_f\.|1\.)?(weight|bias):",
         "on a CPU, layer_norm adds up the gradients of its weight and bias row by row in 16 bits",
     ),
-    (r"models/autocast/bfloat16", r"^the gradient of module\.1\.bias:", "the same, in autocast's layer_norm"),
-    (r"models/transposed_conv" + _IN_16_BITS, "^out:", "on a CPU, it rounds partial products to 16 bits, as in OpInfo"),
+    (r"models/autocast" + _IN_16_BITS, r"^the gradient of module\.1\.bias:", "the same, in autocast's layer_norm"),
+    (r"models/(transposed_conv|conv2d)/float16", "rounding to", "on a CPU, it rounds partial products, as in OpInfo"),
     (r"models/contrastive_loss" + _IN_16_BITS, "^out:", "on a CPU, nll_loss adds up its terms in 16 bits"),
     (
         r"fla/(rwkv6-)?chunk(_\w+)?/\w+",
@@ -40,6 +40,7 @@ LOSSES = [
         "it takes a gate's gradient as a running sum of q·dq − k·dk, in which rounded products cancel: "
         "see test_corpus.py",
     ),
+    (r"fla/parallel_wall_attn/bfloat16", "would pass in \\d+% of the gradient of g, and", "the same running sum"),
     (
         r"fla/chunk_(gsa|gated_oja_rule)/bfloat16",
         r"\Aout:",
