@@ -71,9 +71,13 @@ def test_forked_and_killed_workers_and_a_named_function_count_and_the_status_is_
 def test_a_server_that_is_told_to_end_leaves_its_recording(tmp_path, number):
     shutil.copy(STORED, tmp_path / "calls.safetensors")
     words = command(tmp_path, "attend(2)\nopen('ready', 'w')\ntime.sleep(300)")
-    # A shell starts its background jobs with Ctrl-C ignored.
-    heeding = {"start_new_session": True, "preexec_fn": lambda: signal.signal(number, signal.SIG_DFL)}
-    with start(tmp_path, *words, **heeding) as process:
+    # A shell starts its background jobs with Ctrl-C ignored, which a child inherits. A handler it doesn't.
+    before = signal.signal(number, signal.default_int_handler)
+    try:
+        process = start(tmp_path, *words, start_new_session=True)
+    finally:
+        signal.signal(number, before)
+    with process:
         assert eventually((tmp_path / "ready").exists, 120)
         process.send_signal(number)
         assert process.wait(60) == 128 + number
