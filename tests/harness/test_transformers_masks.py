@@ -99,6 +99,22 @@ def test_only_exact_rules_are_recognised(function, rule):
     assert rule_of(function) == rule
 
 
+@pytest.mark.parametrize(
+    ("positions", "packed", "recognised"),
+    [([0, 1, 2, 0, 1], True, True), ([0, 1, 2, 0, 1], False, False), ([0, 1, 3, 0, 1], True, False)],
+)
+def test_a_window_on_positions_is_a_rule_where_they_count_up_in_each_document(positions, packed, recognised):
+    """Later releases of transformers write a packed batch's mask so."""
+    positions, documents = torch.tensor([positions]), torch.tensor([[0, 0, 0, 1, 1]])
+    window = masking.sliding_window_causal_mask_function(2)
+
+    def remapped(batch, head, query, key):
+        return window(batch, head, positions[batch, query], positions[batch, key])
+
+    rule = rule_of(masking.and_masks(remapped, *[masking.packed_sequence_mask_function(documents)] * packed))
+    assert rule == (Rule(1, 0, documents) if recognised else None)
+
+
 def test_a_document_in_two_pieces_goes_through_a_bias(context):
     documents = torch.tensor([[0, 1, 1, 0]], device=context.device)
     function = masking.and_masks(masking.causal_mask_function, masking.packed_sequence_mask_function(documents))
