@@ -29,21 +29,22 @@ def _exercise(
 
 
 def problems() -> list[str]:
+    """Returns what the interpreter gets wrong, whatever the caller's default dtype and autocast are."""
     side = _SIDE.value
-    wide = torch.randn(side, side, generator=torch.Generator().manual_seed(0))
+    wide = torch.randn(side, side, dtype=torch.float32, device="cpu", generator=torch.Generator().manual_seed(0))
     narrow = wide.bfloat16()
     expected = {
         "bfloat16 arithmetic": narrow * narrow + narrow,
         "bfloat16 comparison": narrow < narrow.T,
         "cast": narrow,
-        "bfloat16 dot": narrow.float() @ narrow.float(),
+        "bfloat16 dot": narrow.double() @ narrow.double(),
         "TF32": (wide.view(torch.int32) & -(2**13)).view(torch.float32),
         "reduction": narrow.amax(1, keepdim=True).float() + side,
-        "loop": torch.tensor(-(2**31)),
-        "declared type": torch.tensor(2**32),
+        "loop": wide.new_tensor(-(2**31)),
+        "declared type": wide.new_tensor(2**32),
         "FP8": wide.to(torch.float8_e4m3fn).float() + narrow.to(torch.float8_e5m2).float(),
     }
-    out = torch.zeros(side, side, len(expected))
+    out = wide.new_zeros(side, side, len(expected))
     _exercise[(1,)](narrow, wide, out, 3, 4)
     results = zip(expected.items(), out.unbind(2), strict=True)
     found = [f"wrong {name}" for (name, want), got in results if not torch.allclose(got, want.float(), 0, 1e-5)]

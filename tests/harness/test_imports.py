@@ -11,7 +11,7 @@ from kernelgate import suite
 from .running import ROOT
 
 ALLOWED = {
-    "kernels": ("torch", "triton", "tilelang", "kernelgate.kernels"),
+    "kernels": ("torch", "triton", "tilelang", "kernelgate.kernels", "kernelgate.interpreter"),
     "references": (
         "torch",
         "kernelgate.references",

@@ -1,6 +1,8 @@
 """The mended interpreter computes as a GPU does, and its memory checks let correct patterns pass."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -176,3 +178,17 @@ def test_a_comparison_of_scalars_combines_with_a_mask():
     out = torch.empty(4)
     mark[(1,)](torch.arange(4.0), out)
     assert out.tolist() == [0, 0, 1, 1]
+
+
+def test_our_kernels_patch_the_interpreter_in_a_program_of_their_own(tmp_path):
+    program = """
+import torch
+from kernelgate.kernels.attention import attention
+q = torch.randn(1, 70, 1, 16, dtype=torch.bfloat16, generator=torch.Generator().manual_seed(0))
+torch.set_default_dtype(torch.bfloat16)
+with torch.inference_mode(), torch.autocast("cpu"):
+    out, x = attention(q, q, q), q[0, :, 0].float()
+torch.testing.assert_close(out[0, :, 0].float(), (x @ x.T / 4).softmax(1) @ x, atol=0.03, rtol=0.03)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
