@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kernelgate import Batch, Domain, Input, Invalid, Maybe, OneOf, Spec, Work
+from kernelgate.kernels import _attention_ragged_plan as planning
 from kernelgate.kernels.packed_attention import packed_attention
 from kernelgate.kernels.paged_attention import paged_attention
 from kernelgate.references import paged_attention as references
@@ -186,6 +187,8 @@ CASES = [
     case(Lq=1, Lk=(131, 70), H=64, Hk=2, D=64, causal=True, fp8="e4m3", **ONE_SCALE, lse=False, dtypes=HALVES),
     case(Lq=(1, 9), Lk=(70, 35), **CAUSAL, fp8="e4m3", dtypes=BF16),
     case(Lq=(1, 9), Lk=(70, 35), H=4, Hk=2, D=24, causal=True, fp8="e5m2", v_scale="heads", dtypes=HALVES),
+    # More queries than keys, so that the diagonal crosses whole tiles of keys before the queries' own places.
+    case(Lq=(140,), Lk=(70,), H=1, D=64, causal=True, dtypes=BF16),
     # Narrow values beside wider keys, in tall tiles that are converted on their way to shared memory.
     case(Lq=(70,), Lk=(300,), H=1, D=40, Dv=8, fp8="e4m3", dtypes=BF16),
     # A batch as a CUDA graph has it: high maxima, a wide table, idle sequences, and padding.
@@ -452,3 +455,16 @@ def test_every_fp8_value_is_widened_exactly(trial, fp8, older_card):
 @pytest.mark.dtypes(torch.bfloat16)
 def test_fp8_pages_compile_with_and_without_instructions_for_them(trial, request, capability):
     assert_compiles(trial, request, next(case for case in CASES if {"fp8", "sinks"} <= {*case.params}), capability)
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_plan_gives_the_warp_specialised_kernel_128_queries_of_a_head_at_a_time(trial):
+    """Only a GPU runs that kernel, but its plan is the same everywhere."""
+    sums, keys = trial.draw.int32([0, 129, 257]), trial.draw.int32([2000, 128])
+    plan = trial.draw.full(5, planning.FIELDS.value, value=0, dtype=torch.int32)
+    sizes = {"sequences": 4, "queries": 257, "most_keys": 2000, "group": 3, "key_heads": 2, "reach": INT32_MAX}
+    tilings = {"short_rows": 16, "short_programs": 8, "usual_span": 1100, "long_rows": 0, "long_programs": 8}
+    fixed = {"PAGED": True, "INVARIANT": False, "OVERLAP": False, "BLOCK": 128}
+    planning.attention_plan_kernel[(1,)](sums, keys, plan, **sizes, capacity=10_000, **tilings, long_from=43, **fixed)
+    assert plan[:, planning.LONG.value].tolist() == [0, 0, 2 * 6, 3 * 6, 3 * 6]
