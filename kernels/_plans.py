@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import triton
 
-from kernelgate import interpreter
 from kernelgate.kernels._plan_writer import Descriptor, LaunchPlan, write_plan
 
 __all__ = ["Descriptor", "launch"]
@@ -64,6 +63,8 @@ def _launch_through_triton(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any)
 
     # As shipped, the interpreter computes on bfloat16's bit patterns, and with NumPy 2.4 it can't run a loop.
     if _RUNTIME.interpret:
+        from kernelgate import interpreter
+
         interpreter.install()
     # Encoding a descriptor needs a CUDA context, and a new thread, such as autograd's, has none. One that is current
     # stays so: it may be a green context.
