@@ -209,15 +209,7 @@ class Run:
     @classmethod
     def check_target(cls, path: Path) -> None:
         """Refuses a `path` that can't be written, or that holds anything but a saved run. Call it before the run."""
-        try:
-            if path.exists() and not cls._is_replaceable(path):
-                kind = "is a folder" if path.is_dir() else "exists, and is not a saved run"
-                raise SetupError(f"can't save the run: {path} {kind}; name another file")
-            if path.exists() and not os.access(path, os.W_OK):
-                raise SetupError(f"can't save the run: {path} is read-only")
-            probe_folder(path.resolve().parent)
-        except (OSError, RuntimeError) as error:
-            raise _unwritable(path, error) from None
+        require_replaceable(path, cls._is_replaceable, "run", "saved run")
 
     @classmethod
     def _is_replaceable(cls, path: Path) -> bool:
@@ -235,7 +227,7 @@ class Run:
         try:
             write_atomically(path, text + "\n")
         except OSError as error:
-            raise _unwritable(path, error) from None
+            raise unwritable(path, "run", error) from None
 
     @classmethod
     def load(cls, path: Path) -> "Run":
@@ -271,8 +263,22 @@ def worst_of(records: Iterable[Record]) -> tuple[Measure, Record] | None:
     return max(measures, key=lambda pair: pair[0].share, default=None)
 
 
-def _unwritable(path: Path, error: Exception) -> SetupError:
-    return SetupError(f"can't save the run as {path}: {getattr(error, 'strerror', None) or error}")
+def require_replaceable(path: Path, is_ours: Callable[[Path], bool], what: str, kind: str) -> None:
+    """Refuses to save `what` at a `path` that can't be written, or whose file isn't of that `kind` by `is_ours`."""
+    try:
+        if path.exists() and not is_ours(path):
+            found = "is a folder" if path.is_dir() else f"exists, and is not a {kind}"
+            raise SetupError(f"can't save the {what}: {path} {found}; name another file")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise SetupError(f"can't save the {what}: {path} is read-only")
+        probe_folder(path.resolve().parent)
+    except (OSError, RuntimeError) as error:
+        raise unwritable(path, what, error) from None
+
+
+def unwritable(path: Path, what: str, error: Exception) -> SetupError:
+    """Returns the error for `what`, which `error` kept from being saved at `path`."""
+    return SetupError(f"can't save the {what} as {path}: {getattr(error, 'strerror', None) or error}")
 
 
 def probe_folder(folder: Path) -> None:

@@ -7,7 +7,6 @@ as `_Index`. The others are the blobs that the kinds name.
 import dataclasses
 import json
 import math
-import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -20,7 +19,7 @@ import safetensors
 
 from kernelgate.errors import SetupError
 from kernelgate.recording import limits
-from kernelgate.records import probe_folder, read_at_most, starts_with, write_atomically
+from kernelgate.records import read_at_most, require_replaceable, starts_with, unwritable, write_atomically
 
 FORMAT, VERSION = "kernelgate-recording", 1
 _START = rf'.{{8}}\s*{{\s*"__metadata__":\s*{{\s*"{FORMAT}"'
@@ -161,7 +160,7 @@ class Recording:
         try:
             write_atomically(path, save(tensors, {FORMAT: str(VERSION)}))
         except OSError as error:
-            raise _unwritable(path, error) from None
+            raise unwritable(path, "recording", error) from None
 
     @classmethod
     def load(cls, path: Path) -> "Recording":
@@ -214,16 +213,4 @@ def is_recording(path: Path) -> bool:
 
 def check_target(path: Path) -> None:
     """Refuses a `path` that can't be written, or that holds anything but a recording."""
-    try:
-        if path.exists() and not starts_with(path, rf"\Z|{_START}"):
-            what = "is a folder" if path.is_dir() else "exists, and is not a recording"
-            raise SetupError(f"can't save the recording: {path} {what}; name another file")
-        if path.exists() and not os.access(path, os.W_OK):
-            raise SetupError(f"can't save the recording: {path} is read-only")
-        probe_folder(path.resolve().parent)
-    except (OSError, RuntimeError) as error:
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: Path, error: Exception) -> SetupError:
-    return SetupError(f"can't save the recording as {path}: {getattr(error, 'strerror', None) or error}")
+    require_replaceable(path, lambda found: starts_with(found, rf"\Z|{_START}"), "recording", "recording")
