@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kernelgate.checks import Subject, Variant, check, each_probe_of_public_function
+from kernelgate.expected import is_float8
 from kernelgate.numerics.precision import Compiled
 from kernelgate.runtime.memory import OperatorMode
 from kernelgate.spec import Arguments, Case
@@ -45,7 +46,7 @@ def opcheck(trial: Trial, case: Case) -> None:
         # Only the forward operator is differentiable: there is no gradient of a gradient.
         if number:
             args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-        if any(x.is_floating_point() and x.itemsize == 1 for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)):
+        if any(is_float8(x.dtype) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)):
             trial.record.note("opcheck's test of the schema was left out, since it can't compare FP8 tensors")
             torch.library.opcheck(operator, args, kwargs, test_utils=_ALL_BUT_SCHEMA)
         else:
