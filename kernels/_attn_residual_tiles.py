@@ -1,8 +1,9 @@
-"""The tiling that both passes of `attn_residual` share.
+"""What the kernels of `attn_residual` share. They come in two kinds.
 
-A token's N values, its S gradients and the S queries are each padded to SIZE rows: 8, 16 or 32. A tensor core sums over
-at least 16, so 8 rows are folded: the tile's lower half holds the same rows again, further along D. Small matrices then
-stand twice on the diagonal of a 16×16 one. A tile never mixes tokens, so a NaN stays in its own.
+Where the chip holds a token's whole tile, programs are *resident*: they keep the queries, and go through many tokens.
+The N values, the S gradients and the S queries are each padded to 8 rows. A tensor core sums over at least 16, so the
+rows are folded: the tile's lower half holds the same rows again, further along D. Small matrices then stand twice on
+the diagonal of a 16×16 one. Every other shape goes to `_attn_residual_groups`.
 
 The products over D have few rows and are long, so a chunk of D is cut into slices, one for each warp.
 """
@@ -13,23 +14,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._helpers import SHARED_MEMORY, aligned, gpu_of, next_power_of_2, persistent_programs
+from kernelgate.kernels._helpers import aligned, gpu_of
+
+SIZE, FOLDS = tl.constexpr(8), tl.constexpr(2)
+UNSPECIALISED = ["v_block_stride", "v_token_stride", "blocks", "queries", "vectors", "tokens"]
+UNSPECIALISED_BACKWARD = [*UNSPECIALISED, "g_query_stride", "g_token_stride", "lse_ptr", "grad_lse_ptr"]
 
 
 @triton.jit
-def tile_rows(SIZE: tl.constexpr, FOLDS: tl.constexpr) -> tl.tensor:
-    """The block or query in each row of a tile, as [row, 1]."""
+def tile_rows() -> tl.tensor:
+    """The block or query in each row of a folded tile, as [row, 1]."""
     return (tl.arange(0, FOLDS * SIZE) % SIZE).to(tl.int64)[:, None]
 
 
 @triton.jit
-def chunk_columns(
-    chunk: tl.tensor, SIZE: tl.constexpr, FOLDS: tl.constexpr, WIDTH: tl.constexpr, SLICES: tl.constexpr
-) -> tl.tensor:
-    """The channel of each element of a chunk, as [slice, row, column]."""
-    tile = chunk * SLICES + tl.arange(0, SLICES)[:, None, None]
-    fold = tl.arange(0, FOLDS * SIZE)[:, None] // SIZE
-    return (tile * FOLDS + fold) * WIDTH + tl.arange(0, WIDTH)
+def tile_columns(ROWS: tl.constexpr, WIDTH: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+    """The channel of each element of a tile with so many rows in a fold, as [slice, row, column]."""
+    fold = tl.arange(0, FOLDS * ROWS)[:, None] // ROWS
+    return (tl.arange(0, SLICES)[:, None, None] * FOLDS + fold) * WIDTH + tl.arange(0, WIDTH)
 
 
 @triton.jit
@@ -38,29 +40,32 @@ def load_tile(rows: tl.tensor, exists: tl.tensor, column: tl.tensor, dim: tl.ten
 
 
 @triton.jit
-def add_products(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """Adds each slice's left·rightᵀ to `total` [slice, SIZE, SIZE].
-
-    A tensor core truncates as it accumulates, which over thousands of channels would bias the float32 lse. So the
-    running total stays outside it.
-    """
-    SIZE: tl.constexpr = total.shape[1]
-    FOLDS: tl.constexpr = left.shape[1] // SIZE
-    products = tl.dot(left, tl.permute(right, (0, 2, 1)), input_precision="ieee")
-    by_fold = tl.reshape(products, (total.shape[0], FOLDS, SIZE, FOLDS, SIZE))
-    return total + tl.sum(tl.sum(tl.where(_same_fold(FOLDS), by_fold, 0.0), axis=3), axis=1)
+def products_of(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Each slice's left·rightᵀ."""
+    return tl.dot(left, tl.permute(right, (0, 2, 1)), input_precision="ieee")
 
 
 @triton.jit
-def on_diagonal(matrix: tl.tensor, FOLDS: tl.constexpr, SLICES: tl.constexpr) -> tl.tensor:
+def folded_products(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """`products_of` for folded tiles, as [slice, SIZE, SIZE]."""
+    by_fold = tl.reshape(products_of(left, right), (left.shape[0], FOLDS, SIZE, FOLDS, SIZE))
+    return tl.sum(tl.sum(tl.where(_same_fold(), by_fold, 0.0), axis=3), axis=1)
+
+
+@triton.jit
+def for_slices(matrix: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    return tl.broadcast_to(matrix[None], (SLICES, matrix.shape[0], matrix.shape[1]))
+
+
+@triton.jit
+def on_diagonal(matrix: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
     """The left operand that applies `matrix` to each fold of each slice."""
-    ROWS: tl.constexpr = FOLDS * matrix.shape[0]
-    diagonal = tl.where(_same_fold(FOLDS), matrix[None, :, None, :], 0.0)
-    return tl.broadcast_to(tl.reshape(diagonal, (1, ROWS, ROWS)), (SLICES, ROWS, ROWS))
+    diagonal = tl.where(_same_fold(), matrix[None, :, None, :], 0.0)
+    return for_slices(tl.reshape(diagonal, (FOLDS * SIZE, FOLDS * SIZE)), SLICES)
 
 
 @triton.jit
-def _same_fold(FOLDS: tl.constexpr) -> tl.tensor:
+def _same_fold() -> tl.tensor:
     fold = tl.arange(0, FOLDS)
     return fold[:, None, None, None] == fold[None, None, :, None]
 
@@ -76,57 +81,33 @@ def normalised_logits(
     return tl.sum(products, axis=0) * r, r
 
 
+@triton.jit
+def scale_for(largest: tl.tensor) -> tl.tensor:
+    """e can lie far outside float16's range where the gradients don't. Divided by this, it reaches 2¹⁴ at most."""
+    return tl.maximum(largest * 2.0**-14, 2.0**-120)
+
+
 class Config(NamedTuple):
     warps: int
     width: int
     """The columns of a warp's slice."""
     stages: int = 2
     residents: int = 0
-    """Resident programs on each multiprocessor. With 0, each token has a program of its own."""
+    """Resident programs on each multiprocessor."""
     registers: int | None = None
     """A cap for each thread, where that lets one more program share a multiprocessor."""
+    heights: tuple[int, int] = 32, 32
+    """A group has as many tokens as fit in so many rows of v, and of out or g."""
 
-    def programs(self, rows: Tensor) -> int:
-        """The size of the grid for [N, tokens, D] values."""
-        return persistent_programs(rows, rows.shape[1], self.residents)
+    def options(self) -> dict[str, int | None]:
+        """The kernel's compile-time arguments."""
+        warps, width, stages, _, registers, _ = self
+        return {"WIDTH": width, "SLICES": warps, "num_warps": warps, "num_stages": stages, "maxnreg": registers}
 
 
-class Tiling(NamedTuple):
-    dim: int
-    size: int
-    vector: int
-    shared_bytes: int = SHARED_MEMORY[90]
-
-    @staticmethod
-    def of(values: Tensor, queries: Tensor) -> "Tiling":
-        size = max(8, next_power_of_2(max(values.shape[0], queries.shape[0])))
-        return Tiling(values.shape[-1], size, vector_length(values), gpu_of(values).shared_bytes)
-
-    @property
-    def folds(self) -> int:
-        return 2 if self.size == 8 else 1
-
-    @property
-    def fits_widest_resident(self) -> bool:
-        """A resident program with 2,048 columns holds 112 KiB, which is more than an A10, L4 or RTX card has."""
-        return self.shared_bytes >= 112 * 1024
-
-    def strides(self, rows: Tensor) -> tuple[int, int]:
-        return rows.stride(0) // self.vector, rows.stride(1) // self.vector
-
-    def options(self, config: Config) -> dict[str, int | None]:
-        """The compile-time arguments of a kernel that walks along a token's chunks."""
-        return {
-            "SIZE": self.size,
-            "FOLDS": self.folds,
-            "VECTOR": self.vector,
-            "WIDTH": config.width,
-            "SLICES": config.warps,
-            "RESIDENT": bool(config.residents),
-            "num_warps": config.warps,
-            "num_stages": config.stages,
-            "maxnreg": config.registers,
-        }
+def widest_resident(tensor: Tensor) -> int:
+    """A resident program with 2,048 columns holds 112 KiB, which is more than an A10, L4 or RTX card has."""
+    return 2048 if gpu_of(tensor).shared_bytes >= 112 * 1024 else 1024
 
 
 def token_rows(tensor: Tensor) -> Tensor:
@@ -141,3 +122,7 @@ def vector_length(tensor: Tensor) -> int:
     """
     length = 16 // tensor.element_size()
     return 1 if tensor.shape[-1] % length else length
+
+
+def strides_in(rows: Tensor, vector: int) -> tuple[int, int]:
+    return rows.stride(0) // vector, rows.stride(1) // vector
