@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attn_residual_groups import attn_residual_groups_bwd_kernel, grouping
+from kernelgate.kernels._attn_residual_groups import attn_residual_groups_bwd_kernel, fill_small_groups, grouping
 from kernelgate.kernels._attn_residual_tiles import (
     FOLDS,
     SIZE,
@@ -147,7 +147,11 @@ def _config(v: Tensor, queries: int, dtype: torch.dtype) -> Config:
         return Config(warps=4, width=256, residents=2)
     if blocks <= 8 and queries <= 8 and 256 < dim <= 512:
         return Config(warps=2, width=128, stages=3, residents=4)
-    return Config(warps=2, width=64, stages=3)
+    if dim <= 256:
+        return Config(warps=1, width=64, stages=3, heights=(16, 16))
+    if fill_small_groups(blocks, queries):
+        return Config(warps=2, width=128, stages=3, heights=(16, 16))
+    return Config(warps=2, width=64, stages=4)
 
 
 def _product_configs(dtype: torch.dtype) -> list[ProductConfig]:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attn_residual_groups import attn_residual_groups_fwd_kernel, grouping
+from kernelgate.kernels._attn_residual_groups import attn_residual_groups_fwd_kernel, fill_small_groups, grouping
 from kernelgate.kernels._attn_residual_tiles import (
     FOLDS,
     SIZE,
@@ -96,7 +96,9 @@ def _config(v: Tensor, queries: int) -> Config:
     if v.element_size() == 4:
         return Config(warps=4, width=16, heights=(16, 16))
     if blocks > 9 or queries > 8 or dim > widest_resident(v):
-        return Config(warps=4, width=64, stages=3)
+        if fill_small_groups(blocks, queries):
+            return Config(warps=4, width=128, stages=4, heights=(16, 16))
+        return Config(warps=4, width=128 if dim > 4096 and widest_resident(v) > 1024 else 64, stages=3)
     # A resident program's warps cover D with twice their width each.
     if dim > 1024:
         return Config(warps=4, width=256, stages=3, residents=2)

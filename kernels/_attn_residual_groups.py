@@ -181,6 +181,11 @@ def attn_residual_groups_bwd_kernel(
         tl.store(dv_ptr + place[:, None] * dim + column, dv, inside, eviction_policy="evict_first")
 
 
+def fill_small_groups(blocks: int, queries: int) -> bool:
+    """Whether two tokens nearly fill tiles of 16 rows. Less is then read between a value's two walks."""
+    return 7 <= blocks <= 8 and 7 <= queries <= 8
+
+
 @functools.cache
 def grouping(blocks: int, queries: int, heights: tuple[int, int]) -> tuple[int, tuple[int, ...]]:
     """Returns the tokens in a group, and the value of ROWS."""

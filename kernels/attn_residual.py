@@ -4,8 +4,8 @@ values v [N,B,T,D], queries w [S,D] → out o [S,B,T,D], lse L [S,B,T] in float3
 
     z_sn = r_n (w_s·v_n)     L_s = ln Σ_n exp z_sn     p_sn = exp(z_sn − L_s)     o_s = Σ_n p_sn v_n
 
-This file holds the public functions and their operators. The kernels are in `_attn_residual_forward` and
-`_attn_residual_backward`.
+This file holds the public functions and their operators. The kernels are in `_attn_residual_forward`,
+`_attn_residual_backward` and `_attn_residual_groups`.
 """
 
 import math
