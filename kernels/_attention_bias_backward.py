@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided, load_tile, padded_dim, strided
-from kernelgate.kernels._attention_softmax import LOG2_E, Bias, bias_of, logits_of
+from kernelgate.kernels._attention_softmax import LOG2_E, Bias, bias_of, logits_of, matmul
 from kernelgate.kernels._attention_tiles import in_band
 from kernelgate.kernels._attention_two_passes import lse_to_subtract
 from kernelgate.kernels._attention_variant import Variant
@@ -72,10 +72,10 @@ def attention_bwd_dbias_kernel(
         lse = tl.load(lse_ptr + (batch * heads + head).to(tl.int64) * queries + rows, rows < queries, 0.0)
         g = load_tile(g_tiles, batch, query, head)
         delta = tl.sum(g.to(tl.float32) * load_tile(out_tiles, batch, query, head), 1)
-        dp = tl.dot(g, load_tile(v_tiles, batch, key, head // group).T, input_precision="ieee")
+        dp = matmul(g, load_tile(v_tiles, batch, key, head // group).T)
         q, k = load_tile(q_tiles, batch, query, head), load_tile(k_tiles, batch, key, head // group)
         place = batch, head, rows, key + tl.arange(0, SIDE)[None, :], queries
-        logits, _ = logits_of(tl.dot(q, k.T, input_precision="ieee"), scale * LOG2_E, None, bias, place)
+        logits, _ = logits_of(matmul(q, k.T), scale * LOG2_E, None, bias, place)
         p = tl.exp2((logits - lse_to_subtract(lse, LOG2_E)) * LOG2_E)
         total += tl.where(in_band(p, query, key, low, high, keys) & (rows < queries), p * (dp - delta[:, None]), 0.0)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, strided, tiler
 from kernelgate.kernels._attention_parts import empty_parts, join, places, split_keys, worth_splitting
 from kernelgate.kernels._attention_sequences import grid_over
-from kernelgate.kernels._attention_softmax import Bias, accumulate, bias_of, logits_of, nothing_seen, unit_of
+from kernelgate.kernels._attention_softmax import Bias, accumulate, bias_of, logits_of, matmul, nothing_seen, unit_of
 from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, positive_scale
 from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._helpers import Gpu, choose, gpu_of
@@ -62,7 +62,7 @@ def attention_decode_kernel(
     last = tl.minimum(query + reach, keys - 1)[:, None]
     peak, total, weighted = nothing_seen(ROWS, q.shape[1])
     for key in range(part * span * COLUMNS, tl.minimum((part + 1) * span * COLUMNS, keys), COLUMNS):
-        products = tl.dot(q, load_tile(k_tiles, batch, key, key_head).T, input_precision="ieee")
+        products = matmul(q, load_tile(k_tiles, batch, key, key_head).T)
         columns = tl.arange(0, COLUMNS)[None, :]
         place = batch, head[:, None], query[:, None], key + columns, queries
         tile, factor = logits_of(products, log2_scale, None, bias, place)

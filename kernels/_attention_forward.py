@@ -14,6 +14,7 @@ from kernelgate.kernels._attention_softmax import (
     first_key,
     logits_of,
     lse_of,
+    matmul,
     nothing_seen,
     reciprocal,
     unit_of,
@@ -58,7 +59,7 @@ def attention_fwd_kernel(
 
     peak, total, weighted = nothing_seen(ROWS, q.shape[1])
     for key in range(first_key(query + low, bias), tl.minimum(query + ROWS + high, keys), COLUMNS):
-        products = tl.dot(q, load_tile(k_tiles, batch, key, key_head).T, input_precision="ieee")
+        products = matmul(q, load_tile(k_tiles, batch, key, key_head).T)
         place = batch, head, query + tl.arange(0, ROWS)[:, None], key + tl.arange(0, COLUMNS)[None, :], queries
         tile, factor = logits_of(products, log2_scale, None, bias, place)
         tile = mask_band(tile, query, key, low, high, keys, float("-inf"))
@@ -72,7 +73,8 @@ def attention_fwd_kernel(
 def _tiling(q: Tensor, biased: bool) -> Tiling:
     dim, hopper = padded_dim(q), gpu_of(q).capability == 90
     if q.dtype == torch.float32:
-        return choose([Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(32, 16, 8, 2)])
+        roomy = Tiling(64, 64, 4, 2) if dim <= 64 else Tiling(128, 32, 8, 1)
+        return choose([roomy if hopper and dim <= 128 else Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(32, 16, 8, 2)])
     if dim == 256:
         return choose([Tiling(128, 64, 8, 2) if hopper and not biased else Tiling(64, 32, 4, 2)])
     if biased:

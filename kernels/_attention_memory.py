@@ -2,8 +2,8 @@
 
 A tile is clipped at the end of the sequence and of the head dimension, where it reads as zero, and its offsets have
 64 bits. From Hopper on, tensor descriptors do all that. Triton can emulate them on older GPUs, but then it neither
-vectorises nor pipelines the loads, so there we use pointers. So does float32, whose products bypass the tensor cores
-and spill registers when descriptors feed them.
+vectorises nor pipelines the loads, so there we use pointers. So does float32, whose tiles pass through registers
+anyway, and spill them when descriptors feed them.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """The portable forward pass over sequences of unequal lengths, whose keys are packed or lie in pages.
 
-Programs are persistent, and draw the items of `_attention_ragged_plan` from a counter. One launch takes the short
-sequences, and another the long ones. A tile holds all the heads of a group, so a key is read once for all of them. No
-slot outside a tile's keys is ever read.
+Programs are persistent. In decoding, each takes one of `_attention_ragged_shares`. Otherwise they draw the items of
+`_attention_ragged_plan` from a counter, in one launch for the short sequences and another for the long ones. A tile
+holds all the heads of a group, so a key is read once for all of them. No slot outside a tile's keys is ever read.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ import triton.language as tl
 
 from kernelgate.kernels._attention_parts import joined, places, runs_of
 from kernelgate.kernels._attention_ragged_plan import (
+    SHARES,
+    UNSPLIT,
     Batch,
     Sequence,
     await_last_kernel,
@@ -22,7 +24,16 @@ from kernelgate.kernels._attention_ragged_plan import (
     start_next_kernel,
     tiles_of,
 )
-from kernelgate.kernels._attention_softmax import accumulate, add_sink, logits_of, lse_of, nothing_seen, reciprocal
+from kernelgate.kernels._attention_ragged_shares import Line, leave_record, records_after, start_of, visit
+from kernelgate.kernels._attention_softmax import (
+    accumulate,
+    add_sink,
+    logits_of,
+    lse_of,
+    matmul,
+    nothing_seen,
+    reciprocal,
+)
 
 
 class Rows(NamedTuple):
@@ -117,8 +128,12 @@ def _attend(
     COLUMNS: tl.constexpr,
     DIMS: tl.constexpr,
     STAGES: tl.constexpr,
+    steps: tl.tuple | None = None,
 ) -> None:
-    """Computes one item. DIMS has the widths of two pieces of q and k, of which the second may be 0, and of v."""
+    """Computes one item. DIMS has the widths of two pieces of q and k, of which the second may be 0, and of v.
+
+    `steps` are the first of the item's walk over the keys, and the one after its last. By default, parts are equal.
+    """
     DTYPE: tl.constexpr = call.q.base.dtype.element_ty
     group, queries, keys = call.group, sequence.queries, sequence.keys
     # Heads vary fastest, as they do in a page, and the tiles that see most keys come first.
@@ -131,9 +146,12 @@ def _attend(
     last_query = tl.minimum(first_query + (first_member + ROWS - 1) // group, queries - 1)
     low, high = keys - queries - tl.minimum(call.left, keys), keys - queries + tl.minimum(call.right, queries)
     start, end = tl.maximum(first_query + low, 0), tl.minimum(last_query + high + 1, keys)
-    span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), COLUMNS), sequence.parts) * COLUMNS
-    start += part * span
-    end = tl.minimum(start + span, end)
+    if steps is None:
+        span = tl.cdiv(tl.cdiv(tl.maximum(end - start, 0), COLUMNS), sequence.parts)
+        start, most_keys = start + part * span * COLUMNS, span * COLUMNS
+    else:
+        start, most_keys = start + steps[0] * COLUMNS, (steps[1] - steps[0]) * COLUMNS
+    end = start + tl.minimum(most_keys, end - start)
 
     entries = _pages_of(call, sequence, start + tl.arange(0, COLUMNS), end)
     q_starts = _starts(call.q, 0, sequence.first_query + query, head)
@@ -158,10 +176,10 @@ def _attend(
         entries = _pages_of(call, sequence, columns + COLUMNS, end)
         k_starts = _starts(call.k, page, slot, key_head)
         k = _load(call.k, k_starts, columns < end, 0, DIMS[0], DTYPE)
-        products = tl.dot(q, k.T, input_precision="ieee")
+        products = matmul(q, k.T)
         if DIMS[1]:
             k_back = _load(call.k, k_starts, columns < end, DIMS[0], DIMS[1], DTYPE)
-            products = tl.dot(q_back, k_back.T, products, input_precision="ieee")
+            products = matmul(q_back, k_back.T, products)
         if call.k_scale is not None:
             products *= k_scale
         tile, factor = logits_of(products, call.log2_scale, call.log2_cap)
@@ -195,7 +213,7 @@ def _attend(
 @triton.jit(
     do_not_specialize=[
         *["table_stride", "page_count", "page_slots", "sequences", "most_keys", "capacity"],
-        *["queries", "key_heads", "group", "octets", "left", "right", "after_long"],
+        *["queries", "key_heads", "group", "octets", "left", "right", "longest", "after_long"],
     ],
     do_not_specialize_on_alignment=["table_ptr", "cu_q_ptr", "lengths_ptr", "sinks_ptr"],
 )
@@ -227,16 +245,15 @@ def attention_ragged_kernel(
     sinks_ptr: tl.tensor | None,
     k_scale: "tl.tuple | None",
     v_scale: "tl.tuple | None",
-    after_long: tl.int32,
+    longest: tl.int32,
     SLOTS: tl.constexpr,
     DIMS: tl.constexpr,
     OVERLAP: tl.constexpr,
     KIND: tl.constexpr,
     TILE: tl.constexpr,
+    after_long: tl.int32,
 ) -> None:
     """TILE is (rows, columns, stages). SLOTS is the size of a page where that spares a division, and otherwise 0.
-
-    Without a plan, nothing is split, and each sequence has an equal share of the programs.
 
     With OVERLAP it may start while the kernel before it runs. It waits for that one, which writes the plan, unless it
     comes `after_long` sequences.
@@ -253,28 +270,47 @@ def attention_ragged_kernel(
         q, k, v, pages, out_ptr, lse_ptr, parts_ptr, capacity, queries, key_heads, group, 8 * octets, left, right,
         log2_scale, log2_cap, sinks_ptr, k_scale, v_scale,
     )  # fmt: skip
-    if plan_ptr is None:
-        share, batch = tl.num_programs(0) // sequences, Batch(cu_q_ptr, lengths_ptr, sequences, queries, most_keys)
+    batch = Batch(cu_q_ptr, lengths_ptr, sequences, queries, most_keys)
+    if KIND == UNSPLIT:
+        share = tl.num_programs(0) // sequences
         sequence = lengths_of(batch, tl.program_id(0) // share, table_ptr is not None)
         item, items = tl.program_id(0) % share, tiles_of(sequence.queries, group, TILE[0]) * key_heads
         while item < items:
             _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2])
             item += share
+    elif KIND == SHARES:
+        line = Line(batch, group, left, longest, tl.num_programs(0) // key_heads)
+        share, key_head = tl.program_id(0) // key_heads, tl.program_id(0) % key_heads
+        records_ptr = records_after(parts_ptr, capacity.to(tl.int64) * key_heads * group, 8 * octets)
+        span, place = start_of(line, share, table_ptr is not None, TILE)
+        if (key_head == 0) & (sequences - 2 > line.shares):
+            leave_record(records_ptr, line, share, 0, Sequence(0, 0, 0, 0, 1, 0))
+        while (place.sequence < sequences) & (place.position < (share + 1) * span):
+            sequence, part, steps, after = visit(line, place, share, span, table_ptr is not None, TILE)
+            if (key_head == 0) & (part == 0) & (place.tile == 0):
+                leave_record(records_ptr, line, share, place.sequence, sequence)
+            if (part >= 0) & (part < sequence.parts) & (sequence.queries > 0):
+                item = (place.tile * sequence.parts + part) * key_heads + key_head
+                _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2], steps)
+            place = after
     else:
         items, drawn_ptr = queue_of(plan_ptr, sequences, KIND)
-        ticket = tl.program_id(0)
+        ticket, first_drawn = tl.program_id(0), tl.num_programs(0)
+        # Beside the long sequences, most programs start late. No item may wait for one of them.
+        if after_long:
+            ticket, first_drawn = tl.atomic_add(drawn_ptr, 1, sem="relaxed"), 0
         while ticket < items:
             sequence, item = find(plan_ptr, sequences, ticket, KIND)
             _attend(call, sequence, item, TILE[0], TILE[1], DIMS, TILE[2])
-            ticket = tl.num_programs(0) + tl.atomic_add(drawn_ptr, 1, sem="relaxed")
+            ticket = first_drawn + tl.atomic_add(drawn_ptr, 1, sem="relaxed")
     if OVERLAP:
         # Whoever waits for this kernel thereby waits for the one before it too.
         await_last_kernel()
 
 
-@triton.jit(do_not_specialize=["capacity", "queries", "heads", "octets", "shares"])
+@triton.jit(do_not_specialize=["capacity", "queries", "heads", "octets", "sharers"])
 def attention_ragged_join_kernel(
-    plan_ptr: tl.tensor,
+    plan_ptr: tl.tensor | None,
     parts_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
@@ -282,19 +318,20 @@ def attention_ragged_join_kernel(
     queries: tl.int32,
     heads: tl.int32,
     octets: tl.int32,
-    shares: tl.int32,
+    sharers: tl.int32,
     OVERLAP: tl.constexpr,
     PARTS: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
     """So many programs share the rows of each sequence, if its keys were split."""
-    sequence = sequence_at(plan_ptr, 1 + tl.program_id(0) // shares)
+    if OVERLAP:
+        await_last_kernel()
+    records_ptr = records_after(parts_ptr, capacity * heads, 8 * octets) if plan_ptr is None else plan_ptr
+    sequence = sequence_at(records_ptr, 1 + tl.program_id(0) // sharers)
     # The buffer's capacity keeps these within 32 bits.
     rows = tl.where(sequence.parts > 1, sequence.queries, 0) * heads
     first_row, stride, dim = sequence.first_part.to(tl.int64) * heads, rows.to(tl.int64), 8 * octets
-    if OVERLAP:
-        await_last_kernel()
-    for step in range(tl.program_id(0) % shares, tl.cdiv(rows * octets, OCTETS), shares):
+    for step in range(tl.program_id(0) % sharers, tl.cdiv(rows * octets, OCTETS), sharers):
         row, channel, leading = runs_of(step, octets, OCTETS)
         weighted_ptr, peak_ptr = places(parts_ptr, first_row + row, capacity * heads, dim)
         out, lse = joined(weighted_ptr + channel, stride * dim, peak_ptr, 2 * stride, sequence.parts, row < rows, PARTS)

@@ -4,8 +4,8 @@ A *row* is a query of one head. The rows of a sequence that share a key head are
 be split into parts. An *item* is one part of one tile. A *short* sequence has few rows, as in decoding,
 and is bound by reading its keys. A *long* one, as in prefill, takes tall tiles and is bound by the tensor cores.
 
-The plan has a record for each sequence, padding included (see `_attention_sequences`), and a last one with the totals.
-Whatever the lengths hold, a record lies inside the tensors.
+The plan has a record for each sequence, padding included (see `_attention_sequences`), and a last one with the totals
+and the counters. Whatever the lengths hold, a record lies inside the tensors.
 """
 
 from typing import NamedTuple
@@ -18,15 +18,21 @@ from kernelgate.kernels._attention_sequences import bound
 FIELDS = tl.constexpr(8)
 SHORT, LONG = tl.constexpr(6), tl.constexpr(7)
 """The fields that count the items of each kind before this sequence."""
+SHARES, UNSPLIT = tl.constexpr(-1), tl.constexpr(-2)
+"""In place of a kind, without a plan: programs take `_attention_ragged_shares`, or each sequence has as many."""
 
 # Keys in a part. A call with little work gets short parts to fill the card, and any other those that keep its end
 # short.
 LEAST_SPAN, _LEAST_LONG_SPAN = tl.constexpr(128), tl.constexpr(512)
 WAVES = tl.constexpr(16)
 """A program gets at most about so many parts of short sequences."""
+_TAPERED_WAVES = tl.constexpr(4)
+"""So many of them are kept for the last sequences, whose parts get ever shorter so that all programs end together."""
 MOST_PARTS = tl.constexpr(64)
 INVARIANT_SPAN, INVARIANT_QUERIES = tl.constexpr(512), tl.constexpr(4)
-"""Where bits must not depend on the batch, only a sequence of at most so many queries is split."""
+"""Where bits must not depend on the batch, a part has this span for each query, and more queries are never split."""
+_LONG_COST, _JOB_KEYS = tl.constexpr(1.2), tl.constexpr(256)
+"""What a key costs a tile of `_attention_ws`, over its cost in a short one. Starting that tile costs so many keys."""
 
 
 class Batch(NamedTuple):
@@ -71,9 +77,18 @@ def find(plan_ptr: tl.tensor, sequences: tl.tensor, item: tl.tensor, KIND: tl.co
 
 @triton.jit
 def queue_of(plan_ptr: tl.tensor, sequences: tl.tensor, KIND: tl.constexpr):  # type: ignore[no-untyped-def]
-    """Returns how many items of that kind there are, and a pointer to their counter, which starts at zero."""
+    """Returns how many items of that kind there are, and a pointer to their counter.
+
+    A program's first item is its own number, and each further one the counter plus the size of the grid.
+    """
     totals_ptr = plan_ptr + sequences * FIELDS
     return tl.load(totals_ptr + KIND), totals_ptr + (KIND - SHORT)
+
+
+@triton.jit
+def long_programs_of(plan_ptr: tl.tensor, sequences: tl.tensor) -> tl.tensor:
+    """How many programs of `_attention_ws` are to draw items. The others leave their multiprocessors at once."""
+    return tl.load(plan_ptr + sequences * FIELDS + 2)
 
 
 @triton.jit
@@ -119,8 +134,8 @@ def _kind_and_tiles(queries: tl.tensor, group: tl.tensor, tilings: tl.tuple):  #
 
 @triton.jit(
     do_not_specialize=[
-        *["sequences", "queries", "most_keys", "group", "key_heads", "reach", "capacity"],
-        *["short_rows", "short_programs", "usual_span", "long_rows", "long_programs", "long_from"],
+        *["sequences", "queries", "most_keys", "group", "key_heads", "reach", "right", "capacity"],
+        *["short_rows", "short_programs", "usual_span", "last_span", "long_rows", "long_programs", "long_from"],
     ],
     do_not_specialize_on_alignment=["cu_q_ptr", "lengths_ptr"],
 )
@@ -134,10 +149,12 @@ def attention_plan_kernel(
     group: tl.int32,
     key_heads: tl.int32,
     reach: tl.int32,
+    right: tl.int32,
     capacity: tl.int32,
     short_rows: tl.int32,
     short_programs: tl.int32,
     usual_span: tl.int32,
+    last_span: tl.int32,
     long_rows: tl.int32,
     long_programs: tl.int32,
     long_from: tl.int32,
@@ -148,25 +165,30 @@ def attention_plan_kernel(
 ) -> None:
     """Writes the plan.
 
-    `reach` is the width of the window, and `capacity` the size of the buffer of parts, in queries. A sequence is long
-    from `long_from` queries on, or with 0 never. With INVARIANT, its parts depend on its own lengths alone.
+    `reach` is the width of the window, `right` its right side, and `capacity` the size of the buffer of parts, in
+    queries. A sequence is long from `long_from` queries on, or with 0 never. With INVARIANT, its parts depend on its
+    own lengths alone.
     """
     if OVERLAP:
         start_next_kernel()
     batch, tilings = Batch(cu_q_ptr, lengths_ptr, sequences, queries, most_keys), (short_rows, long_rows, long_from)
-    if not INVARIANT:
-        short_work, long_work = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-        for first in range(0, sequences, BLOCK):
-            own = lengths_of(batch, first + tl.arange(0, BLOCK), PAGED)
-            long, tiles = _kind_and_tiles(own.queries, group, tilings)
-            work = tiles.to(tl.float32) * tl.minimum(own.keys, reach) * key_heads
-            short_work += tl.where(long, 0.0, work)
-            long_work += tl.where(long, work, 0.0)
-        # Each program gets a whole number of parts of about the usual length.
-        share = tl.minimum(tl.sum(short_work) / short_programs, 2.0**30)
-        waves = tl.minimum(tl.maximum(tl.floor(share / usual_span + 0.5), 1.0), WAVES)
-        short_span = tl.maximum(tl.ceil(share / waves).to(tl.int32), LEAST_SPAN)
-        long_span = tl.maximum(tl.minimum(tl.sum(long_work) / long_programs, 2.0**30).to(tl.int32), _LEAST_LONG_SPAN)
+    short_works, long_works = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    for first in range(0, sequences, BLOCK):
+        own = lengths_of(batch, first + tl.arange(0, BLOCK), PAGED)
+        long, tiles = _kind_and_tiles(own.queries, group, tilings)
+        seen = tl.minimum(own.keys - tl.maximum(tl.minimum(own.queries, own.keys) - right, 0) // 2, reach)
+        short_works += tl.where(long, 0.0, tiles.to(tl.float32) * tl.minimum(own.keys, reach) * key_heads)
+        long_works += tl.where(long, tiles.to(tl.float32) * (seen + _JOB_KEYS) * key_heads, 0.0)
+    short_work, long_work = tl.sum(short_works), tl.sum(long_works)
+    # Each program gets a whole number of parts of about the usual length.
+    share = tl.minimum(short_work / short_programs, 2.0**30)
+    waves = tl.minimum(tl.maximum(tl.floor(share / usual_span + 0.5), 1.0), WAVES - _TAPERED_WAVES)
+    short_span = tl.maximum(tl.ceil(share / waves).to(tl.int32), LEAST_SPAN)
+    long_span = tl.maximum(tl.minimum(long_work / long_programs, 2.0**30).to(tl.int32), _LEAST_LONG_SPAN)
+    # Prefill and decoding run side by side, each on its share of the card. Two thirds of it can use up the bandwidth.
+    long_share = tl.maximum(_LONG_COST * long_work / tl.maximum(_LONG_COST * long_work + short_work, 1.0), 1 / 3)
+    sharing = tl.where(long_rows == 0, tl.ceil(long_share * long_programs).to(tl.int32), long_programs)
+    sharing = tl.minimum(sharing, long_programs)
 
     used, short_items, long_items = 0, 0, 0
     for first in range(0, sequences + 1, BLOCK):
@@ -174,20 +196,25 @@ def attention_plan_kernel(
         own = lengths_of(batch, index, PAGED)
         long, tiles = _kind_and_tiles(own.queries, group, tilings)
         if INVARIANT:
-            span = tl.where(own.queries <= INVARIANT_QUERIES, INVARIANT_SPAN, 2**31 - 1)
+            span = tl.where(own.queries <= INVARIANT_QUERIES, INVARIANT_SPAN * tl.maximum(own.queries, 1), 2**31 - 1)
         else:
-            span = tl.where(long, long_span, short_span)
-        parts = tl.where(long & (long_rows == 0), 1, tl.minimum(tl.minimum(own.keys, reach) // span, MOST_PARTS))
+            work = tl.where(long, 0.0, tiles.to(tl.float32) * tl.minimum(own.keys, reach) * key_heads)
+            tapered = tl.maximum((short_work - tl.cumsum(work) + work) / short_programs, last_span)
+            span = tl.where(long, long_span, tl.minimum(tapered, short_span).to(tl.int32))
+            short_work -= tl.sum(work)
+        seen = tl.minimum(own.keys, reach)
+        parts = seen // span if INVARIANT else tl.minimum((seen + span // 2) // span, seen // LEAST_SPAN)
+        parts = tl.where(long & (long_rows == 0), 1, tl.minimum(parts, MOST_PARTS))
         wanted = tl.where(parts > 1, parts * own.queries, 0)
         end = used + tl.cumsum(wanted)
-        # The buffer is too small only where a length passes its stated maximum.
+        # The buffer may be too small, above all where a length passes its stated maximum.
         parts = tl.where((parts > 1) & (end <= capacity), parts, 1)
         items = tiles * parts * key_heads
         shorts, longs = tl.where(long, 0, items), tl.where(long, items, 0)
         record = (
             tl.where(index < sequences, own.first_query, 0),
-            own.queries,
-            own.first_key,
+            tl.where(index < sequences, own.queries, sharing - long_programs),
+            tl.where(index < sequences, own.first_key, sharing),
             own.keys,
             parts,
             tl.where(own.first_part < 0, -1, end - wanted),

@@ -109,6 +109,13 @@ def add_sink(peak: tl.tensor, total: tl.tensor, sink: tl.tensor):  # type: ignor
 
 
 @triton.jit
+def matmul(left: tl.tensor, right: tl.tensor, start: tl.tensor | None = None) -> tl.tensor:
+    """start + left @ right. Up to a width of 128, float32 takes three TF32 products on the tensor cores."""
+    PRECISION: tl.constexpr = "tf32x3" if right.shape[0] <= 128 and right.shape[1] <= 128 else "ieee"
+    return tl.dot(left, right, start, input_precision=PRECISION)
+
+
+@triton.jit
 def accumulate(  # type: ignore[no-untyped-def]
     peak: tl.tensor,
     total: tl.tensor,
@@ -124,7 +131,7 @@ def accumulate(  # type: ignore[no-untyped-def]
     p = tl.exp2((tile * factor - new_peak[:, None]) * UNIT) * tokens
     shrink = tl.exp2((peak - new_peak) * UNIT)
     total = total * shrink + tl.sum(p, 1)
-    return new_peak, total, tl.dot(p.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
+    return new_peak, total, matmul(p.to(v.dtype), v, weighted * shrink[:, None])
 
 
 @triton.jit

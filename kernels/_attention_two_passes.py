@@ -18,6 +18,7 @@ from kernelgate.kernels._attention_softmax import (
     first_key,
     gradient_of_products,
     logits_of,
+    matmul,
     unit_of,
 )
 from kernelgate.kernels._attention_tiles import Tiling, heads_in_cache, mask_band
@@ -83,13 +84,13 @@ def attention_bwd_dq_kernel(
     for key in range(first_key(query + low, bias), tl.minimum(query + ROWS + high, own.keys.length), COLUMNS):
         k = load_tile(k_tiles, own.keys, key, key_head)
         v = load_tile(v_tiles, own.keys, key, key_head)
-        products = tl.dot(q, k.T, input_precision="ieee")
-        dp = tl.dot(g, v.T, input_precision="ieee")
+        products = matmul(q, k.T)
+        dp = matmul(g, v.T)
         place = batch, head, rows[:, None], key + tl.arange(0, COLUMNS)[None, :], queries
         tile, factor = logits_of(products, scale * LOG2_E, log2_cap, bias, place)
         p = mask_band(tl.exp2((tile * factor - lse[:, None]) * UNIT), query, key, low, high, own.keys.length, 0.0)
         ds = gradient_of_products(p, dp, delta[:, None], scale, tile, log2_cap)
-        dq = tl.dot(ds.to(k.dtype), k, dq, input_precision="ieee")
+        dq = matmul(ds.to(k.dtype), k, dq)
     store_tile(dq_tiles, own.queries, query, head, dq)
 
 
@@ -142,16 +143,16 @@ def attention_bwd_dkv_kernel(
             columns = query + tl.arange(0, COLUMNS)
             pair_offsets = (head_offset + columns[:, None]) * 2 + tl.arange(0, 2)
             lse, delta = tl.load(pairs_ptr + pair_offsets, columns[:, None] < own.queries.length, 0.0).split()
-            products = tl.dot(k, q.T, input_precision="ieee")
-            dp = tl.dot(v, g.T, input_precision="ieee")
+            products = matmul(k, q.T)
+            dp = matmul(v, g.T)
             place = batch, head, columns[None, :], key + tl.arange(0, ROWS)[:, None], queries
             tile, factor = logits_of(products, scale * LOG2_E, log2_cap, bias, place)
             p = mask_band(
                 tl.exp2((tile * factor - lse[None, :]) * UNIT), key, query, -high, -low, own.queries.length, 0.0
             )
-            dv = tl.dot(p.to(g.dtype), g, dv, input_precision="ieee")
+            dv = matmul(p.to(g.dtype), g, dv)
             ds = gradient_of_products(p, dp, delta[None, :], scale, tile, log2_cap)
-            dk = tl.dot(ds.to(q.dtype), q, dk, input_precision="ieee")
+            dk = matmul(ds.to(q.dtype), q, dk)
     if dk_tiles is not None:
         store_tile(dk_tiles, own.keys, key, key_head, dk)
     if dv_tiles is not None:
@@ -162,8 +163,11 @@ def _tilings(q: Tensor, v: Tensor, variant: Variant, longest: int) -> tuple[Tili
     """For ∂q, and for ∂k with ∂v; or for each of the three, where two sums would crowd a warp's registers."""
     dim, hopper = max(padded_dim(q), padded_dim(v)), gpu_of(q).capability == 90
     if q.dtype == torch.float32:
-        tiling = Tiling(64, 32, 8, 2) if dim <= 64 else Tiling(16, 16, 8, 1)
-        return choose([(tiling, tiling)])
+        if hopper and dim <= 64:
+            return choose([(Tiling(128, 64, 8, 1), Tiling(128, 32, 8, 1))])
+        if hopper and dim == 128:
+            return choose([(Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1))])
+        return choose([(Tiling(32, 32, 4, 1) if dim <= 64 else Tiling(16, 16, 8, 1),) * 2])
     if dim == 256:
         apart = Tiling(128, 32, 8, 3), Tiling(128, 32, 8, 3), Tiling(128, 64, 8, 2)
         return choose([apart if hopper and variant.bias is None else (Tiling(32, 32, 8, 2 if hopper else 1),) * 2])
@@ -172,6 +176,9 @@ def _tilings(q: Tensor, v: Tensor, variant: Variant, longest: int) -> tuple[Tili
     for_keys = Tiling(64, 64 if hopper else 32, 4, 2)
     if hopper and dim == 128 and (longest > 128 or variant.batch_invariant):
         return choose([(Tiling(128, 64, 8, 3), for_keys)])
+    # Tiles of 64 would be half empty.
+    if hopper and dim == 128 and longest <= 64 and q.shape[1] <= v.shape[1]:
+        return choose([(Tiling(16, 32, 1, 2), Tiling(32, 32, 2, 2))])
     return choose([(Tiling(64, 64, 4, 2), for_keys)])
 
 

@@ -19,12 +19,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from kernelgate.kernels._attention_memory import descriptor, overlapping
 from kernelgate.kernels._attention_parts import empty_parts, join, split_keys, worth_splitting
-from kernelgate.kernels._attention_ragged_plan import LONG, queue_of, start_next_kernel
+from kernelgate.kernels._attention_ragged_plan import LONG, long_programs_of, queue_of, start_next_kernel
 from kernelgate.kernels._attention_sequences import Sizes, batches_of, grid_over
 from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._attention_ws_consumer import consume
-from kernelgate.kernels._attention_ws_memory import SWIZZLE, shape_like, swizzled_dim
-from kernelgate.kernels._attention_ws_pages import CHANNELS, RUN, Pages
+from kernelgate.kernels._attention_ws_memory import CHANNELS, SWIZZLE, shape_like, swizzled_dim
+from kernelgate.kernels._attention_ws_pages import RUN, Pages
 from kernelgate.kernels._attention_ws_pieces import dims_for
 from kernelgate.kernels._attention_ws_ring import TILE, Problem, allocate_ring, produce
 from kernelgate.kernels._attention_ws_softmax import ROWS, Scoring
@@ -83,6 +83,8 @@ def attention_ws_fwd_kernel(
         start_next_kernel()
         pages = Pages(table_ptr, row_stride, pool, slots, page_stride)
         jobs, drawn_ptr = queue_of(bounds_ptr, batches, LONG)
+        queued = (gl.program_id(0) < long_programs_of(bounds_ptr, batches)).to(gl.int32)
+        jobs *= queued
     problem = Problem(sizes, heads, group, low, high, jobs, parts, span, queued)
     ring = allocate_ring(q_tiles)
     STAGED: gl.constexpr = out_tiles.block_shape[-1] if q_tiles.block_shape[-2] == TILE else BACK
@@ -92,12 +94,15 @@ def attention_ws_fwd_kernel(
     lower = gl.allocate_shared_memory(
         out_tiles.dtype, shape_like(out_tiles.block_shape, ROWS, STAGED), out_tiles.layout
     )
+    FRONT: gl.constexpr = q_tiles.block_shape[-1] // (2 if BACK else 1) // CHANNELS
+    K_STRIPS: gl.constexpr = FRONT + (BACK + CHANNELS - 1) // CHANNELS
+    V_STRIPS: gl.constexpr = FRONT if V_PIECES == 1 else K_STRIPS
     dim = 8 * octets
     gl.warp_specialize(
         [
             (consume, (ring, out_tiles, upper, lse_ptr, scoring, problem, _UPPER, BACK, V_PIECES, parts_ptr, dim)),
             (consume, (ring, out_tiles, lower, lse_ptr, scoring, problem, _LOWER, BACK, V_PIECES, parts_ptr, dim)),
-            (produce, (ring, q_tiles, k_tiles, v_tiles, drawn_ptr, problem, pages)),
+            (produce, (ring, q_tiles, k_tiles, v_tiles, drawn_ptr, problem, pages, K_STRIPS, V_STRIPS)),
         ],
         worker_num_warps=[4, 1],
         worker_num_regs=[240, 24],
@@ -152,8 +157,8 @@ def forward(
     drawn = (q.new_zeros if queued else q.new_empty)(1, dtype=torch.int32)
     launch(attention_ws_fwd_kernel, (min(jobs * parts, multiprocessors),))(
         descriptor(q, columns, width, packed, SWIZZLE),
-        descriptor(k, columns, width, packed, SWIZZLE),
-        descriptor(v, columns, width, packed, SWIZZLE),
+        descriptor(k, columns, CHANNELS.value, packed, SWIZZLE),
+        descriptor(v, columns, CHANNELS.value, packed, SWIZZLE),
         *(
             descriptor(out, _ROWS, width, packed, SWIZZLE),
             lse,

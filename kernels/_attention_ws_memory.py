@@ -10,6 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 SWIZZLE = 128
 """In bytes."""
+CHANNELS = gl.constexpr(SWIZZLE // 2)
+"""A swizzled tile lies in shared memory as strips of so many channels."""
 
 
 @builtin
@@ -39,6 +41,18 @@ def shape_like(block: Any, tokens: int, channels: int, slots: int = 0) -> list[i
 @gluon.jit
 def matrix(tile: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
     return tile.reshape([tile.shape[-2], tile.shape[-1]])
+
+
+@gluon.jit
+def box_of(
+    slots: gl.shared_memory_descriptor, boxes: tma.tensor_descriptor, slot: gl.tensor, strip: gl.tensor, run: gl.tensor
+) -> gl.shared_memory_descriptor:
+    """The place in one of the `slots` for one of the `boxes`, which is a run of a strip's tokens."""
+    TOKENS: gl.constexpr = boxes.block_shape[-2]
+    RUNS: gl.constexpr = slots.shape[-2] // TOKENS
+    STRIPS: gl.constexpr = slots.shape[-1] // CHANNELS
+    SHAPE: gl.constexpr = shape_like(boxes.block_shape, TOKENS, CHANNELS, slots.shape[0] * STRIPS * RUNS)
+    return reinterpret(slots, slots.dtype, SHAPE, boxes.layout).index((slot * STRIPS + strip) * RUNS + run)
 
 
 def swizzled_dim(dim: int) -> int:

@@ -13,10 +13,9 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from kernelgate.kernels._attention_memory import coordinates
 from kernelgate.kernels._attention_ragged_plan import LONG, find
 from kernelgate.kernels._attention_sequences import Sizes, Tile, Tokens, order
-from kernelgate.kernels._attention_ws_memory import load, reinterpret, shape_like
+from kernelgate.kernels._attention_ws_memory import CHANNELS, box_of, load
 
-RUN, CHANNELS = gl.constexpr(16), gl.constexpr(64)
-"""What one copy moves. A swizzled tile lies in shared memory as strips of 64 channels."""
+RUN = gl.constexpr(16)
 
 
 class Pages(NamedTuple):
@@ -57,16 +56,13 @@ def load_runs(
     filled: gl.shared_memory_descriptor,
     slots: gl.shared_memory_descriptor,
     slot: gl.tensor,
+    STRIPS: gl.constexpr,
 ) -> None:
     """Loads a tile into one of the `slots`. From its first key on, the sequence has `remaining` keys."""
-    RUNS: gl.constexpr = slots.shape[-2] // RUN
-    STRIPS: gl.constexpr = slots.shape[-1] // CHANNELS
-    SHAPE: gl.constexpr = shape_like(tiles.block_shape, RUN, CHANNELS, slots.shape[0] * STRIPS * RUNS)
-    boxes = reinterpret(slots, slots.dtype, SHAPE, tiles.layout)
-    for run in gl.static_range(RUNS):
+    for run in gl.static_range(slots.shape[-2] // RUN):
         operands = ends, gl.to_tensor(run)
         end = gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", "=r,r,n", operands, gl.int32, False, 1)
         skipped = gl.minimum(gl.maximum((run + 1) * RUN - remaining, 0), RUN)
         for strip in gl.static_range(STRIPS):
             place = coordinates(tiles, end, head, skipped, strip * CHANNELS)
-            load(tiles, place, filled, boxes.index((slot * STRIPS + strip) * RUNS + run))
+            load(tiles, place, filled, box_of(slots, tiles, slot, strip, run))

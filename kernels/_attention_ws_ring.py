@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from kernelgate.kernels._attention_memory import coordinates
 from kernelgate.kernels._attention_sequences import QUERIES, Sizes, Tokens, locate
-from kernelgate.kernels._attention_ws_memory import load, matrix, shape_like
+from kernelgate.kernels._attention_ws_memory import CHANNELS, box_of, load, matrix, shape_like
 from kernelgate.kernels._attention_ws_pages import RUN, Pages, load_runs, locate_long, run_ends
 
 TILE = gl.constexpr(128)
@@ -209,16 +209,22 @@ def _put_keys(
     key: gl.tensor,
     problem: Problem,
     pages: Pages | None,
+    STRIPS: gl.constexpr,
 ) -> gl.tensor:
-    if pages is None:
-        _put(ring, position, tiles, keys.item, head, key)
-    else:
-        KEYS: gl.constexpr = ring.tiles.shape[-2]
-        remaining, slot = problem.sizes.keys - key, _slot(position)
+    """Loads only the first so many strips of channels. A strip of zeros would take as long as a real one."""
+    KEYS: gl.constexpr = ring.tiles.shape[-2]
+    remaining, slot = problem.sizes.keys - key, _slot(position)
+    if pages is not None:
         ends = run_ends(pages, keys, keys.length - remaining, KEYS)
-        _await_release(position)
-        mbarrier.expect(ring.filled.index(slot), 2 * KEYS * ring.tiles.shape[-1])
-        load_runs(tiles, ends, remaining, head, ring.filled.index(slot), ring.tiles, slot)
+    _await_release(position)
+    filled = ring.filled.index(slot)
+    mbarrier.expect(filled, 2 * KEYS * CHANNELS * STRIPS)
+    if pages is None:
+        for strip in gl.static_range(STRIPS):
+            place = coordinates(tiles, keys.item, head, key, strip * CHANNELS)
+            load(tiles, place, filled, box_of(ring.tiles, tiles, slot, strip, 0))
+    else:
+        load_runs(tiles, ends, remaining, head, filled, ring.tiles, slot, STRIPS)
     return position + 1
 
 
@@ -231,6 +237,8 @@ def produce(
     drawn_ptr: gl.tensor,
     problem: Problem,
     pages: Pages | None,
+    K_STRIPS: gl.constexpr,
+    V_STRIPS: gl.constexpr,
 ) -> None:
     """One warp hands out the jobs. Which program gets a job changes no bit of its result."""
     KEYS: gl.constexpr = q_tiles.block_shape[-2]
@@ -245,12 +253,12 @@ def produce(
             position = _put(ring, position, q_tiles, job.batch, job.head, job.query, job)
             if KEYS < TILE:
                 position = _put(ring, position, q_tiles, job.batch, job.head, job.query + KEYS)
-            position = _put_keys(ring, position, k_tiles, own_keys, own_head, job.last_key, problem, pages)
-            position = _put_keys(ring, position, v_tiles, keys, head, first_key, problem, pages)
+            position = _put_keys(ring, position, k_tiles, own_keys, own_head, job.last_key, problem, pages, K_STRIPS)
+            position = _put_keys(ring, position, v_tiles, keys, head, first_key, problem, pages, V_STRIPS)
             keys, head, first_key = own_keys, own_head, job.first_key
             for key in range(job.last_key, first_key, -KEYS):
-                position = _put_keys(ring, position, k_tiles, keys, head, key - KEYS, problem, pages)
-                position = _put_keys(ring, position, v_tiles, keys, head, key, problem, pages)
+                position = _put_keys(ring, position, k_tiles, keys, head, key - KEYS, problem, pages, K_STRIPS)
+                position = _put_keys(ring, position, v_tiles, keys, head, key, problem, pages, V_STRIPS)
         if problem.queued:
             ticket = gl.atomic_add(drawn_ptr, 1, sem="relaxed")
         ticket += gl.num_programs(0)

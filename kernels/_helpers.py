@@ -184,7 +184,7 @@ def resolve_scale(scale: float | None, dim: int) -> float:
 def is_aligned(tensor: Tensor) -> bool:
     """Whether its rows are dense and start on 16-byte boundaries."""
     strides = tensor.stride()
-    return strides[-1] == 1 and (tensor.data_ptr() | math.gcd(*strides[:-1]) * tensor.element_size()) % 16 == 0
+    return strides[-1] == 1 and (tensor.data_ptr() | math.gcd(*strides[:-1]) * tensor.itemsize) % 16 == 0
 
 
 def aligned(tensor: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ class Operator:
         training = False
         for arg in args:
             if type(arg) not in _VALUES:
-                if type(arg) not in _TENSORS or arg.is_meta or arg.is_neg() or arg.is_conj():
+                if type(arg) not in _TENSORS or arg.is_meta or arg.is_neg():
                     return self.registered(*args)
                 training = training or arg.requires_grad
         return self._differentiably(*args) if training and torch.is_grad_enabled() else self.launcher(*args)

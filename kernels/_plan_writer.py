@@ -4,9 +4,11 @@ Triton compiles a kernel for a *specialisation*: its arguments' types, which add
 which integers are 1, and the compile-time constants. A plan tests just that, and passes on whatever the arguments hold:
 
     def plan(grid, device, args, kwargs):
-        if len(args) == 2 and isinstance(x0 := args[0], Tensor) and x0.dtype is c1 and ... and x1 % 16 != 0:
-            start(*grid, stream, ..., x0.data_ptr(), x1)
-            return True
+        if len(args) == 2 and ...:
+            a0, a1 = args
+            if isinstance(a0, Tensor) and a0.dtype is c1 and ... and a1 % 16 != 0:
+                start(*grid, stream, ..., a0.data_ptr(), a1)
+                return True
 
 A loop over the arguments, such as Triton's own, takes several times as long as the driver's launch.
 """
@@ -67,24 +69,21 @@ def write_plan(
     if run.global_scratch_size or run.profile_scratch_size:
         return None
     writer = _Writer(compiled)
-    writer.conditions += [
-        f"device == {device}",
-        f"len(grid) == {axes}",
-        f"len(args) == {len(args)}",
-        f"len(kwargs) == {len(kwargs)}",
-    ]
-    writer.conditions += [f"{name!r} in kwargs" for name in kwargs]
+    outline = [f"device == {device} and len(grid) == {axes} and len(args) == {len(args)}"]
+    outline += [f"len(kwargs) == {len(kwargs)}", *(f"{name!r} in kwargs" for name in kwargs)]
     for (name, _), (_, scope) in kernel.used_global_vals.items():
         # Triton raises if one of these has changed since it compiled.
         writer.conditions.append(f"{writer.name_of(scope)}.get({name!r}) is {writer.name_of(scope[name])}")
     given = {name: (f"kwargs[{name!r}]", value) for name, value in kwargs.items()}
-    given |= {kernel.arg_names[index]: (f"args[{index}]", value) for index, value in enumerate(args)}
+    given |= {kernel.arg_names[index]: (f"a{index}", value) for index, value in enumerate(args)}
     passed = []
     try:
         for param in kernel.params:
             source, value = given.pop(param.name, (writer.name_of(param.default), param.default))
             if param.is_constexpr:
                 passed.append(writer.constant(source, value))
+            elif param.do_not_specialize and param.annotation_type in ("i32", "i64") and type(value) is int:
+                passed.append(source)
             else:
                 passed.append(writer.argument(source, value, specialised=not param.do_not_specialize))
         for source, option in given.values():
@@ -100,9 +99,11 @@ def write_plan(
     passed = [*[f"grid[{axis}]" if axis < axes else "1" for axis in range(3)], "stream_of(device)", *settings, *passed]
     text = (
         "def plan(grid, device, args, kwargs):\n"
-        f"    if {' and '.join(writer.conditions)}:\n"
-        f"        {writer.name_of(start)}({', '.join(passed)})\n"
-        "        return True\n"
+        f"    if {' and '.join(outline)}:\n"
+        f"        [{', '.join(f'a{index}' for index in range(len(args)))}] = args\n"
+        f"        if {' and '.join([*writer.first_conditions, *writer.conditions]) or True}:\n"
+        f"            {writer.name_of(start)}({', '.join(passed)})\n"
+        "            return True\n"
     )
     exec(compile(text, f"<launch plan of {compiled.name}>", "exec"), writer.scope)
     return writer.scope["plan"]
@@ -112,6 +113,8 @@ class _Writer:
     """Each method adds the conditions on one argument, and returns the source of what the C function gets for it."""
 
     def __init__(self, compiled: Any) -> None:
+        # A kernel's plans differ mostly in their constants, so the wrong ones are soon passed over.
+        self.first_conditions: list[str] = []
         self.conditions: list[str] = []
         # The plan keeps the kernel loaded.
         self.scope = {"compiled": compiled, "Tensor": Tensor, "stream_of": torch._C._cuda_getCurrentRawStream}
@@ -128,18 +131,20 @@ class _Writer:
     def constant(self, source: str, value: object) -> str:
         if not _is_immutable(value):
             raise _NoPlan
-        x, same = f"x{len(self.conditions)}", self.name_of(value)
-        self.conditions.append(f"(({x} := {source}) is {same} or type({x}) is type({same}) and {x} == {same})")
+        same, is_item = self.name_of(value), "[" in source and not source.startswith("kwargs")
+        condition = f"({source} is {same} or type({source}) is type({same}) and {source} == {same})"
+        (self.conditions if is_item else self.first_conditions).append(condition)
         return "None"
 
     def argument(self, source: str, value: Any, specialised: bool) -> str:
         if value is None or type(value) is tl.constexpr:
             return self.constant(source, value)
-        x = f"x{len(self.conditions)}"
+        x = source if source.isidentifier() else f"x{len(self.conditions)}"
+        first_use = x if x == source else f"{x} := {source}"
         if isinstance(value, Tensor):
-            self.conditions.append(f"isinstance({x} := {source}, Tensor)")
+            self.conditions.append(f"isinstance({first_use}, Tensor)")
             return self._address(x, value)
-        self.conditions.append(f"type({x} := {source}) is {self.name_of(type(value))}")
+        self.conditions.append(f"type({first_use}) is {self.name_of(type(value))}")
         if isinstance(value, tuple):
             if type(value) is tuple:
                 self.conditions.append(f"len({x}) == {len(value)}")

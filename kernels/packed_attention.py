@@ -116,7 +116,8 @@ def _attend(
     queries, keys = q.shape[0], k.shape[0]
     with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
-        tall = batch_invariant or queries >= _TALL * (cu_seqlens_q.shape[0] - 1)
+        full = queries >= _TALL * (cu_seqlens_q.shape[0] - 1)
+        tall = batch_invariant or (full and not ragged.is_narrow(q, v, variant))
         if not keys or hopper_refusal(q, variant) or choose(["ragged", "warp-specialised"], best=tall) == "ragged":
             return ragged.forward(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, variant)
         import kernelgate.kernels._attention_ws as warp_specialised

@@ -198,6 +198,7 @@ CASES = [
     case(Lq=(2, 0, 1), Lk=(70, 9, 35), **CAUSAL, dtypes=BF16),
     # More sequences than a kernel plans at a time, with split keys on either side of the idle ones.
     case("520-sequences-", unnamed=far_apart((1, 600), (2, 700), 520), **CAUSAL, dtypes=BF16),
+    case("520-with-prefill-", unnamed=far_apart((1, 600), (70, 700), 520), **CAUSAL, dtypes=BF16),
     case(Lq=(), **GROUPED, spare=0),
     case(Lq=(), **GROUPED, padding=3, sinks=3),
     case(Lq=(0, 0), Lk=(5, 0), **GROUPED),
@@ -458,13 +459,40 @@ def test_fp8_pages_compile_with_and_without_instructions_for_them(trial, request
 
 
 @pytest.mark.own_code
+@pytest.mark.parametrize("multiprocessors", [1, 2, 5, 40])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_shares_cover_every_key_however_many_there_are(trial, multiprocessors):
+    """With few, a share holds several sequences. With many, a sequence spans several, and the last are empty."""
+    if trial.device.type != "cpu":
+        pytest.skip("only CPU tensors can stand for another card")
+    lengths = {"Lq": (1, 0, 3, 2, 1, 1), "Lk": (700, 90, 3, 1500, 0, 260)}
+    args = trial.inputs(**lengths, **CAUSAL, window=(1000, 0), sinks=3, padding=9)
+    with mock.patch.object(overrides, "gpu", Gpu(90, multiprocessors)):
+        trial.verify(args)
+
+
+def plan_of(trial, queries, keys):
+    """For the warp-specialised kernel on 12 multiprocessors. Only a GPU runs that, but its plan is the same here."""
+    plan = trial.draw.full(len(keys) + 3, planning.FIELDS.value, value=0, dtype=torch.int32)
+    sizes = {"sequences": len(keys) + 2, "queries": sum(queries), "most_keys": max(keys), "group": 3, "key_heads": 2}
+    rest = {"reach": INT32_MAX, "right": 0, "capacity": 10_000, "usual_span": 1100, "last_span": 256}
+    tilings = {"short_rows": 16, "short_programs": 8, "long_rows": 0, "long_programs": 12, "long_from": 43}
+    fixed = {"PAGED": True, "INVARIANT": False, "OVERLAP": False, "BLOCK": 128}
+    lengths = prefix_sums(trial.draw, queries), trial.draw.int32(keys)
+    planning.attention_plan_kernel[(1,)](*lengths, plan, **sizes, **rest, **tilings, **fixed)
+    return plan
+
+
+@pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
 def test_the_plan_gives_the_warp_specialised_kernel_128_queries_of_a_head_at_a_time(trial):
-    """Only a GPU runs that kernel, but its plan is the same everywhere."""
-    sums, keys = trial.draw.int32([0, 129, 257]), trial.draw.int32([2000, 128])
-    plan = trial.draw.full(5, planning.FIELDS.value, value=0, dtype=torch.int32)
-    sizes = {"sequences": 4, "queries": 257, "most_keys": 2000, "group": 3, "key_heads": 2, "reach": INT32_MAX}
-    tilings = {"short_rows": 16, "short_programs": 8, "usual_span": 1100, "long_rows": 0, "long_programs": 8}
-    fixed = {"PAGED": True, "INVARIANT": False, "OVERLAP": False, "BLOCK": 128}
-    planning.attention_plan_kernel[(1,)](sums, keys, plan, **sizes, capacity=10_000, **tilings, long_from=43, **fixed)
-    assert plan[:, planning.LONG.value].tolist() == [0, 0, 2 * 6, 3 * 6, 3 * 6]
+    assert plan_of(trial, [129, 128], [2000, 128])[:, planning.LONG.value].tolist() == [0, 0, 2 * 6, 3 * 6, 3 * 6]
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize(("decoded_keys", "programs"), [(0, 12), (5000, 8), (1_000_000, 4)])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_prefill_leaves_multiprocessors_to_decoding_and_draws_every_item(trial, decoded_keys, programs):
+    _, counter, drawing, *_ = plan_of(trial, [128, 1], [2000, decoded_keys])[-1].tolist()
+    # The first item that is drawn comes right after those that the programs start with.
+    assert (drawing, counter + 12) == (programs, programs)

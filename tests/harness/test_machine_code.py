@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernelgate.isolation.sidecar import Sidecar
-from kernelgate.kernels import _attention_ragged_launch as launcher
+from kernelgate.kernels import _attention_ragged_schedule as schedule
 from kernelgate.kernels.paged_attention import paged_attention
 from kernelgate.runtime import compiling
 
@@ -26,13 +26,12 @@ def added_before_written(sass):
 def faults_with(dim, v_dim, value_tile=None):
     """In a process without the interpreter. `value_tile` replaces the width that the launcher chooses."""
 
-    def configs(*key, chosen=launcher._configs):
-        dims, *rest = chosen(*key)
-        return (*dims[:2], value_tile or dims[2]), *rest
-
+    *key_tiles, chosen = schedule._dims(dim, v_dim)
+    dims = *key_tiles, value_tile or chosen
+    schedule.schedules.cache_clear()
     k, v = (torch.empty(4, 16, 1, width, dtype=torch.float8_e4m3fn) for width in (dim, v_dim))
     sums, lengths, table = (torch.zeros(shape, dtype=torch.int32) for shape in (2, 1, (1, 64)))
-    with compiling.compile_only(90) as kernels, mock.patch.object(launcher, "_configs", configs):
+    with compiling.compile_only(90) as kernels, mock.patch.object(schedule, "_dims", return_value=dims):
         paged_attention(torch.empty(64, 1, dim, dtype=torch.bfloat16), k, v, sums, lengths, table, 64, 1024)
     (kernel,) = (each for each in kernels if "wgmma" in each.asm["ptx"])
     return added_before_written(kernel.asm["sass"])
