@@ -37,6 +37,8 @@ class Narrowing(enum.Enum):
     """All, but for those that a loop carries in float32."""
     NOT_IN_LOOPS = enum.auto()
     """All, but for those that a loop carries."""
+    ONLY_TERMS = enum.auto()
+    """Only what goes into a sum or a product, and what the reference itself holds in 16 bits."""
     NONE = enum.auto()
 
 
@@ -185,6 +187,9 @@ class WithNoise(InFloat64):
             hashes = block.view(torch.int64) * (_multipliers(multiplier, block, number) if by_place else multiplier)
             # Uniform, with a root mean square of `size`.
             out.copy_(hashes).mul_(math.sqrt(3) * 2.0**-63 * size * self._noise.scale)
+            if narrow == "tf32":
+                # Tensor cores cut the last bits off, so all values err one way, and a later step may magnify that.
+                out += (multiplier // 2 % 2 - 0.5) * size * self._noise.scale
             if narrow == torch.float16:
                 # What underflows has fewer digits, down to none.
                 out *= (Rounding(narrow).floor / block.abs()).clamp_(1, 0.5 / size)
@@ -219,6 +224,7 @@ class WithNoise(InFloat64):
             return dtype
         as_written = tensor.itemsize == 2 or (noise.widened and tensor.dtype == torch.float64)
         in_reach = origin.chain < _LONGEST_CHAIN or (as_written and noise.narrowing is Narrowing.AS_WRITTEN)
+        in_reach &= noise.narrowing is not Narrowing.ONLY_TERMS or tensor.itemsize == 2
         if term_by_term and in_reach and tensor.numel() > 1 and not _holds(torch.int8, values, 0):
             return dtype
         may_differ = origin.computed or origin.dtype != dtype

@@ -195,6 +195,17 @@ def test_tf32_is_named_and_may_be_declared():
     assert "TF32" not in str(failure.value)
 
 
+def test_tf32_shrinks_all_products_alike_and_a_later_step_may_magnify_that():
+    # Each result compares two sums of about 400, from which independent errors would mostly cancel.
+    def formula(a, b, cut=lambda x: x):
+        return (cut(a) @ cut(b) - 400).sigmoid()
+
+    args = [torch.rand(shape) + 0.384 for shape in [(64, 512), (512, 64)]]
+    assert_correct(functools.partial(formula, cut=tf32), formula, args, precision="tf32", ill_conditioned=["out"])
+    with fails("out: max error"):
+        assert_correct(lambda a, b: formula(1.02 * a, b), formula, args, precision="tf32", ill_conditioned=["out"])
+
+
 def test_fp8_products_are_named_and_may_be_declared():
     def kernel(a, b):
         return (a.to(torch.float8_e4m3fn).float() @ b.float()).to(BF16)
@@ -298,6 +309,16 @@ def test_an_allowance_that_would_hide_a_tenth_is_refused_if_the_kernel_needs_it(
     with fails(r"can't be judged:\n.*10% would pass in \d+% of out.*ill_conditioned=\['out'\]"):
         assert_correct(cancelling, cancelling, (x,))
     assert_correct(cancelling, cancelling, (x,), ill_conditioned=["out"])
+
+
+def test_a_kernel_that_rounds_only_its_products_operands_is_judged_where_an_angle_is_too_large_to_round():
+    def formula(steps, w, narrow=lambda x: x):
+        return (narrow((3 * steps.float().cumsum(1)).cos()) @ w.float()).to(w.dtype)
+
+    args = normal(16, 96).abs(), normal(96, 64)
+    assert_correct(functools.partial(formula, narrow=lambda x: x.bfloat16().float()), formula, args)
+    with fails("10% would pass|max error"):
+        assert_correct(lambda steps, w: 1.05 * formula(steps, w), formula, args)
 
 
 @pytest.mark.parametrize(("rows", "message"), [(3, None), (2, "NaN"), (4, "out")])

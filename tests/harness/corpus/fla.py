@@ -194,7 +194,7 @@ def sequence_problem(random, package, name, reference, tensors, options=None):
     if name in _FORWARD_ONLY:
         tensors = calling.map_floats(tensors, torch.Tensor.detach)
     # Their products of float32 are TF32. Some references leave out the last cast.
-    declared = {"precision": "tf32"} if random.dtype == FP32 and "recurrent" not in name else {}
+    declared = {"precision": "tf32"} if random.dtype == FP32 and ("recurrent" not in name or "cyfa" in name) else {}
     return Problem(kernel, plain, (), tensors, declared | {"check_dtype": False})
 
 

@@ -26,6 +26,12 @@ LOSSES = [
         PASSES_WIDENED,
         "the operator rounds partial products to 16 bits before it adds them",
     ),
+    (r"opinfo/fft\.\w+/float16", PASSES_WIDENED, "cuFFT rounds to 16 bits after each of its stages"),
+    (
+        r"opinfo/(_upsample_bilinear2d_aa|nn\.functional\.(interpolate-bicubic|batch_norm))" + _IN_16_BITS,
+        PASSES_WIDENED,
+        "on a GPU, the operator holds its weights or its partial sums in 16 bits",
+    ),
     (
         r"models/(layer_norm|embedding|encoder_layer|bert|gpt2|phi)" + _IN_16_BITS,
         r"the gradient of \S*(Norm\.|norm\d?\.|ln_f\.|1\.)?(weight|bias):",

@@ -13,7 +13,7 @@ CASES = Registry("opinfo")
 
 _LEFT_OUT = {
     "it returns uninitialised memory": """empty empty_like empty_strided empty_permuted new_empty new_empty_strided
-        resize_ resize_as_""",
+        resize_ resize_as_ torch.ops.aten._flash_attention_forward""",
     "it has no one right result": """svd linalg.svd svd_lowrank pca_lowrank linalg.eig linalg.eigvals linalg.eigh
         linalg.lstsq linalg.ldl_factor linalg.ldl_factor_ex nn.functional.max_unpool1d nn.functional.max_unpool2d
         nn.functional.max_unpool3d""",
