@@ -321,6 +321,8 @@ def test_pytorchs_copy_gets_the_window_in_both_passes(context, peer):
         (_serving._avoid_faults_of_2, {"Lq": (6,), "Lk": (5,), "window": (2, None)}, False),
         (_serving._avoid_faults_of_3, {"Lq": (9,), "sinks": 200, "lse": False}, True),
         (_serving._avoid_faults_of_3, {"Lq": (9,), "sinks": 3, "lse": False}, False),
+        (_serving._avoid_faults_of_3, {"Lq": (9,), "D": 72, "window": (3, 0)}, True),
+        (_serving._avoid_faults_of_3, {"Lq": (9,), "D": 72, "causal": True}, False),
     ],
 )
 def test_a_named_peer_declines_its_known_faults_and_no_more(mock, avoid, params, declined):
@@ -328,7 +330,7 @@ def test_a_named_peer_declines_its_known_faults_and_no_more(mock, avoid, params,
     translate = functools.partial(_serving.flash.varlen, 4)
     trial = trial.with_function(_serving._avoiding(_calls.Call.packed, avoid, translate, their_kernels.fa4_varlen))
     with pytest.raises(Unsupported, match="known fault") if declined else contextlib.nullcontext():
-        trial.verify(trial.inputs(**SMALL, **params))
+        trial.verify(trial.inputs(**SMALL | params))
 
 
 def test_peers_that_are_not_installed_are_named_as_absent(context):

@@ -42,6 +42,9 @@ def _avoid_faults_of_3(call: Call) -> None:
     dim, value_dim = call.q.shape[2], call.v.shape[-1]
     reason = "known fault: with D ≤ 64 and another Dv, it may load only D channels of the values"
     require(dim > 64 or value_dim == dim or (dim, value_dim) == (64, 256), reason)
+    windowed = call.sides[0] is not None or call.sides[1] not in (None, 0)
+    reason = "known fault: with a window and heads of 65 to 96 or 129 to 192 channels, it may be wrong or hang"
+    require(not windowed or not (64 < max(dim, value_dim) <= 96 or 128 < max(dim, value_dim) <= 192), reason)
     if call.sinks is not None:
         reason = "known fault: a large sink overflows, and the lse of a row without keys leaves its sink out"
         require(not call.return_lse, reason)
