@@ -25,8 +25,10 @@ MODELS = {
         **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "tie_word_embeddings": True},
         "max_position_embeddings": 8192,
     },
+    # A token takes four experts, as in the real model. With more to choose from, rounding would tip the router's
+    # choices, and the implementations' results couldn't be compared.
     "small gpt-oss": {
-        **{"model_type": "gpt_oss", "num_hidden_layers": 6, "num_local_experts": 8, "num_experts_per_tok": 2},
+        **{"model_type": "gpt_oss", "num_hidden_layers": 6, "num_local_experts": 4, "num_experts_per_tok": 4},
         "vocab_size": 32000,
     },
 }
