@@ -95,6 +95,7 @@ def worth_splitting(queries: int, keys: int) -> bool:
     return keys >= _LEAST_KEYS and keys >= 8 * queries
 
 
+@functools.lru_cache(4096)
 def split_keys(jobs: int, tiles: int, at_once: int, overhead: int) -> tuple[int, int]:
     """(parts, tiles in a part) with which the last of `jobs` walks over so many tiles of keys ends soonest.
 

@@ -4,11 +4,12 @@ Triton compiles a kernel for a *specialisation*: its arguments' types, which add
 which integers are 1, and the compile-time constants. A plan tests just that, and passes on whatever the arguments hold:
 
     def plan(grid, device, args, kwargs):
-        if len(args) == 2 and ...:
-            a0, a1 = args
-            if isinstance(a0, Tensor) and a0.dtype is c1 and ... and a1 % 16 != 0:
-                start(*grid, stream, ..., a0.data_ptr(), a1)
-                return True
+        a0, a1 = args
+        if not (a0.dtype is c1 and a0.is_cuda): return
+        ...
+        if not (a1 % 16 and a1 != 1): return
+        start(*grid, stream, ..., a0.data_ptr(), a1)
+        return True
 
 A loop over the arguments, such as Triton's own, takes several times as long as the driver's launch.
 """
@@ -28,7 +29,7 @@ LaunchPlan = Callable[[tuple[int, ...], int, tuple[Any, ...], dict[str, Any]], b
 """Takes a grid, the current device and the kernel's arguments. Returns whether it launched."""
 
 # The first is a part of the second, and Python compares small integers faster.
-_INTEGER_RANGES = [(1 - 2**30, 2**30 - 1), (-(2**31), 2**31), (2**31, 2**63), (-(2**63), -(2**31)), (2**63, 2**64)]
+_INTEGER_RANGES = [(0, 2**30 - 1), (-(2**31), 2**31), (2**31, 2**63), (-(2**63), -(2**31)), (2**63, 2**64)]
 _IMMUTABLE = (int, float, str, type(None), tl.constexpr, tl.dtype)
 
 
@@ -69,11 +70,11 @@ def write_plan(
     if run.global_scratch_size or run.profile_scratch_size:
         return None
     writer = _Writer(compiled)
-    outline = [f"device == {device} and len(grid) == {axes} and len(args) == {len(args)}"]
-    outline += [f"len(kwargs) == {len(kwargs)}", *(f"{name!r} in kwargs" for name in kwargs)]
+    writer.require(f"device == {device} and len(kwargs) == {len(kwargs)}", first=True)
     for (name, _), (_, scope) in kernel.used_global_vals.items():
-        # Triton raises if one of these has changed since it compiled.
-        writer.conditions.append(f"{writer.name_of(scope)}.get({name!r}) is {writer.name_of(scope[name])}")
+        # Triton raises if one of these has changed since it compiled. A class changes only with its whole module.
+        if not isinstance(scope[name], type):
+            writer.require(f"{writer.name_of(scope)}[{name!r}] is {writer.name_of(scope[name])}")
     given = {name: (f"kwargs[{name!r}]", value) for name, value in kwargs.items()}
     given |= {kernel.arg_names[index]: (f"a{index}", value) for index, value in enumerate(args)}
     passed = []
@@ -96,29 +97,41 @@ def write_plan(
     no_scratch, no_hooks = (None, None), (None, None, None)
     modes = run.launch_cooperative_grid, run.launch_pdl
     settings = map(writer.literal, (compiled.function, *modes, *no_scratch, compiled.packed_metadata, *no_hooks))
-    passed = [*[f"grid[{axis}]" if axis < axes else "1" for axis in range(3)], "stream_of(device)", *settings, *passed]
+    sizes = [f"g{axis}" if axis < axes else "1" for axis in range(3)]
+    unpacking = f"[{', '.join(sizes[:axes])}] = grid; [{', '.join(f'a{index}' for index in range(len(args)))}] = args"
+    tests = "".join(f"        {line}\n" for line in [unpacking, *writer.lines()])
     text = (
-        "def plan(grid, device, args, kwargs):\n"
-        f"    if {' and '.join(outline)}:\n"
-        f"        [{', '.join(f'a{index}' for index in range(len(args)))}] = args\n"
-        f"        if {' and '.join([*writer.first_conditions, *writer.conditions]) or True}:\n"
-        f"            {writer.name_of(start)}({', '.join(passed)})\n"
-        "            return True\n"
+        f"def plan(grid, device, args, kwargs):\n    try:\n{tests}"
+        # These come from other numbers of sizes, arguments or items, from other keywords, and from what is no tensor.
+        "    except (ValueError, KeyError, AttributeError):\n        return\n"
+        f"    {writer.name_of(start)}({', '.join([*sizes, 'stream_of(device)', *settings, *passed])})\n"
+        "    return True\n"
     )
     exec(compile(text, f"<launch plan of {compiled.name}>", "exec"), writer.scope)
     return writer.scope["plan"]
 
 
 class _Writer:
-    """Each method adds the conditions on one argument, and returns the source of what the C function gets for it."""
+    """Each method adds the tests of one argument, and returns the source of what the C function gets for it."""
 
     def __init__(self, compiled: Any) -> None:
         # A kernel's plans differ mostly in their constants, so the wrong ones are soon passed over.
-        self.first_conditions: list[str] = []
-        self.conditions: list[str] = []
+        self._first_lines: list[str] = []
+        self._lines: list[str] = []
+        # Most addresses and strides are multiples of 16, and one test of their bits does for all.
+        self._aligned: list[str] = []
+        self._small_and_aligned: list[str] = []
         # The plan keeps the kernel loaded.
-        self.scope = {"compiled": compiled, "Tensor": Tensor, "stream_of": torch._C._cuda_getCurrentRawStream}
+        self.scope = {"compiled": compiled, "stream_of": torch._C._cuda_getCurrentRawStream}
         self._formats = iter(compiled.metadata.tensordesc_meta or ())
+
+    def lines(self) -> list[str]:
+        groups = (self._aligned, 15), (self._small_and_aligned, ~(2**30 - 16))
+        last = [f"if ({' | '.join(names)}) & {bits}: return" for names, bits in groups if names]
+        return [*self._first_lines, *self._lines, *last]
+
+    def require(self, condition: str, first: bool = False) -> None:
+        (self._first_lines if first else self._lines).append(f"if not ({condition}): return")
 
     def name_of(self, value: object) -> str:
         name = f"c{len(self.scope)}"
@@ -131,42 +144,58 @@ class _Writer:
     def constant(self, source: str, value: object) -> str:
         if not _is_immutable(value):
             raise _NoPlan
-        same, is_item = self.name_of(value), "[" in source and not source.startswith("kwargs")
-        condition = f"({source} is {same} or type({source}) is type({same}) and {source} == {same})"
-        (self.conditions if is_item else self.first_conditions).append(condition)
+        same = "None" if value is None else self.name_of(value)
+        equal = "" if value is None else f" or type({source}) is type({same}) and {source} == {same}"
+        self.require(f"{source} is {same}{equal}", first=not source.startswith("x"))
         return "None"
 
     def argument(self, source: str, value: Any, specialised: bool) -> str:
         if value is None or type(value) is tl.constexpr:
             return self.constant(source, value)
-        x = source if source.isidentifier() else f"x{len(self.conditions)}"
-        first_use = x if x == source else f"{x} := {source}"
+        x = source if source.isidentifier() else self._variable(source)
         if isinstance(value, Tensor):
-            self.conditions.append(f"isinstance({first_use}, Tensor)")
             return self._address(x, value)
-        self.conditions.append(f"type({first_use}) is {self.name_of(type(value))}")
+        self.require(f"type({x}) is {self.name_of(type(value))}")
         if isinstance(value, tuple):
-            if type(value) is tuple:
-                self.conditions.append(f"len({x}) == {len(value)}")
+            items = {f"x{len(self._lines)}_{index}": item for index, item in enumerate(value)}
+            self._lines.append(f"[{', '.join(items)}] = {x}")
             # Triton specialises on a tuple's items, whatever it is told.
-            return f"({''.join(self.argument(f'{x}[{index}]', item, True) + ', ' for index, item in enumerate(value))})"
+            return f"({''.join(self.argument(name, item, True) + ', ' for name, item in items.items())})"
         if type(value) is Descriptor:
             return self._descriptor(x, value)
         if type(value) is int:
-            low, high = next((low, high) for low, high in _INTEGER_RANGES if low <= value < high)
-            self.conditions.append(f"{x} == 1" if specialised and value == 1 else f"{low} <= {x} < {high}")
-            if specialised and value != 1:
-                self.conditions.append(f"{x} % 16 == 0" if value % 16 == 0 else f"{x} % 16 and {x} != 1")
+            self._integer(x, value, specialised)
         elif type(value) not in (float, bool):
             raise _NoPlan
         return x
 
+    def _variable(self, source: str) -> str:
+        name = f"x{len(self._lines)}"
+        self._lines.append(f"{name} = {source}")
+        return name
+
+    def _integer(self, x: str, value: int, specialised: bool) -> None:
+        low, high = next((low, high) for low, high in _INTEGER_RANGES if low <= value < high)
+        if not specialised:
+            self.require(f"{low} <= {x} < {high}")
+        elif value == 1:
+            self.require(f"{x} == 1")
+        elif value % 16:
+            self.require(f"{low} <= {x} < {high} and {x} % 16 and {x} != 1")
+        elif low == 0:
+            self._small_and_aligned.append(x)
+        else:
+            self.require(f"{low} <= {x} < {high} and {x} % 16 == 0")
+
     def _address(self, x: str, tensor: Tensor) -> str:
         if not tensor.is_cuda:
             raise _NoPlan
-        address = f"x{len(self.conditions)}"
-        aligned = _as_now(f"({address} := {x}.data_ptr()) % 16 == 0", tensor.data_ptr() % 16 == 0)
-        self.conditions += [f"{x}.dtype is {self.name_of(tensor.dtype)}", f"{x}.is_cuda", aligned]
+        self.require(f"{x}.dtype is {self.name_of(tensor.dtype)} and {x}.is_cuda")
+        address = self._variable(f"{x}.data_ptr()")
+        if tensor.data_ptr() % 16:
+            self.require(f"{address} % 16")
+        else:
+            self._aligned.append(address)
         return address
 
     def _descriptor(self, x: str, descriptor: Descriptor) -> str:
@@ -175,16 +204,13 @@ class _Writer:
         # Before Hopper, Triton emulates descriptors, and gives no format.
         if (format_ := next(self._formats, None)) is None or format_["fp4_padded"]:
             raise _NoPlan
-        self.conditions.append(f"{x}.block == {tuple(descriptor.block)} and {x}.swizzle == {descriptor.swizzle}")
+        self.require(f"{x}.block == {tuple(descriptor.block)} and {x}.swizzle == {descriptor.swizzle}")
         address, dtype = self._address(f"{x}.base", descriptor.base), TMA_DTYPE_DEVICE_TO_HOST[format_["elem_type"]]
+        shape, strides = self._variable(f"{x}.shape"), self._variable(f"{x}.strides")
         fixed = f"{format_['swizzle']}, {format_['elem_size']}, {dtype}, {tuple(format_['block_size'])}"
-        sizes = [f"{x}.{field}[{axis}]" for field in ("shape", "strides") for axis in range(len(descriptor.block))]
+        sizes = [f"{field}[{axis}]" for field in (shape, strides) for axis in range(len(descriptor.block))]
         encode = self.name_of(triton.runtime.driver.active.utils.fill_tma_descriptor)
-        return f"{encode}({address}, {fixed}, {x}.shape, {x}.strides, 0), {', '.join(sizes)}"
-
-
-def _as_now(condition: str, holds: bool) -> str:
-    return condition if holds else f"not {condition}"
+        return f"{encode}({address}, {fixed}, {shape}, {strides}, 0), {', '.join(sizes)}"
 
 
 def _is_immutable(value: object) -> bool:

@@ -81,14 +81,17 @@ def kernel(monkeypatch):
     return function
 
 
-integers = st.sampled_from([0, 1, 2, 16, 17, -1, -16, 2**31 - 1, 2**31, -(2**31), -(2**31) - 16, 2**63, 2**63 + 1])
+integers = st.sampled_from(
+    [0, 1, 2, 16, 17, -1, -16, 2**30, 2**31 - 1, 2**31, 2**32 + 16, -(2**31), -(2**31) - 16, 2**63, 2**63 + 1]
+)
 tensors = st.builds(lambda whole, start: whole[start:], st.sampled_from([*MEMORY.values()]), st.sampled_from([0, 1, 8]))
 descriptors = st.builds(
     lambda whole, start, rows, block: Descriptor(whole[start:], (rows, 16), (16, 1), (block, 16)),
     *(st.sampled_from(values) for values in ([*MEMORY.values()], [0, 8], [1, 3], [8, 16])),
 )
 scalars = integers | st.sampled_from([0.5, 1.0, True, False, None])
-anything = scalars | tensors | descriptors | st.tuples(tensors, integers, st.sampled_from([FACTOR, tl.constexpr(3)]))
+tuples = st.tuples(tensors, integers, st.sampled_from([FACTOR, tl.constexpr(3)])) | st.tuples(tensors, integers)
+anything = scalars | tensors | descriptors | tuples
 options = st.fixed_dictionaries({}, optional={"SIZE": st.sampled_from([4, 8]), "num_warps": st.sampled_from([4, 8])})
 
 
