@@ -62,7 +62,7 @@ class Call(NamedTuple):
     v: Rows | None
     pages: Pages | None
     out_ptr: tl.tensor
-    lse_ptr: tl.tensor
+    lse_ptr: tl.tensor | None
     parts_ptr: tl.tensor
     capacity: tl.tensor
     queries: tl.tensor
@@ -201,7 +201,8 @@ def _attend(
         token = (sequence.first_query + query).to(tl.int64)
         out_ptr = call.out_ptr + (token * heads + head) * call.v_dim
         tl.store(out_ptr[:, None] + channels, weighted * reciprocal(total)[:, None], inside)
-        tl.store(call.lse_ptr + head.to(tl.int64) * call.queries + token, lse_of(peak, total), real)
+        if call.lse_ptr is not None:
+            tl.store(call.lse_ptr + head.to(tl.int64) * call.queries + token, lse_of(peak, total), real)
     else:
         row = (sequence.first_part + part * queries + query).to(tl.int64) * heads + head
         weighted_ptr, peak_ptr = places(call.parts_ptr, row, call.capacity.to(tl.int64) * heads, call.v_dim)
@@ -231,7 +232,7 @@ def attention_ragged_kernel(
     sequences: tl.int32,
     most_keys: tl.int32,
     out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
+    lse_ptr: tl.tensor | None,
     parts_ptr: tl.tensor,
     capacity: tl.int32,
     queries: tl.int32,
@@ -313,7 +314,7 @@ def attention_ragged_join_kernel(
     plan_ptr: tl.tensor | None,
     parts_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
+    lse_ptr: tl.tensor | None,
     capacity: tl.int64,
     queries: tl.int32,
     heads: tl.int32,
@@ -336,5 +337,6 @@ def attention_ragged_join_kernel(
         weighted_ptr, peak_ptr = places(parts_ptr, first_row + row, capacity * heads, dim)
         out, lse = joined(weighted_ptr + channel, stride * dim, peak_ptr, 2 * stride, sequence.parts, row < rows, PARTS)
         tl.store(out_ptr + (sequence.first_query.to(tl.int64) * heads + row) * dim + channel, out, row < rows)
-        lse_offsets = (row % heads).to(tl.int64) * queries + sequence.first_query + row // heads
-        tl.store(lse_ptr + lse_offsets, lse, (row < rows) & leading)
+        if lse_ptr is not None:
+            lse_offsets = (row % heads).to(tl.int64) * queries + sequence.first_query + row // heads
+            tl.store(lse_ptr + lse_offsets, lse, (row < rows) & leading)

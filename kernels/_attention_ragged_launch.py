@@ -35,14 +35,13 @@ def is_narrow(q: Tensor, v: Tensor, variant: Variant) -> bool:
     return q.shape[2] <= 64 and v.shape[-1] <= 64 and q.element_size() == 2 and q.shape[1] >= 4 * v.shape[-2]
 
 
-def _rows(tensor: Tensor, dim: int) -> Rows:
-    strides, size = tensor.stride(), tensor.itemsize
-    page_bytes = strides[0] * size if len(strides) == 4 else 0
-    return Rows._make((tensor, page_bytes, strides[-3] * size, strides[-2] * size, dim * size, strides[-1]))
+def _rows(tensor: Tensor, strides: tuple[int, ...], size: int, dim: int) -> Rows:
+    page, token, head, channel = strides if len(strides) == 4 else (0, *strides)
+    return tuple.__new__(Rows, (tensor, page * size, token * size, head * size, dim * size, channel))
 
 
-def _by_head(scale: Tensor | None) -> tuple[Tensor, int] | None:
-    return None if scale is None else (scale, scale.stride(0) if scale.dim() else 0)
+def _by_head(scale: Tensor) -> tuple[Tensor, int]:
+    return scale, scale.stride(0) if scale.dim() else 0
 
 
 def _warp_specialised(q: Tensor, k: Tensor, v: Tensor, variant: Variant, paging: Paging | None) -> Any:
@@ -71,22 +70,28 @@ def forward(
     max_seqlen_k: int,
     variant: Variant,
     paging: Paging | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Returns (out, lse) for an aligned q that isn't empty. k and v may have any strides.
+    with_lse: bool = True,
+) -> list[Tensor]:
+    """Returns out, and `with_lse` also lse, for an aligned q that isn't empty. k and v may have any strides.
 
     With `paging`, k and v are pages and `lengths` are the sequences' keys. Otherwise they are packed, with prefix sums.
     """
     queries, heads, dim = q_shape = q.shape
-    *pool, key_heads, v_dim = v.shape
-    group, batch, gpu = heads // key_heads, cu_seqlens_q.shape[0] - 1, gpu_of(q)
+    batch, gpu, size = cu_seqlens_q.numel() - 1, gpu_of(q), k.itemsize
     left, right, scale, _, sinks, _, invariant = variant
     left, right = _NO_BOUND if left is None else left, _NO_BOUND if right is None else right
-    reach, longest = left + right + 1, min(max_seqlen_q, queries) or 1
-    table, k_scale, v_scale = paging or (None, None, None)
-    most_keys = pool[0] if table is None else min(pool[0] and table.shape[1] * pool[1], 2**30)
+    if paging is None:
+        (most_keys, key_heads, v_dim), table, table_stride, pool, slots = v.shape, None, 0, 0, 0
+        k_scale = v_scale = None
+    else:
+        (pool, slots, key_heads, v_dim), (table, k_factor, v_factor) = v.shape, paging
+        most_keys, (table_stride, _) = min(pool and table.shape[1] * slots, 2**30), table.stride()
+        k_scale = None if k_factor is None else _by_head(k_factor)
+        v_scale = None if v_factor is None else _by_head(v_factor)
+    group, reach, narrow = heads // key_heads, left + right + 1, is_narrow(q, v, variant)
+    longest = (max_seqlen_q if max_seqlen_q < queries else queries) or 1
     spans = min(max_seqlen_k, most_keys, reach, _MOST_SPANS * _LEAST_SPAN) // _LEAST_SPAN
-    narrow = is_narrow(q, v, variant)
-    chosen = choose(schedules(q_shape, key_heads, v_dim, k.itemsize, gpu, batch, longest, spans, invariant, narrow))
+    chosen = choose(schedules(q_shape, key_heads, v_dim, size, gpu, batch, longest, spans, invariant, narrow))
     kind, short, long, capacity, records = chosen.kind, chosen.short, chosen.long, chosen.capacity, chosen.records
     warp_specialised = long and _warp_specialised(q, k, v, variant, paging)
     overlap = gpu.capability >= 90 and kind is not planning.UNSPLIT and not triton.knobs.runtime.interpret
@@ -103,25 +108,32 @@ def forward(
             *(table is not None, invariant, overlap, block),
             num_warps=block // 32,
         )
-    out, lse = q.new_empty(queries, heads, v_dim), q.new_empty(heads, queries, dtype=torch.float32)
-    sums = lse.new_empty(capacity * heads * (v_dim + 2) + (records + 2) * _FIELDS) if capacity else lse
+    # In decoding, an allocation on the host takes a tenth as long as the kernels.
+    out, spared = q.new_empty(queries, heads, v_dim), kind is planning.SHARES and not with_lse
+    lse: Any = None if spared else q.new_empty(heads, queries, dtype=torch.float32)
+    floats = capacity * heads * (v_dim + 2) + (records + 2) * _FIELDS
+    sums = q.new_empty(floats, dtype=torch.float32) if capacity else lse
     if gpu.capability < 89 and k.dtype == torch.float8_e4m3fn:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
-    shared = v_dim == chosen.dims[0] and v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    k_strides, v_strides = k.stride(), v.stride()
+    shared = v_dim == chosen.dims[0] and v.data_ptr() == k.data_ptr() and v_strides == k_strides
     arguments = (
-        *(_rows(q, dim), _rows(k, dim), None if shared else _rows(v, v_dim)),
-        *((None, 0, 0, 0) if table is None else (table, table.stride(0), *pool)),
-        *(plan, cu_seqlens_q, lengths, batch + 2, most_keys, out, lse, sums, capacity, queries, key_heads, group),
-        *(v_dim // 8, left, right, log2_scale, variant.log2_cap, sinks, _by_head(k_scale), _by_head(v_scale), longest),
-        *(pool[1] if table is not None and pool[1] in _USUAL_PAGES else 0, chosen.dims, overlap),
-    )
+        _rows(q, q.stride(), q.itemsize, dim), _rows(k, k_strides, size, dim),
+        None if shared else _rows(v, v_strides, size, v_dim), table, table_stride, pool, slots, plan, cu_seqlens_q,
+        lengths, batch + 2, most_keys, out, lse, sums, capacity, queries, key_heads, group, v_dim // 8, left, right,
+        log2_scale, variant.log2_cap, sinks, k_scale, v_scale, longest, slots if slots in _USUAL_PAGES else 0,
+        chosen.dims, overlap,
+    )  # fmt: skip
     if warp_specialised:
         warp_specialised.forward_long((q, k, v, out, lse), table, plan, variant, most_keys, max_seqlen_k)
     elif long:
         start = launch(attention_ragged_kernel, (long.residents * gpu.multiprocessors,))
         start(*arguments, planning.LONG, long.tile, 0, num_warps=long.warps, maxnreg=long.registers, launch_pdl=overlap)
     launch(attention_ragged_kernel, (chosen.programs,))(
-        *(*arguments, kind, short.tile, 1 if long else 0),
+        *arguments,
+        kind,
+        short.tile,
+        1 if long else 0,
         num_warps=short.warps,
         maxnreg=short.registers,
         launch_pdl=overlap,
@@ -131,7 +143,7 @@ def forward(
         at_a_time, octets = choose(((4, 64), (16, 16), (64, 2)), (usual_parts > 3) + (usual_parts > 16))
         sharers = min(-(-longest * heads * v_dim // (8 * octets)), -(-2048 // records))
         launch(attention_ragged_join_kernel, (records * sharers,))(
-            *(plan, sums, out, lse, capacity, queries, heads, v_dim // 8, sharers, overlap, at_a_time, octets),
+            plan, sums, out, lse, capacity, queries, heads, v_dim // 8, sharers, overlap, at_a_time, octets,
             launch_pdl=overlap,
-        )
-    return out, lse
+        )  # fmt: skip
+    return [out, lse] if with_lse else [out]

@@ -119,7 +119,8 @@ def _attend(
         full = queries >= _TALL * (cu_seqlens_q.shape[0] - 1)
         tall = batch_invariant or (full and not ragged.is_narrow(q, v, variant))
         if not keys or hopper_refusal(q, variant) or choose(["ragged", "warp-specialised"], best=tall) == "ragged":
-            return ragged.forward(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, variant)
+            out, lse = ragged.forward(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, variant)
+            return out, lse
         import kernelgate.kernels._attention_ws as warp_specialised
 
         return warp_specialised.forward(

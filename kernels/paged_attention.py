@@ -6,6 +6,8 @@ Key j of sequence b is k_pages[page_table[b, j // P], j % P]. The maths is that 
 are in `_attention_ragged`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from kernelgate.kernels._attention_ragged_launch import Paging, empty_results, f
 from kernelgate.kernels._attention_variant import Variant, Window, check_beside, check_flag, checked_options
 from kernelgate.kernels._compressed_packing import check_prefix_sums
 from kernelgate.kernels._helpers import (
+    DTYPES,
     aligned,
     check_head_dim,
     check_head_groups,
@@ -23,6 +26,8 @@ from kernelgate.kernels._helpers import (
 from kernelgate.kernels._operators import operator
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_PAGE_DTYPES = {dtype: (dtype,) if dtype == torch.float32 else (dtype, *_FLOAT8) for dtype in DTYPES}
+_INDICES = (torch.int32,)
 _MLA = (576, 512)
 
 
@@ -75,38 +80,51 @@ def paged_attention(
         lse of −∞ or of its sink. Padding gives 0 and −∞.
     """
     check_tensors(q=(q, 3))
-    _check_pages(q, k_pages, v_pages, k_scale, v_scale)
-    check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
-    for name, tensor, rank in (("seqlens_k", seqlens_k, 1), ("page_table", page_table, 2)):
-        check_beside(name, tensor, q, (torch.int32,))
-        if tensor.dim() != rank or tensor.shape[0] != cu_seqlens_q.shape[0] - 1:
-            rows = f"a row for each of the {cu_seqlens_q.shape[0] - 1} sequences of cu_seqlens_q"
-            raise ValueError(f"{name} must have {rank} dimensions and {rows}, not shape {tuple(tensor.shape)}")
+    _check_pages(q, k_pages, v_pages)
+    if k_scale is not None or v_scale is not None:
+        _check_scales(q, k_pages.shape[2], k_scale=k_scale, v_scale=v_scale)
+    _check_table(q, cu_seqlens_q, seqlens_k, page_table)
     check_flag("return_lse", return_lse)
-    longest = max_seqlen_q, max_seqlen_k
-    settings = checked_options(q, *longest, causal, window, scale, softcap, sinks, batch_invariant)
-    tensors = q, k_pages, v_pages, cu_seqlens_q, seqlens_k, page_table, sinks, k_scale, v_scale
-    out, lse = _attend(*tensors, *longest, *settings, batch_invariant)
-    return (out, lse) if return_lse else out
+    left, right, scale, softcap = checked_options(
+        q, max_seqlen_q, max_seqlen_k, causal, window, scale, softcap, sinks, batch_invariant
+    )
+    results = _attend(
+        q, k_pages, v_pages, cu_seqlens_q, seqlens_k, page_table, sinks, k_scale, v_scale, max_seqlen_q, max_seqlen_k,
+        left, right, scale, softcap, batch_invariant, return_lse,
+    )  # fmt: skip
+    return (results[0], results[1]) if return_lse else results[0]
 
 
-def _check_pages(q: Tensor, k_pages: Tensor, v_pages: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> None:
-    check_beside("k_pages", k_pages, q, (q.dtype,) if q.dtype == torch.float32 else (q.dtype, *_FLOAT8))
+def _check_pages(q: Tensor, k_pages: Tensor, v_pages: Tensor) -> None:
+    check_beside("k_pages", k_pages, q, _PAGE_DTYPES[q.dtype])
     check_beside("v_pages", v_pages, q, (k_pages.dtype,))
-    k_shape, v_shape, dim = k_pages.shape, v_pages.shape, q.shape[2]
+    (_, heads, dim), k_shape, v_shape = q.shape, (*k_pages.shape,), (*v_pages.shape,)
     if len(k_shape) != 4 or k_shape[3] != dim or k_shape[1] < 1:
-        raise ValueError(f"k_pages must have shape [N, P, Hk, {dim}] with P at least 1, not {tuple(k_shape)}")
+        raise ValueError(f"k_pages must have shape [N, P, Hk, {dim}] with P at least 1, not {k_shape}")
     if len(v_shape) != 4 or v_shape[:3] != k_shape[:3]:
-        raise ValueError(f"v_pages {tuple(v_shape)} must have the pages, slots and heads of k_pages {tuple(k_shape)}")
-    check_head_groups(q.shape[1], k_shape[2], "k_pages")
+        raise ValueError(f"v_pages {v_shape} must have the pages, slots and heads of k_pages {k_shape}")
+    check_head_groups(heads, k_shape[2], "k_pages")
     if (dim, v_shape[3]) != _MLA:
         check_head_dim("q", dim)
         check_head_dim("v_pages", v_shape[3])
-    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+
+
+def _check_table(q: Tensor, cu_seqlens_q: Tensor, seqlens_k: Tensor, page_table: Tensor) -> None:
+    check_prefix_sums("cu_seqlens_q", cu_seqlens_q, q.device)
+    batch = cu_seqlens_q.numel() - 1
+    for name, tensor, rank in (("seqlens_k", seqlens_k, 1), ("page_table", page_table, 2)):
+        check_beside(name, tensor, q, _INDICES)
+        if len(shape := tensor.shape) != rank or shape[0] != batch:
+            rows = f"a row for each of the {batch} sequences of cu_seqlens_q"
+            raise ValueError(f"{name} must have {rank} dimensions and {rows}, not shape {tuple(shape)}")
+
+
+def _check_scales(q: Tensor, key_heads: int, **scales: Tensor | None) -> None:
+    for name, scale in scales.items():
         if scale is not None:
             check_beside(name, scale, q, (torch.float32,))
-            if scale.shape not in ((), (k_shape[2],)):
-                raise ValueError(f"{name} must have shape [] or [{k_shape[2]}], not {tuple(scale.shape)}")
+            if scale.shape not in ((), (key_heads,)):
+                raise ValueError(f"{name} must have shape [] or [{key_heads}], not {tuple(scale.shape)}")
 
 
 @operator("kernelgate::paged_attention")
@@ -127,16 +145,22 @@ def _attend(
     scale: float,
     softcap: float | None,
     batch_invariant: bool,
-) -> tuple[Tensor, Tensor]:
+    with_lse: bool,
+) -> list[Tensor]:
     if not q.numel():
-        return empty_results(q, v_pages)
+        return _empty_results(q, k_pages, v_pages, with_lse)
     variant = Variant(left, right, scale, softcap, None if sinks is None else sinks.contiguous(), None, batch_invariant)
     paging = Paging(page_table if page_table.stride(1) == 1 else page_table.contiguous(), k_scale, v_scale)
     with on_supported_gpu(q):
         return forward(
-            aligned(q), k_pages, v_pages, cu_seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k, variant, paging
+            aligned(q), k_pages, v_pages, cu_seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k, variant, paging, with_lse
         )
 
 
-_attend.register_fake(lambda q, k_pages, v_pages, *_: empty_results(q, v_pages))
+@_attend.register_fake
+def _empty_results(q: Tensor, k_pages: Tensor, v_pages: Tensor, *others: Any) -> list[Tensor]:
+    out, lse = empty_results(q, v_pages)
+    return [out, lse] if others[-1] else [out]
+
+
 forbid_backward(_attend, "paged_attention")
