@@ -21,6 +21,12 @@ def do_bench(call):
     return triton.testing.do_bench(call, return_mode="median") / 1e3
 
 
+def replayed(call):
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return do_bench(graph.replay)
+
+
 def by_the_clock(calls, wait):
     samples = []
     for call in calls:
@@ -35,6 +41,7 @@ def by_the_clock(calls, wait):
 
 TIMERS = {
     "do_bench": do_bench,
+    "graph": replayed,
     "wall": lambda call: by_the_clock([call] * 300, wait=True),
     "host": lambda call: by_the_clock([call] * 300, wait=False),
 }
@@ -151,7 +158,8 @@ class GeometricMean:
         if all(each):
             ours, names, theirs = zip(*each, strict=True)
             mean = statistics.geometric_mean(ours), names[0], statistics.geometric_mean(theirs)
-        return [f"`{self.targets[0].call.kernel}` forward", self.shape, "do_bench", *figures(self.least, mean)]
+        first = self.targets[0]
+        return [f"`{first.call.kernel}` forward", self.shape, first.timer, *figures(self.least, mean)]
 
 
 def figures(least, measured):

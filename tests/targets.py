@@ -73,7 +73,7 @@ def any_residual(N, S, D, passes, least):
 
 LENGTHS, MODES, BEST, RES = (4096, 8192, 16384), ("diag", "exact"), ("fa3", "cudnn"), ("flash-attn-res",)
 SHORT = model([1024], stride=32)
-# In the order of each kernel's benchmarks, with the targets over FlashAttention-3, and for packed over -2 backward.
+# In the order of each kernel's benchmarks, with the targets over FlashAttention-3.
 PAGED = {
     "64 × 512…8192": 1.05,
     "1 × 32768": 1.05,
@@ -84,20 +84,23 @@ PAGED = {
     "Gemma 2": 1.1,
 }
 PACKED = {"24 × 128…4096": 1.1, "4096 × 4…64": 2, "W = 4096": 1.05, "192/128": 1.05, "gpt-oss": 1.2, "Gemma 2": 1}
-PACKED_BACKWARD = dict(zip(PACKED, (1.8, 4, 1.7), strict=False))
-OVER_VLLM = [Target(shape, paged(index), ("vllm",), 0) for index, shape in enumerate(PAGED)]
+# With 4096 tiny sequences, the offsets of FlashAttention-2's backward pass would overflow.
+FEWER_TINY = benchmark("packed_attention", 1, "backward", Lq=packed(1).params["Lq"][:2048])
+OVER_VLLM = [
+    [Target(shape, paged(index), ("vllm",), 0, timer) for index, shape in enumerate(PAGED)]
+    for timer in ("do_bench", "graph")
+]
 FLOAT32 = attention(B=4, Sq=2048, H=16, D=64, causal=True)
 TARGETS = [
-    GeometricMean("geometric mean of the next seven", OVER_VLLM, 2.3),
+    *(GeometricMean("geometric mean of seven batches", targets, 2.3) for targets in OVER_VLLM),
     *(Target(shape, paged(index), ("fa3",), least) for index, (shape, least) in enumerate(PAGED.items())),
     Target("FP8 pages, rival's 16 bits", paged(7), ("fa3",), 1.7, other_call=paged(0)),
     Target("MLA", paged(8), ("flashmla",), 1),
     Target("batch invariant", paged(0, batch_invariant=True), ("paged_attention",), 0.85, other_call=paged(0)),
     *(Target(shape, packed(index), ("fa3",), least) for index, (shape, least) in enumerate(PACKED.items())),
-    *(
-        Target(shape, packed(i, "backward"), ("fa2",), least)
-        for i, (shape, least) in enumerate(PACKED_BACKWARD.items())
-    ),
+    Target("24 × 128…4096", packed(0, "backward"), ("fa2",), 1.8),
+    Target("2048 × 4…64", FEWER_TINY, ("fa2",), 4),
+    Target("W = 4096", packed(2, "backward"), ("fa2",), 1.7),
     *(
         Target("4 × 4096", packed(6, passes), ("attention",), 0.97, other_call=headline(4096, passes, uniform=False))
         for passes in ("forward", "backward")
