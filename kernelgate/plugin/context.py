@@ -93,6 +93,8 @@ class Context:
         for kernel, impls in self.implementations.items():
             waived = {name for impl in impls for name in (*self.suite.specs[kernel].waives, *impl.declared.waives)}
             modules = suite.kernel_modules(self.suite.location.root, kernel) if waived else []
+            # Kernels may share tests that a helper module defines.
+            modules += [helper for module in modules[:1] for helper in module.parent.glob("_*.py")]
             own = [name.decode() for path in modules for name in re.findall(rb"\btest_(\w+)", path.read_bytes())]
             known = list(dict.fromkeys([*(check.name for check in all_checks()), "benchmark", *own]))
             for name in sorted(waived.difference(known)):

@@ -31,6 +31,13 @@ NARROW = """
 
 
     waits.waives = {"layout": "it takes dense tensors only"}
+
+
+    def leaks(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
+        raise NotImplementedError("it takes nothing")
+
+
+    leaks.waives = {"a_nan_stays_in_its_sequence": "a test that a helper module defines", "layouts": "a typo"}
 """
 
 
@@ -66,6 +73,12 @@ def test_a_forward_only_kernel_passes_the_kernels_own_tests(run_with):
     assert process.returncode == 0, process.stdout
     assert "backward" in process.stdout
     assert {measure.output for record in run.records for measure in record.measures} == {"out"}
+
+
+def test_only_a_waiver_that_names_no_test_is_warned_of(run_with):
+    process, _ = run_with("packed_attention", "leaks", "-k", "test_first_call")
+    assert "waives 'layouts', which is no check; the nearest is 'layout'" in process.stdout
+    assert "waives 'a_nan_stays_in_its_sequence'" not in process.stdout
 
 
 def test_a_waiver_shows_with_its_reason(run_with):
