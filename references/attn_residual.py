@@ -93,7 +93,9 @@ def _terms(v: Tensor, w: Tensor, eps: float, grads: dict[str, Tensor], rounding:
     factor2 = z2 + rho2 * r2 * products2
     dv2 = _value_gradient(weight2, g2, delta2 * r2, w2, delta2 * factor2 * r2 * r2 / dim**2, v2)
     yield Term("dvalues", dv, dv2)
-    yield Term("dqueries", einsum("snbt,nbtd->sd", delta * r, v), einsum("snbt,nbtd->sd", delta2 * r2, v2))
+    # Equal blocks have equal coefficients, which round alike: their errors add up, and not their squares.
+    repeats = torch.where((v == v[:1]).all(dim=(0, 3)), len(v), 1)
+    yield Term("dqueries", einsum("snbt,nbtd->sd", delta * r, v), einsum("snbt,nbtd->sd", delta2 * r2 * repeats, v2))
 
 
 def _over_channels(w: Tensor, v: Tensor) -> Tensor:

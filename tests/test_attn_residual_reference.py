@@ -75,3 +75,12 @@ def test_the_probabilities_pass_their_rounding_on_where_the_gradient_of_lse_canc
     dvalues = references.expected(Query(args, grads, torch.float32, {}, seed=0))["dvalues"]
     assert dvalues.value[0].unique().tolist() == [0.5]
     assert dvalues.magnitude[0].min() >= 8 * 0.5 * 2**0.5 * args["queries"].norm()
+
+
+def test_the_roundings_of_equal_blocks_add_up_in_dqueries():
+    # Each of 16 blocks has p = 1/16, r = 1 and so e = γ/16. A token's 16 equal terms are rounded alike.
+    args = {"values": torch.ones(16, 1, 2, 4), "queries": torch.zeros(1, 4), "eps": 0.0}
+    grads = {"lse": torch.tensor([[[1.0, -1.0]]])}
+    dqueries = references.expected(Query(args, grads, torch.bfloat16, {}, seed=0))["dqueries"]
+    assert not dqueries.value.any()
+    torch.testing.assert_close(dqueries.magnitude.float(), torch.full((1, 4), 2**0.5), rtol=1e-3, atol=0)
