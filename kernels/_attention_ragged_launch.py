@@ -91,7 +91,9 @@ def forward(
     group, reach, narrow = heads // key_heads, left + right + 1, is_narrow(q, v, variant)
     longest = (max_seqlen_q if max_seqlen_q < queries else queries) or 1
     spans = min(max_seqlen_k, most_keys, reach, _MOST_SPANS * _LEAST_SPAN) // _LEAST_SPAN
-    chosen = choose(schedules(q_shape, key_heads, v_dim, size, gpu, batch, longest, spans, invariant, narrow))
+    k_strides, v_strides = k.stride(), v.stride()
+    dense = k_strides[-1] == v_strides[-1] == 1
+    chosen = choose(schedules(q_shape, key_heads, v_dim, size, dense, gpu, batch, longest, spans, invariant, narrow))
     kind, short, long, capacity, records = chosen.kind, chosen.short, chosen.long, chosen.capacity, chosen.records
     warp_specialised = long and _warp_specialised(q, k, v, variant, paging)
     overlap = gpu.capability >= 90 and kind is not planning.UNSPLIT and not triton.knobs.runtime.interpret
@@ -115,7 +117,6 @@ def forward(
     sums = q.new_empty(floats, dtype=torch.float32) if capacity else lse
     if gpu.capability < 89 and k.dtype == torch.float8_e4m3fn:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
-    k_strides, v_strides = k.stride(), v.stride()
     shared = v_dim == chosen.dims[0] and v.data_ptr() == k.data_ptr() and v_strides == k_strides
     arguments = (
         _rows(q, q.stride(), q.itemsize, dim), _rows(k, k_strides, size, dim),

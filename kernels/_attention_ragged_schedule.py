@@ -43,10 +43,12 @@ class Schedule:
     """How many the join looks through."""
 
 
-def _config(width: int, size: int, gpu: Gpu, rows: int, in_shares: bool = False) -> Config:
+def _config(width: int, size: int, dense: bool, gpu: Gpu, rows: int, in_shares: bool = False) -> Config:
     """For tiles of this width and about so many rows, where an element of a key has `size` bytes."""
     roomy = gpu.shared_bytes > 200_000
-    if size == 4:
+    # Where channels aren't dense, a tile's swizzle follows its keys, and meets the fault that `_dims` describes. Tiles
+    # of 16 rows have no descriptors.
+    if size == 4 or not dense:
         return Config((16, 32 if width <= 64 else 16, 1), 4 if width <= 256 else 8, 2)
     if width > 256:
         return Config((16, 32, 3) if roomy else (16, 16, 1), 4, 2, span=384, last_span=384)
@@ -80,6 +82,7 @@ def schedules(
     key_heads: int,
     v_dim: int,
     size: int,
+    dense: bool,
     gpu: Gpu,
     batch: int,
     longest: int,
@@ -89,7 +92,8 @@ def schedules(
 ) -> tuple[Schedule, ...]:
     """Returns those that fit a call, the fastest first.
 
-    A sequence has at most `longest` queries, and sees at most so many `spans` of `LEAST_SPAN` keys.
+    A sequence has at most `longest` queries, and sees at most so many `spans` of `LEAST_SPAN` keys. `dense` says
+    whether the channels of k and v lie side by side.
     """
     (queries, heads, dim), multiprocessors = q_shape, gpu.multiprocessors
     group, dims = heads // key_heads, _dims(dim, v_dim)
@@ -98,9 +102,9 @@ def schedules(
     mixed = invariant or (longest > 1 and longest * group > 2 * MOST_SHORT_ROWS)
     usual_queries = planning.INVARIANT_QUERIES.value if invariant and dim > 64 else 1 if mixed else longest
     rows = min(group * usual_queries, 64)
-    short, long = _config(width, size, gpu, rows), None
+    short, long = _config(width, size, dense, gpu, rows), None
     if mixed:
-        long = Config((64, 32, 3), 4, 4, registers=128) if narrow else _config(width, size, gpu, 128)
+        long = Config((64, 32, 3), 4, 4, registers=128) if narrow and dense else _config(width, size, dense, gpu, 128)
     programs, (height, columns, stages) = short.residents * multiprocessors, short.tile
 
     parts = spans * planning.LEAST_SPAN.value // planning.INVARIANT_SPAN.value if invariant else spans
@@ -122,7 +126,7 @@ def schedules(
     planned = Schedule(planning.SHORT, dims, short, long, programs, capacity, batch if capacity else 0)
     if mixed or longest * group > height or batch * longest * heads * v_dim >= 2**30:
         return (planned,)
-    short = _config(width, size, gpu, rows, in_shares=True)
+    short = _config(width, size, dense, gpu, rows, in_shares=True)
     shares = short.residents * multiprocessors // key_heads or 1
     capacity = (shares + batch + 2) * longest
     return Schedule(planning.SHARES, dims, short, None, shares * key_heads, capacity, min(batch, shares)), planned
