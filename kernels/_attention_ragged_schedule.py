@@ -96,7 +96,8 @@ def schedules(
     whether the channels of k and v lie side by side.
     """
     (queries, heads, dim), multiprocessors = q_shape, gpu.multiprocessors
-    group, dims = heads // key_heads, _dims(dim, v_dim)
+    # In pieces, float32 logits would come from other instructions than those of the backward pass, and round otherwise.
+    group, dims = heads // key_heads, _dims(256 if size == 4 and 128 < dim <= 192 else dim, v_dim)
     width = max(dims[0] + dims[1], dims[2])
     # Where bits mustn't depend on the batch, nor may the tiles.
     mixed = invariant or (longest > 1 and longest * group > 2 * MOST_SHORT_ROWS)

@@ -110,8 +110,15 @@ def add_sink(peak: tl.tensor, total: tl.tensor, sink: tl.tensor):  # type: ignor
 
 @triton.jit
 def matmul(left: tl.tensor, right: tl.tensor, start: tl.tensor | None = None) -> tl.tensor:
-    """start + left @ right. Up to a width of 128, float32 takes three TF32 products on the tensor cores."""
+    """start + left @ right. Up to a width of 128, float32 takes three TF32 products on the tensor cores.
+
+    Those truncate as they add, which over 128 terms would bias the logits. So even and odd terms are summed apart.
+    """
     PRECISION: tl.constexpr = "tf32x3" if right.shape[0] <= 128 and right.shape[1] <= 128 else "ieee"
+    if left.dtype.is_fp32() and right.shape[0] == 128:
+        left, odd_left = left.reshape(left.shape[0], 64, 2).split()
+        even_right, odd_right = right.T.reshape(right.shape[1], 64, 2).split()
+        start, right = tl.dot(odd_left, odd_right.T, start, input_precision=PRECISION), even_right.T
     return tl.dot(left, right, start, input_precision=PRECISION)
 
 

@@ -141,6 +141,8 @@ CASES = [
     case(Lq=(5, 0), Lk=(0, 0), **GROUPED, sinks=3),
     case(Lq=(2, 3), **GROUPED, idle=65_600, causal=True, many_programs=True, dtypes=BF16),
     # Several tiles for every multiprocessor, at the shapes of public models.
+    # Tensor cores truncate as they add, which shrinks large logits: that must stay small, and be alike in both passes.
+    *(case(Lq=(1100,), H=4, D=D, offset=6, gpu_only=True, dtypes=(torch.float32,)) for D in (128, 192)),
     case(Lq=(1531, 1, 0, 4001, 130), H=8, Hk=2, D=128, causal=True, padding=77, gpu_only=True),
     case(Lq=(1100, 300, 2500), Lk=(1301, 4001, 700), H=12, Hk=4, D=64, gpu_only=True, dtypes=HALVES),
     case(Lq=(1531, 2500, 65), H=8, Hk=2, D=128, window=(300, 200), gpu_only=True, dtypes=HALVES),
