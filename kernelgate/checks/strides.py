@@ -9,8 +9,8 @@ from torch import Tensor
 from kernelgate.checks import Subject, Variant, check
 from kernelgate.errors import SetupError, Unsupported
 from kernelgate.numerics import calling
+from kernelgate.numerics.views import span
 from kernelgate.runtime import layouts
-from kernelgate.runtime.memory import span
 from kernelgate.spec import Case, declared_name
 from kernelgate.trial import Trial, explaining
 

@@ -1,6 +1,6 @@
 """Copies tensors so that views of one storage stay views of one storage, at the same distances."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,13 +31,15 @@ def groups(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     return list(found.values())
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Returns how many elements of memory a tensor of `shape` and `strides` reaches over, gaps included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def extent(group: Mapping[str, Tensor], alignment: int = 16) -> range:
     """Returns the bytes of their storage over which a `group` of tensors reaches, from a multiple of `alignment` on."""
     start = min(x.storage_offset() * x.itemsize for x in group.values())
-    lasts = [
-        x.storage_offset() + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)) for x in group.values()
-    ]
-    stop = max((last + 1) * x.itemsize for last, x in zip(lasts, group.values(), strict=True))
+    stop = max((x.storage_offset() + span(x.shape, x.stride())) * x.itemsize for x in group.values())
     return range(int(start // alignment * alignment), int(stop))
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from kernelgate.draw import Draw
+from kernelgate.numerics.views import span
 from kernelgate.recording import file, limits
 from kernelgate.recording.describing import named_pages, without_repeats
 from kernelgate.recording.file import Kind, Operand
-from kernelgate.runtime.memory import span
 from kernelgate.search import notation
 from kernelgate.spec import Arguments, Input, Spec
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from torch import Tensor
 
 from kernelgate.errors import Fault, Unsupported
-from kernelgate.runtime.memory import GUARD_BYTES, poisoned, span
+from kernelgate.numerics.views import span
+from kernelgate.runtime.memory import GUARD_BYTES, poisoned
 from kernelgate.spec import Spec
 from kernelgate.trial import Trial
 

@@ -1,7 +1,7 @@
 """Memory that is filled with poison, a bit pattern that reads as NaN, and allocations between guard bands of it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from kernelgate.errors import Fault
 from kernelgate.interpreter import memcheck
 from kernelgate.interpreter.shadow import POISON
 from kernelgate.numerics import calling
-from kernelgate.numerics.views import has_storage
+from kernelgate.numerics.views import has_storage, span
 from kernelgate.trial import Trial
 
 GUARD_BYTES = 2**16
@@ -23,11 +23,6 @@ _SIGNED_POISON = POISON - 2**16
 def poisoned(nbytes: int, device: torch.device) -> Tensor:
     """Returns `nbytes` of poison on `device`, rounded up to a whole number of elements of any dtype."""
     return torch.full((-(-nbytes // 16) * 8,), _SIGNED_POISON, dtype=torch.int16, device=device).view(torch.uint8)
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Returns how many elements of memory a tensor of `shape` and `strides` reaches over, gaps included."""
-    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 @dataclass(frozen=True)
