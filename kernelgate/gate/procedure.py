@@ -11,7 +11,7 @@ from pathlib import Path
 from kernelgate.errors import SetupError
 from kernelgate.gate import Settings, outcomes, provenance, pytest_runs, recordings, speed, weakening
 from kernelgate.gate.change import Change
-from kernelgate.gate.findings import Finding, Topic, Verdict
+from kernelgate.gate.findings import Finding, Verdict
 from kernelgate.gate.messages import Inventory
 from kernelgate.gate.pytest_runs import PytestRun
 from kernelgate.gate.sides import Side, gist, on_all, on_each
@@ -128,12 +128,7 @@ class Procedure:
 
     def _test_recording(self, recorded: recordings.Recorded) -> Iterator[Finding]:
         """Replays one version of a recording on the picked kernels. Base's also runs under base's judge."""
-        unknown = sorted(set(recorded.kernels) - set(trees.kernels_of(self._change.head)))
-        yield from (
-            Finding("not measured", x, "checks", "the suite has no such kernel", recorded.name) for x in unknown
-        )
-        if recorded.in_head and unknown == recorded.kernels:
-            yield Finding("not judged", "", "setup", "it has no call of a kernel of this suite", recorded.name)
+        yield from recorded.without_a_kernel(trees.kernels_of(self._change.head))
         kernels = [kernel for kernel in recorded.kernels if kernel in self._inventories[HEAD]]
         wanted = {
             name: (side.tree, loading)
@@ -147,21 +142,9 @@ class Procedure:
         options = [*self._options(len(wanted)), runs.option("cases", recorded.path)]
         results = self._proven(pytest_runs.of_kernels(wanted, options, self._output, save=False), compared=False)
         base, head = results.get(BASE, PytestRun()), results[HEAD]
-        # The copy of the file is gone by the time that anyone reruns a test.
-        shown = os.path.relpath(self._change.head.top / recorded.name, self._change.head.root)
         for kernel in kernels:
-            if {record.skip_cause for record in head.of(kernel)} == {"no GPU"}:
-                yield Finding("not measured", kernel, "checks", "all its calls need a GPU", recorded.name)
-                continue
-            topic: Topic = "checks" if recorded.in_head else "base's checks"
-            found = list(outcomes.of_kernel(kernel, topic, head, base.of(kernel), True))
-            if CROSSED in results and kernel in self._inventories[CROSSED]:
-                found += outcomes.of_kernel(kernel, "base's checks", results[CROSSED], base.of(kernel), True)
-            if not head.trouble:
-                found += weakening.in_tests(kernel, base.of(kernel), head.of(kernel))
-            for each in found:
-                detail = each.detail.replace(str(recorded.path), shown)
-                yield replace(each, subject=each.subject or recorded.name, detail=detail)
+            crossed = results.get(CROSSED) if kernel in self._inventories[CROSSED] else None
+            yield from recorded.findings(kernel, base, head, crossed, self._change.head)
         yield from (Finding("note", "", "checks", line, recorded.name) for line in replayed.coverage(head.run))
 
     def _proven(self, results: dict[str, PytestRun], compared: bool) -> dict[str, PytestRun]:

@@ -1,14 +1,17 @@
-"""The recordings in a repository, as base and head have them. They belong to the judge."""
+"""The recordings that base and head have, and what replaying them shows. They belong to the judge."""
 
 import filecmp
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelgate.errors import SetupError
+from kernelgate.gate import outcomes, weakening
 from kernelgate.gate.change import Change
-from kernelgate.gate.findings import Finding
+from kernelgate.gate.findings import Finding, Topic
+from kernelgate.gate.pytest_runs import PytestRun
+from kernelgate.isolation.trees import Tree
 from kernelgate.recording.file import Recording
 
 FOLDER = "tests/recordings"
@@ -24,6 +27,31 @@ class Recorded:
     kernels: list[str]
     in_base: bool
     in_head: bool
+
+    def without_a_kernel(self, present: Collection[str]) -> Iterator[Finding]:
+        """Reports the recorded kernels that aren't `present` in the suite."""
+        unknown = sorted(set(self.kernels) - set(present))
+        yield from (Finding("not measured", x, "checks", "the suite has no such kernel", self.name) for x in unknown)
+        if self.in_head and unknown == self.kernels:
+            yield Finding("not judged", "", "setup", "it has no call of a kernel of this suite", self.name)
+
+    def findings(
+        self, kernel: str, base: PytestRun, head: PytestRun, crossed: PytestRun | None, tree: Tree
+    ) -> Iterator[Finding]:
+        """Compares the runs that replayed a kernel's calls. `tree` is head's."""
+        if {record.skip_cause for record in head.of(kernel)} == {"no GPU"}:
+            yield Finding("not measured", kernel, "checks", "all its calls need a GPU", self.name)
+            return
+        topic: Topic = "checks" if self.in_head else "base's checks"
+        found = list(outcomes.of_kernel(kernel, topic, head, base.of(kernel), True))
+        if crossed:
+            found += outcomes.of_kernel(kernel, "base's checks", crossed, base.of(kernel), True)
+        if not head.trouble:
+            found += weakening.in_tests(kernel, base.of(kernel), head.of(kernel))
+        # The copy of the file is gone by the time that anyone reruns a test.
+        shown = os.path.relpath(tree.top / self.name, tree.root)
+        for each in found:
+            yield replace(each, subject=each.subject or self.name, detail=each.detail.replace(str(self.path), shown))
 
 
 def of_change(change: Change, named: Sequence[Path]) -> tuple[list[Recorded], list[Finding]]:
