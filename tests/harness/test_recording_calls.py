@@ -51,9 +51,15 @@ SDPA_CALLS = {
 @pytest.mark.parametrize(("shapes", "options"), SDPA_CALLS.values(), ids=SDPA_CALLS)
 def test_the_contract_gives_what_sdpa_gave(context, tmp_path, shapes, options):
     tensors = [normal(*shape, seed=n) for n, shape in enumerate([*shapes, shapes[-1]][:3])]
+    try:
+        unrecorded = sdpa(*tensors, **options)
+    except RuntimeError as refusal:
+        if "should not be set when is_causal" not in str(refusal):
+            raise
+        pytest.skip(f"torch {torch.__version__} takes no mask with is_causal")
     with recording(tmp_path, values=True) as recorded:
         out = sdpa(*tensors, **options)
-    assert torch.equal(out, sdpa(*tensors, **options))
+    assert torch.equal(out, unrecorded)
     ours = reference_of_sample(context, recorded)
     wanted = out[None].transpose(-2, -3) if out.dim() > 2 else out
     torch.testing.assert_close(ours.flatten(), wanted.flatten())
