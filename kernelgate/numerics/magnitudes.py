@@ -66,7 +66,7 @@ class Reference:
         """The dtype that PyTorch would give each result."""
         self.values = {name: mode.wide(tensor.detach()).resolve_conj() for name, tensor in results.items()}
         self.terms, self.longest_product = mode.longest_sum, mode.longest_product
-        self._integer_ranges = mode.integer_ranges
+        self._trace = mode.trace
         self.overwritten = [x for x in mode.overwritten if not compare.same_values(mode.held(x), x.detach()).all()]
         """The tensors from outside that the formula would have changed."""
 
@@ -144,7 +144,7 @@ class Reference:
                 tensors, grads = views.widened(tensors, self.widened), views.widened(grads, self.widened)
                 pairs = zip([*tensors.values(), *grads.values()], narrow, strict=True)
                 origins += [(wide, origin_of(tensor.dtype)) for wide, tensor in pairs]
-            mode = WithNoise(self._working, noise, origins, self._integer_ranges) if noise else InFloat64(self._working)
+            mode = WithNoise(self._working, noise, origins, self._trace) if noise else InFloat64(self._working)
             for name in copies:
                 mode.adopt(tensors[name])
             with mode.running():

@@ -15,12 +15,13 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelgate.expected import Format, Rounding, coarsest, is_float8, is_inexact, real_dtype
 from kernelgate.numerics import operators
 from kernelgate.numerics.compare import block_of
 from kernelgate.numerics.operators import Kind
-from kernelgate.numerics.shadows import InFloat64, Step
+from kernelgate.numerics.shadows import InFloat64, Step, Trace
 from kernelgate.numerics.views import has_storage
 
 # A GPU's fast exp, division and root err by about two units in the last place. That is an eighth of a sum's noise.
@@ -53,8 +54,10 @@ class Origin:
         chain: how many roundings to 16 bits lie behind them, one after another.
         loose: whether they get noise although they are exact: FP8 numbers, whose products tensor cores add up with
             about 14 bits, and what the formula has rounded, which a kernel may take unrounded.
-        regrouped: whether they are a backward pass's product. A kernel may get their sum from other rounded factors, as
-            FlashAttention does from its output, and then one that is small by chance errs like the rest of its row.
+        regrouped: whether they are a backward pass's product, or multiples of one. A kernel may get their sum from
+            other rounded factors, as FlashAttention does from its output, and then one that is small by chance errs
+            like the rest of its row.
+        least: for such multiples, the same multiples of that row's size.
     """
 
     dtype: torch.dtype
@@ -63,6 +66,7 @@ class Origin:
     chain: int = 0
     loose: bool = False
     regrouped: bool = False
+    least: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class WithNoise(InFloat64):
         working: as for `InFloat64`.
         noise: how much.
         origins: for the tensors whose dtypes don't tell theirs.
-        ranges: the `integer_ranges` of a run without noise. An index beyond them might end the process on a GPU.
+        trace: that of a run without noise. An index beyond its ranges might end the process on a GPU.
     """
 
     rounds = True
@@ -103,10 +107,10 @@ class WithNoise(InFloat64):
         working: Collection[torch.dtype],
         noise: Noise,
         origins: Iterable[tuple[Tensor, Origin]],
-        ranges: Iterable[tuple[Tensor, Tensor]],
+        trace: Trace,
     ) -> None:
         super().__init__(working)
-        self._ranges = iter(ranges)
+        self._ranges, self._into_maxima = iter(trace.integer_ranges), iter(trace.into_maxima)
         self._noise, self._chance, self._narrowed = noise, random.Random(noise.seed), False
         self._origins: weakref.WeakKeyDictionary[UntypedStorage, Origin] = weakref.WeakKeyDictionary(
             {tensor.untyped_storage(): origin for tensor, origin in origins if has_storage(tensor)}
@@ -138,6 +142,20 @@ class WithNoise(InFloat64):
             step = Step(Tensor.numpy, Kind.SUM, (tensor,), [tensor], [], tensor.dtype)
             self.writable(tensor).data.copy_(self._read(step, self._chance.getrandbits(63) | 1, tensor.detach()))
 
+    def into_maximum(self, grad: Tensor) -> Tensor:
+        """Mirrors the noise in `grad` in half of the draws.
+
+        A maximum that only shifts logits has a gradient of 0, which kernels leave out. In autograd it is the sum of the
+        row's errors, negated, and would cancel them.
+        """
+        true = next(self._into_maxima, None)
+        if true is None or true.shape != grad.shape or self._chance.getrandbits(1):
+            return grad
+        mirrored = grad.clone()
+        with _disable_current_modes():
+            self.writable(mirrored).data.neg_().add_(true, alpha=2)
+        return mirrored
+
     def finished(self, step: Step, results: list[Tensor]) -> None:
         if step.makes_integers and results[0].numel() and (bounds := next(self._ranges, None)):
             self.held(results[0]).clamp_(*bounds)
@@ -156,18 +174,30 @@ class WithNoise(InFloat64):
             elif moves:
                 computed = not origins or any(each.computed or each.dtype != dtype for each in origins)
                 terms = max((each.terms for each in origins), default=0)
-                origin = Origin(
-                    dtype,
-                    computed,
-                    terms,
-                    chain,
-                    any(each.loose for each in origins),
-                    any(each.regrouped for each in origins),
-                )
+                origin = Origin(dtype, computed, terms, chain, any(each.loose for each in origins))
             else:
-                backward = torch._C._current_autograd_node() is not None
-                origin = Origin(dtype, True, step.terms, chain, regrouped=backward and step.kind is Kind.PRODUCT)
-            self._origins[result.untyped_storage()] = origin
+                origin = Origin(dtype, True, step.terms, chain)
+            self._origins[result.untyped_storage()] = self._with_regrouping(origin, step, moves)
+
+    def _with_regrouping(self, origin: Origin, step: Step, moves: bool) -> Origin:
+        """Returns the `origin` of `step`'s result with `regrouped` and `least` filled in."""
+        if step.kind is Kind.PRODUCT:
+            return replace(origin, regrouped=torch._C._current_autograd_node() is not None)
+        sources = [x for x in step.operands if self.origin(x).regrouped]
+        if sources and moves:
+            return replace(origin, regrouped=True, least=self.origin(sources[0]).least)
+        others = [x for x in step.operands if not self.origin(x).regrouped]
+        if len(sources) == len(others) == 1 and step.operator is torch.ops.aten.mul.Tensor:
+            return replace(origin, regrouped=True, least=self.wide(others[0]).abs() * self._least(sources[0]))
+        return origin
+
+    def _least(self, tensor: Tensor) -> Tensor:
+        """Returns how large each element of a `regrouped` tensor counts as, however small it is."""
+        least = self.origin(tensor).least
+        if least is not None and (least.shape, least.stride()) == (tensor.shape, tensor.stride()):
+            return least
+        squares = self.wide(tensor).abs().nan_to_num_(0, 0).square_()
+        return squares.mean(-1, keepdim=True).sqrt_().div_(2).expand(tensor.shape) if tensor.dim() else squares.sqrt_()
 
     def _read(self, step: Step, multiplier: int, tensor: Tensor) -> Tensor:
         values = self.wide(tensor)
@@ -181,7 +211,7 @@ class WithNoise(InFloat64):
         self._narrowed |= narrow is not None
         # Equal terms meet different partial sums, so within a sum they don't round alike.
         by_place = not narrow and (step.kind is Kind.PRODUCT or operators.is_reduction(step.operator))
-        regrouped = narrow is not None and self.origin(tensor).regrouped
+        leasts = _blocks(self._least(tensor)) if self.origin(tensor).regrouped and parts.shape == values.shape else None
         noisy = torch.empty_like(parts)
         for number, (block, out) in enumerate(zip(_blocks(parts), _blocks(noisy), strict=True)):
             hashes = block.view(torch.int64) * (_multipliers(multiplier, block, number) if by_place else multiplier)
@@ -193,9 +223,9 @@ class WithNoise(InFloat64):
             if narrow == torch.float16:
                 # What underflows has fewer digits, down to none.
                 out *= (Rounding(narrow).floor / block.abs()).clamp_(1, 0.5 / size)
-            if regrouped and block.dim():
+            if leasts:
                 finite = block.nan_to_num(0, 0, 0)
-                out.mul_(finite.hypot(finite.square().mean(-1, keepdim=True).sqrt_() / 2)).mul_(finite != 0).add_(block)
+                out.mul_(finite.hypot(next(leasts).nan_to_num(0, 0))).mul_(finite != 0).add_(block)
             else:
                 out.add_(1).mul_(block)
         noisy = torch.view_as_complex(noisy.contiguous()) if values.is_complex() else noisy
@@ -212,7 +242,7 @@ class WithNoise(InFloat64):
             return None
         # Tensor cores take both operands in one dtype.
         dtype = coarsest(self.origin(x).dtype for x in step.operands) if step.kind is Kind.PRODUCT else origin.dtype
-        if step.kind in _SUMS and noise.declared:
+        if noise.declared and (step.kind in _SUMS or origin.regrouped):
             return coarsest([noise.declared, dtype])
         if dtype.itemsize > 2:
             return None
@@ -227,7 +257,7 @@ class WithNoise(InFloat64):
         in_reach &= noise.narrowing is not Narrowing.ONLY_TERMS or tensor.itemsize == 2
         if term_by_term and in_reach and tensor.numel() > 1 and not _holds(torch.int8, values, 0):
             return dtype
-        may_differ = origin.computed or origin.dtype != dtype
+        may_differ = origin.computed or origin.regrouped or origin.dtype != dtype
         return dtype if (in_reach or step.kind in _SUMS) and may_differ and not _holds(dtype, values, 2**-16) else None
 
     def _fine_noise(self, step: Step, tensor: Tensor, values: Tensor) -> float:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from kernelgate.expected import is_float8, is_inexact, real_dtype, widest
 from kernelgate.numerics import operators
 from kernelgate.numerics.operators import Kind
 from kernelgate.numerics.views import has_storage
+
+_MAXIMA = [getattr(owner, name) for owner in (torch, Tensor) for name in ("amax", "max", "maximum")]
 
 
 @dataclass
@@ -55,6 +57,16 @@ class Step:
         return self.kind is Kind.CAST and bool(self.operands) and self.dtype in (torch.int32, torch.int64)
 
 
+@dataclass
+class Trace:
+    """What a run without noise leaves for those with noise, in the order in which it came."""
+
+    integer_ranges: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """The least and the greatest result of each step that `makes_integers`."""
+    into_maxima: list[Tensor] = field(default_factory=list)
+    """The gradient of each maximum."""
+
+
 class InFloat64(TorchDispatchMode):
     """The mode that keeps the shadows. Use it once, through `running`.
 
@@ -73,13 +85,12 @@ class InFloat64(TorchDispatchMode):
         self.overwritten: list[Tensor] = []
         """The tensors from outside that the code may have written to."""
         self.longest_sum, self.longest_product = 1, 0
-        self.integer_ranges: list[tuple[Tensor, Tensor]] = []
-        """The least and the greatest result of each step that `makes_integers`."""
+        self.trace = Trace()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Returns the context in which code runs in float64."""
-        with _LeavingPyTorch(self), self:
+        with _Functions(self), self:
             yield
 
     def held(self, tensor: Tensor) -> Tensor:
@@ -117,6 +128,12 @@ class InFloat64(TorchDispatchMode):
     def leaving(self, tensor: Tensor) -> None:
         """Is told of each `tensor` whose values go to NumPy or to a list."""
 
+    def into_maximum(self, grad: Tensor) -> Tensor:
+        """Returns the gradient that a maximum passes on, when `grad` reaches it."""
+        with _disable_current_modes():
+            self.trace.into_maxima.append(self.wide(grad.detach()).clone())
+        return grad
+
     def really_rounds(self, step: Step) -> bool:
         """Whether `step` is a cast that is part of the formula."""
         if step.kind is not Kind.CAST or not step.dtype or not step.dtype.is_floating_point or step.written:
@@ -130,7 +147,7 @@ class InFloat64(TorchDispatchMode):
         if step.kind is Kind.PRODUCT:
             self.longest_product = max(self.longest_product, step.terms)
         if step.makes_integers and results[0].numel():
-            self.integer_ranges.append(self.held(results[0]).aminmax())
+            self.trace.integer_ranges.append(self.held(results[0]).aminmax())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -279,8 +296,8 @@ class InFloat64(TorchDispatchMode):
         return tensor
 
 
-class _LeavingPyTorch(TorchFunctionMode):
-    """Covers the functions that pass values to or from Python without an operator."""
+class _Functions(TorchFunctionMode):
+    """Covers what no operator shows: values that pass to or from Python, and the gradients of maxima."""
 
     def __init__(self, mode: InFloat64) -> None:
         super().__init__()
@@ -297,7 +314,10 @@ class _LeavingPyTorch(TorchFunctionMode):
             dtype = kwargs.get("dtype") or (args[0].dtype if function is Tensor.new_tensor else torch.int64)
             if dtype.is_floating_point:
                 return function(*args, **{**kwargs, "dtype": torch.float64}).to(dtype)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        if function in _MAXIMA and (value := _tensors([result])[0]).requires_grad and has_storage(value):
+            value.register_hook(lambda grad: grad if grad is None else self._mode.into_maximum(grad))
+        return result
 
 
 def _result_dtype(

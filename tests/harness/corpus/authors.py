@@ -40,7 +40,7 @@ def sixteen(dtype):
     return FP16 if dtype == FP32 else dtype
 
 
-class _Flash(torch.autograd.Function):
+class Flash(torch.autograd.Function):
     """FlashAttention-2: tiles of keys, probabilities in the inputs' dtype, and a backward pass from the output."""
 
     @staticmethod
@@ -64,7 +64,8 @@ class _Flash(torch.autograd.Function):
     def backward(ctx, grad):
         dtype, (q, k, v, out, p), grad = grad.dtype, (x.float() for x in ctx.saved_tensors), grad.float()
         delta = 0 if ctx.fault == "no delta" else (grad * out).sum(-1, keepdim=True)
-        ds = (p * (grad @ v.mT - delta)).to(dtype).float() * ctx.scale
+        dp = truncated(grad, FP32) @ truncated(v, FP32).mT if ctx.fault == "tf32" else grad @ v.mT
+        ds = (p * (dp - delta)).to(dtype).float() * ctx.scale
         return (ds @ k).to(dtype), (ds.mT @ q).to(dtype), (p.to(dtype).float().mT @ grad).to(dtype), None, None
 
 
@@ -102,7 +103,7 @@ def flash_attention(random, reference, window, gain, mean=0, style=""):
     )
 
     def kernel(q, k, v, mask, fault=style):
-        return _Flash.apply(q, k, v, mask, fault)
+        return Flash.apply(q, k, v, mask, fault)
 
     return Problem(
         kernel,
@@ -128,7 +129,7 @@ def padded_attention(random, masked):
         return (q @ k.mT / 8 + (1 - keep) * (masked or torch.finfo(q.dtype).min)).softmax(-1) @ v
 
     def kernel(q, k, v, keep, fault=""):
-        return _Flash.apply(q, k, v, (keep > 0) | (fault == "mask ignored"), fault)
+        return Flash.apply(q, k, v, (keep > 0) | (fault == "mask ignored"), fault)
 
     keep = random.of((torch.arange(96) < torch.tensor([[[70]], [[90]]])).float(), grad=False)
     return Problem(
