@@ -242,7 +242,7 @@ class WithNoise(InFloat64):
             return None
         # Tensor cores take both operands in one dtype.
         dtype = coarsest(self.origin(x).dtype for x in step.operands) if step.kind is Kind.PRODUCT else origin.dtype
-        if noise.declared and (step.kind in _SUMS or origin.regrouped):
+        if step.kind in _SUMS and noise.declared:
             return coarsest([noise.declared, dtype])
         if dtype.itemsize > 2:
             return None
