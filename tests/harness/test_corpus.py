@@ -71,3 +71,25 @@ def test_a_gates_gradient_loses_precision_as_a_running_sum_of_rounded_products(b
     args = [x.bfloat16().requires_grad_() for x in (q, k, torch.nn.functional.logsigmoid(g + 2))]
     with pytest.raises(AssertionError, match="\nthe gradient of g") if by_running_sum else contextlib.nullcontext():
         assert_correct(lambda q, k, g: Kernel.apply(q, k, g), decayed_sums, args)
+
+
+@pytest.mark.parametrize("products", [torch.float64, torch.bfloat16], ids=str)
+def test_a_solver_loses_precision_if_each_iteration_rounds_its_operands(products):
+    """fla-core's `chunk_gka` solves (k·kᵀ + λ)·x = q so at its first token. Here all else is exact."""
+
+    def reference(q, k):
+        matrix = k[:, :, None].float() * k[:, None].float() + 0.02 * torch.eye(64)
+        return (torch.linalg.solve(matrix, q.float()) * k).sum(-1)
+
+    def by_chebyshev(q, k):
+        q, k, step = q.double(), k.double(), 2 / 1.04
+        x, before, weight = step * q, 0, 2
+        for _ in range(80):
+            weight = 1 / (1 - weight / (2 * 1.04) ** 2)
+            residual = (x.to(products) * k).sum(-1, keepdim=True).to(products) * k + 0.02 * x - q
+            x, before = weight * (x - step * residual) + (1 - weight) * before, x
+        return (x * k).sum(-1).float()
+
+    args = torch.nn.functional.normalize(torch.randn(2, 256, 64, generator=torch.Generator().manual_seed(0)), dim=-1)
+    with pytest.raises(AssertionError, match="out: max") if products == torch.bfloat16 else contextlib.nullcontext():
+        assert_correct(by_chebyshev, reference, tuple(args.bfloat16()))

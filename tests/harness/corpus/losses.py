@@ -53,6 +53,11 @@ LOSSES = [
         "one kernel stores its part of the logits or outputs in 16 bits, and the next adds to that",
     ),
     (
+        r"fla/chunk_gka/\w+",
+        r"\Aout:",
+        "each of its solver's iterations rounds the solution, and the errors grow: see test_corpus.py",
+    ),
+    (
         r"liger/group_norm" + _IN_16_BITS,
         r"^the gradient of arg[12]:",
         "it adds up the bias's gradient in 16 bits, with `tl.sum` and with atomic additions",
