@@ -165,6 +165,7 @@ class WithNoise(InFloat64):
         most = 0 if moves or step.kind is Kind.PRODUCT else max((x.numel() for x in step.operands), default=0)
         dtypes = [origin.dtype for origin, x in zip(origins, step.operands, strict=True) if x.numel() >= most]
         chain = max((origin.chain for origin in origins), default=0) + self._narrowed
+        regrouped, least = self._regrouping(step, origins, moves)
         for result in results:
             if not is_inexact(result.dtype) or not has_storage(result):
                 continue
@@ -177,19 +178,21 @@ class WithNoise(InFloat64):
                 origin = Origin(dtype, computed, terms, chain, any(each.loose for each in origins))
             else:
                 origin = Origin(dtype, True, step.terms, chain)
-            self._origins[result.untyped_storage()] = self._with_regrouping(origin, step, moves)
+            self._origins[result.untyped_storage()] = (
+                replace(origin, regrouped=True, least=least) if regrouped else origin
+            )
 
-    def _with_regrouping(self, origin: Origin, step: Step, moves: bool) -> Origin:
-        """Returns the `origin` of `step`'s result with `regrouped` and `least` filled in."""
+    def _regrouping(self, step: Step, origins: list[Origin], moves: bool) -> tuple[bool, Tensor | None]:
+        """Returns `regrouped` and `least` for the results of `step`, whose operands have these `origins`."""
         if step.kind is Kind.PRODUCT:
-            return replace(origin, regrouped=torch._C._current_autograd_node() is not None)
-        sources = [x for x in step.operands if self.origin(x).regrouped]
+            return torch._C._current_autograd_node() is not None, None
+        sources = [at for at, origin in enumerate(origins) if origin.regrouped]
         if sources and moves:
-            return replace(origin, regrouped=True, least=self.origin(sources[0]).least)
-        others = [x for x in step.operands if not self.origin(x).regrouped]
-        if len(sources) == len(others) == 1 and step.operator is torch.ops.aten.mul.Tensor:
-            return replace(origin, regrouped=True, least=self.wide(others[0]).abs() * self._least(sources[0]))
-        return origin
+            return True, origins[sources[0]].least
+        if len(sources) == 1 and len(origins) == 2 and step.operator is torch.ops.aten.mul.Tensor:
+            source, factor = step.operands[sources[0]], step.operands[1 - sources[0]]
+            return True, self.wide(factor).abs() * self._least(source)
+        return False, None
 
     def _least(self, tensor: Tensor) -> Tensor:
         """Returns how large each element of a `regrouped` tensor counts as, however small it is."""
