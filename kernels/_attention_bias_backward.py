@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_bias import Bias, bias_in_vectors
 from kernelgate.kernels._attention_memory import Strided, load_tile, padded_dim, strided
-from kernelgate.kernels._attention_softmax import LOG2_E, Bias, bias_of, logits_of, matmul
+from kernelgate.kernels._attention_softmax import LOG2_E, logits_of, matmul
 from kernelgate.kernels._attention_tiles import in_band
 from kernelgate.kernels._attention_two_passes import lse_to_subtract
 from kernelgate.kernels._attention_variant import Variant
@@ -113,9 +114,9 @@ def bias_backward(
     with on_supported_gpu(q):
         launch(attention_bwd_dbias_kernel, (own[0] * own[1] * cdiv(own[2], side) * cdiv(own[3], side),))(
             *[strided(aligned(tensor), side) for tensor in (q, k, v, g, out)],
-            *(lse.contiguous(), dbias, bias_of(bias, q, k), batch, heads, queries, keys, *own, heads // key_heads),
-            *(*Variant(left, right, scale).band(queries, keys), scale),
-            num_warps=8,
+            *(lse.contiguous(), dbias, bias_in_vectors(bias, q, k), batch, heads, queries, keys, *own),
+            *(heads // key_heads, *Variant(left, right, scale).band(queries, keys), scale),
+            num_warps=4 if side == 64 else 8,
             num_stages=1,
         )
     return dbias

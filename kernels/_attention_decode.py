@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_bias import Bias, bias_of, unit_of
 from kernelgate.kernels._attention_memory import Strided, Tiles, load_tile, strided, tiler
 from kernelgate.kernels._attention_parts import empty_parts, join, places, split_keys, worth_splitting
 from kernelgate.kernels._attention_sequences import grid_over
-from kernelgate.kernels._attention_softmax import Bias, accumulate, bias_of, logits_of, matmul, nothing_seen, unit_of
+from kernelgate.kernels._attention_softmax import accumulate, logits_of, matmul, nothing_seen
 from kernelgate.kernels._attention_tiles import Tiling, empty_outputs, positive_scale
 from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._helpers import Gpu, choose, gpu_of

@@ -5,19 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kernelgate.kernels._attention_bias import Bias, bias_in_vectors, unit_of
 from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiler
 from kernelgate.kernels._attention_sequences import QUERIES, Sizes, grid_over, locate
 from kernelgate.kernels._attention_softmax import (
-    Bias,
     accumulate,
-    bias_of,
     first_key,
     logits_of,
     lse_of,
     matmul,
     nothing_seen,
     reciprocal,
-    unit_of,
 )
 from kernelgate.kernels._attention_tiles import (
     Tiling,
@@ -78,7 +76,7 @@ def _tiling(q: Tensor, biased: bool) -> Tiling:
     if dim == 256:
         return choose([Tiling(128, 64, 8, 2) if hopper and not biased else Tiling(64, 32, 4, 2)])
     if biased:
-        return choose([Tiling(128, 64, 8, 3) if hopper and dim == 128 else Tiling(64, 64, 4, 3 if hopper else 2)])
+        return choose([Tiling(128, 32, 8, 3) if hopper and dim == 128 else Tiling(64, 64, 4, 3 if hopper else 2)])
     if dim == 128:
         return choose([Tiling(64, 64, 4, 3) if hopper else Tiling(128, 64, 8, 2)])
     return choose([Tiling(64, 64, 4, 3)])
@@ -96,7 +94,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, variant: Variant) -> tuple[Tensor, 
     launch(attention_fwd_kernel, grid_over(q, rows))(
         *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns), tiles_of(out, rows), lse),
         *(batch, queries, keys, heads_in_cache(k, high - low + 1), heads, heads // key_heads, low, high),
-        *(log2_scale, bias_of(variant.bias, q, k), unit_of(variant.bias), rows, columns),
+        *(log2_scale, bias_in_vectors(variant.bias, q, k), unit_of(variant.bias), rows, columns),
         num_warps=warps,
         num_stages=stages,
     )

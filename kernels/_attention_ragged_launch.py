@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 
 from kernelgate.kernels import _attention_ragged_plan as planning
+from kernelgate.kernels._attention_narrow_groups import is_narrow
 from kernelgate.kernels._attention_ragged import Rows, attention_ragged_join_kernel, attention_ragged_kernel
 from kernelgate.kernels._attention_ragged_schedule import MOST_SHORT_ROWS, schedules
 from kernelgate.kernels._attention_tiles import hopper_refusal, positive_scale
@@ -26,13 +27,6 @@ class Paging(NamedTuple):
     """Its rows are dense."""
     k_scale: Tensor | None
     v_scale: Tensor | None
-
-
-def is_narrow(q: Tensor, v: Tensor, variant: Variant) -> bool:
-    """Whether a tile has so little to do that many small programs are faster than any with tall tiles."""
-    if variant.left is None or variant.right is None or variant.left + variant.right > 128:
-        return False
-    return q.shape[2] <= 64 and v.shape[-1] <= 64 and q.element_size() == 2 and q.shape[1] >= 4 * v.shape[-2]
 
 
 def _rows(tensor: Tensor, strides: tuple[int, ...], size: int, dim: int) -> Rows:
@@ -141,7 +135,7 @@ def forward(
     )
     if records:
         usual_parts = 16 if invariant else chosen.programs // key_heads // batch
-        at_a_time, octets = choose(((4, 64), (16, 16), (64, 2)), (usual_parts > 3) + (usual_parts > 16))
+        at_a_time, octets = choose(((4, 64), (16, 16), (64, 2)), (usual_parts > 6) + (usual_parts > 16))
         sharers = min(-(-longest * heads * v_dim // (8 * octets)), -(-2048 // records))
         launch(attention_ragged_join_kernel, (records * sharers,))(
             plan, sums, out, lse, capacity, queries, heads, v_dim // 8, sharers, overlap, at_a_time, octets,

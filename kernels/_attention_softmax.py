@@ -8,38 +8,16 @@ overflow if it were multiplied by log₂e. UNIT is what turns a difference of lo
 """
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
+
+from kernelgate.kernels._attention_bias import Bias
 
 LOG2_E, LN_2 = tl.constexpr(math.log2(math.e)), tl.constexpr(math.log(2))
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 """A row's first maximum. Being finite, it keeps ∞ − ∞ out of a row that has seen no key."""
-
-
-class Bias(NamedTuple):
-    """A bias as [B,Hq,Sq,Sk]. Triton specialises on these numbers, and loads vectors where they allow it."""
-
-    base: Any
-    batch_stride: int
-    head_stride: int
-    query_stride: int
-    key_stride: int
-    keys: int
-
-
-def bias_of(bias: Tensor | None, q: Tensor, k: Tensor) -> Bias | None:
-    if bias is None:
-        return None
-    batch, queries, heads, _ = q.shape
-    return Bias._make((bias, *bias.expand(batch, heads, queries, k.shape[1]).stride(), k.shape[1]))
-
-
-def unit_of(bias: Tensor | None) -> float:
-    return 1.0 if bias is None else LOG2_E.value
 
 
 @triton.jit
@@ -150,3 +128,16 @@ def reciprocal(total: tl.tensor) -> tl.tensor:
 @triton.jit
 def lse_of(peak: tl.tensor, total: tl.tensor, UNIT: tl.constexpr = 1.0) -> tl.tensor:
     return (peak + tl.log2(total)) * LN_2 if UNIT == 1.0 else peak + tl.log2(total) * LN_2
+
+
+@triton.jit
+def see_at_once(tiles: tl.tuple, values: tl.tuple, factor: tl.tensor):  # type: ignore[no-untyped-def]
+    """Returns m, l and a where some masked tiles hold all of a row's logits. Nothing then needs to shrink."""
+    peak, total, weighted = nothing_seen(tiles[0].shape[0], values[0].shape[1])
+    for piece in tl.static_range(len(tiles)):
+        peak = tl.maximum(peak, tl.max(tiles[piece], 1) * factor)
+    for piece in tl.static_range(len(tiles)):
+        p = tl.exp2(tiles[piece] * factor - peak[:, None])
+        weighted = tl.dot(p.to(values[piece].dtype), values[piece], weighted)
+        total += tl.sum(p, 1)
+    return peak, total, weighted

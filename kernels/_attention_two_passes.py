@@ -9,18 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, tiler
+from kernelgate.kernels._attention_bias import Bias, bias_in_vectors, unit_of
+from kernelgate.kernels._attention_memory import Tiles, load_tile, padded_dim, store_tile, strided, tiler
 from kernelgate.kernels._attention_sequences import KEYS, QUERIES, Sizes, band_shift, batches_of, grid_over, locate
-from kernelgate.kernels._attention_softmax import (
-    LOG2_E,
-    Bias,
-    bias_of,
-    first_key,
-    gradient_of_products,
-    logits_of,
-    matmul,
-    unit_of,
-)
+from kernelgate.kernels._attention_softmax import LOG2_E, first_key, gradient_of_products, logits_of, matmul
 from kernelgate.kernels._attention_tiles import Tiling, heads_in_cache, mask_band
 from kernelgate.kernels._attention_variant import Variant
 from kernelgate.kernels._helpers import choose, gpu_of
@@ -159,7 +151,7 @@ def attention_bwd_dkv_kernel(
         store_tile(dv_tiles, own.keys, key, key_head, dv)
 
 
-def _tilings(q: Tensor, v: Tensor, variant: Variant, longest: int) -> tuple[Tiling, ...]:
+def _tilings(q: Tensor, v: Tensor, variant: Variant, longest: int, walk: int) -> tuple[Tiling, ...]:
     """For ∂q, and for ∂k with ∂v; or for each of the three, where two sums would crowd a warp's registers."""
     dim, hopper = max(padded_dim(q), padded_dim(v)), gpu_of(q).capability == 90
     if q.dtype == torch.float32:
@@ -173,13 +165,16 @@ def _tilings(q: Tensor, v: Tensor, variant: Variant, longest: int) -> tuple[Tili
         return choose([apart if hopper and variant.bias is None else (Tiling(32, 32, 8, 2 if hopper else 1),) * 2])
     if variant.bias is not None:
         return choose([(Tiling(64, 32, 4, 2),) * 2])
-    for_keys = Tiling(64, 64 if hopper else 32, 4, 2)
-    if hopper and dim == 128 and (longest > 128 or variant.batch_invariant):
-        return choose([(Tiling(128, 64, 8, 3), for_keys)])
+    if not hopper:
+        return choose([(Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2))])
     # Tiles of 64 would be half empty.
-    if hopper and dim == 128 and longest <= 64 and q.shape[1] <= v.shape[1]:
+    if longest <= 64 and dim >= 64 and q.shape[1] <= v.shape[1] and not variant.batch_invariant:
         return choose([(Tiling(16, 32, 1, 2), Tiling(32, 32, 2, 2))])
-    return choose([(Tiling(64, 64, 4, 2), for_keys)])
+    if dim <= 64:
+        short = walk <= 256 and not variant.batch_invariant
+        return choose([(Tiling(64, 32, 4, 4) if short else Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3))])
+    long = longest > 128 or variant.batch_invariant
+    return choose([(Tiling(128, 64, 8, 3) if long else Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2))])
 
 
 def fill_gradients(
@@ -198,14 +193,16 @@ def fill_gradients(
     seen, packed = min(high - low + 1, longest) if bounds is not None else high - low + 1, bounds is not None
     shared = (
         *(lse.new_empty(*lse.shape, 2), bounds, batches_of(q, bounds), queries, keys, heads, heads // key_heads),
-        *(low, high, variant.scale, variant.log2_cap, bias_of(variant.bias, q, k), unit_of(variant.bias)),
+        *(low, high, variant.scale, variant.log2_cap, bias_in_vectors(variant.bias, q, k), unit_of(variant.bias)),
     )
     tiles_of = tiler(q, packed)
-    for_queries, *for_keys = _tilings(q, v, variant, longest)
+    # Through pointers, a program's own tiles load together. Wider ones would take too many registers.
+    own_of = strided if padded_dim(q) == padded_dim(v) == 64 else tiles_of
+    for_queries, *for_keys = _tilings(q, v, variant, longest, min(seen, longest))
     rows, columns, warps, stages = for_queries
     launch(attention_bwd_dq_kernel, grid_over(q, rows, bounds))(
-        *(tiles_of(q, rows), tiles_of(k, columns), tiles_of(v, columns)),
-        *[tiles_of(tensor, rows) for tensor in (g, out, dq)],
+        *(own_of(q, rows), tiles_of(k, columns), tiles_of(v, columns)),
+        *[own_of(tensor, rows) for tensor in (g, out, dq)],
         *(lse, heads_in_cache(k, seen), *shared, rows, columns),
         num_warps=warps,
         num_stages=stages,
@@ -213,9 +210,9 @@ def fill_gradients(
     shares = [(dk, dv)] if len(for_keys) == 1 else [(dk, None), (None, dv)]
     for (rows, columns, warps, stages), share in zip(for_keys, shares, strict=True):
         launch(attention_bwd_dkv_kernel, grid_over(k, rows, bounds))(
-            *(tiles_of(q, columns), tiles_of(k, rows)),
-            *(tiles_of(v, rows), tiles_of(g, columns)),
-            *[None if gradient is None else tiles_of(gradient, rows) for gradient in share],
+            *(tiles_of(q, columns), own_of(k, rows)),
+            *(own_of(v, rows), tiles_of(g, columns)),
+            *[None if gradient is None else own_of(gradient, rows) for gradient in share],
             *(heads_in_cache(q, seen), *shared, rows, columns),
             num_warps=warps,
             num_stages=stages,

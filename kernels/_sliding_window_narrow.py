@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelgate.kernels._attention_memory import Strided, Tiles, addresses, load_tile, strided, tiler
-from kernelgate.kernels._attention_softmax import lse_of
+from kernelgate.kernels._attention_softmax import lse_of, see_at_once
 from kernelgate.kernels._attention_tiles import in_band, positive_scale, store_lse
 from kernelgate.kernels._helpers import choose, gpu_of
 from kernelgate.kernels._plans import launch
@@ -65,12 +65,7 @@ def sliding_window_narrow_fwd_kernel(
 
         scores_front = _scores(q, k_front, query, front, left, right, length)
         scores_back = _scores(q, k_back, query, back, left, right, length)
-        peak = tl.maximum(tl.max(scores_front, 1), tl.max(scores_back, 1)) * log2_scale
-        p_front = tl.exp2(scores_front * log2_scale - peak[:, None])
-        weighted = tl.dot(p_front.to(q.dtype), v_front)
-        p_back = tl.exp2(scores_back * log2_scale - peak[:, None])
-        weighted = tl.dot(p_back.to(q.dtype), v_back, weighted)
-        total = tl.sum(p_front, 1) + tl.sum(p_back, 1)
+        peak, total, weighted = see_at_once((scores_front, scores_back), (v_front, v_back), log2_scale)
 
         pointers, inside = addresses(out_tiles, batch, query, head, end)
         tl.store(pointers, weighted * (1 / total)[:, None], inside, eviction_policy="evict_first")

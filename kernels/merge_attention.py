@@ -152,7 +152,7 @@ def _forward(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     if out.numel():
         parts, tokens, heads, dim = outs.shape
         width = max(64, next_power_of_2(dim))
-        at_a_time, rows = choose(((1, 2048 // width), (16, 1)), best=parts > 8 and out.numel() < 2**20)
+        at_a_time, rows = choose(((1, 1024 // width), (16, 1)), best=parts > 8 and out.numel() < 2**20)
         with on_supported_gpu(outs):
             launch(merge_attention_fwd_kernel, (heads * cdiv(tokens, rows),))(
                 *_shared_arguments(outs, lses), out, lse, at_a_time, rows, width

@@ -8,14 +8,15 @@ p + right:
     x_j = c·tanh(scale q·k_j / c), or scale q·k_j without a cap c
     Z = exp(sink_h) + Σ exp x_j        out = Σ exp(x_j) v_j / Z        lse = ln Z
 
-The forward pass is `_attention_ws` on Hopper and `_attention_ragged` elsewhere. The backward pass is
-`_attention_backward`.
+The forward pass is `_attention_ws` or `_attention_narrow_groups` on Hopper, and `_attention_ragged` elsewhere. The
+backward pass is `_attention_backward`.
 """
 
 from typing import Any
 
 from torch import Tensor
 
+from kernelgate.kernels import _attention_narrow_groups as narrow_groups
 from kernelgate.kernels import _attention_ragged_launch as ragged
 from kernelgate.kernels._attention_backward import empty_gradients, fill_gradients
 from kernelgate.kernels._attention_sequences import bounds_of
@@ -33,8 +34,8 @@ from kernelgate.kernels._helpers import (
 )
 from kernelgate.kernels._operators import operator
 
-_TALL = 64
-"""From this mean number of queries on, the warp-specialised kernel's tiles of 128 are full enough."""
+_TALL, _LONG = 64, 256
+"""From these mean numbers of queries on, the tiles of `_attention_ws` and of `narrow_groups` are full enough."""
 
 
 def packed_attention(
@@ -113,19 +114,31 @@ def _attend(
     if not q.numel():
         return ragged.empty_results(q, v)
     variant = Variant(left, right, scale, softcap, None if sinks is None else sinks.contiguous(), None, batch_invariant)
-    queries, keys = q.shape[0], k.shape[0]
     with on_supported_gpu(q):
         q, k, v = aligned(q), aligned(k), aligned(v)
-        full = queries >= _TALL * (cu_seqlens_q.shape[0] - 1)
-        tall = batch_invariant or (full and not ragged.is_narrow(q, v, variant))
-        if not keys or hopper_refusal(q, variant) or choose(["ragged", "warp-specialised"], best=tall) == "ragged":
+        way = choose(_ways(q, v, variant, cu_seqlens_q.shape[0] - 1))
+        if way == "ragged":
             out, lse = ragged.forward(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, variant)
             return out, lse
+        bounds = bounds_of(cu_seqlens_q, cu_seqlens_k, q.shape[0], k.shape[0])
+        if way == "narrow":
+            return narrow_groups.forward(q, k, v, variant, bounds)
         import kernelgate.kernels._attention_ws as warp_specialised
 
-        return warp_specialised.forward(
-            q, k, v, variant, max_seqlen_k, bounds_of(cu_seqlens_q, cu_seqlens_k, queries, keys)
-        )
+        return warp_specialised.forward(q, k, v, variant, max_seqlen_k, bounds)
+
+
+def _ways(q: Tensor, v: Tensor, variant: Variant, batch: int) -> tuple[str, ...]:
+    """Returns the forward passes that can take a call, the fastest first."""
+    if not v.shape[0]:
+        return ("ragged",)
+    if narrow_groups.fits(q, v, variant) and not variant.batch_invariant:
+        pays = q.shape[0] >= _LONG * batch and narrow_groups.fills_the_card(q, v)
+        return ("narrow", "ragged") if pays else ("ragged", "narrow")
+    if hopper_refusal(q, variant):
+        return ("ragged",)
+    tall = variant.batch_invariant or q.shape[0] >= _TALL * batch
+    return ("warp-specialised", "ragged") if tall else ("ragged", "warp-specialised")
 
 
 @operator("kernelgate::packed_attention_backward")

@@ -4,13 +4,14 @@
 
     out_i = Σ_j softmax_j(scale q_i·k_j) v_j        Query head h uses key head ⌊h / (Hq/Hk)⌋.
 
-Narrow windows have a forward kernel of their own. Wider ones, and most backward passes, use those of `attention`.
+Narrow windows have forward kernels of their own. Wider ones, and most backward passes, use those of `attention`.
 """
 
 import torch
 from torch import Tensor
 
 from kernelgate.kernels import _attention_forward, _sliding_window_narrow
+from kernelgate.kernels import _attention_narrow_groups as narrow_groups
 from kernelgate.kernels._attention_backward import register_backward
 from kernelgate.kernels._attention_tiles import blank_outputs, check_qkv, empty_outputs, hopper_refusal
 from kernelgate.kernels._attention_variant import Variant, check_window
@@ -33,6 +34,11 @@ def _sliding_window(
         if _sliding_window_narrow.fits(q, left, right):
             return _sliding_window_narrow.forward(q, k, v, left, right, scale, keep_lse)
         variant = Variant(left, right, scale)
+        if (
+            narrow_groups.fits(q, v, variant)
+            and choose(("by head", "by group"), narrow_groups.fills_the_card(q, v)) == "by group"
+        ):
+            return _kept(*narrow_groups.forward(q, k, v, variant), keep_lse)
         if (
             not hopper_refusal(q, variant)
             and choose(("portable", "warp-specialised"), left + right >= _WIDE) != "portable"

@@ -107,6 +107,7 @@ TARGETS = [
     ),
     Target("K = 2", benchmark("merge_attention", 0), ("copy",), 0.85),
     Target("with a bias", attention(B=4, Sq=2048, H=16, D=128, bias="_HQK"), ("sdpa", "cudnn"), 1),
+    Target("with a bias, S = 509", attention(B=16, Sq=509, H=12, D=64, bias="_HQK"), ("sdpa",), 1),
     *(
         Target("float32", dataclasses.replace(FLOAT32, passes=passes, dtype=torch.float32), ("sdpa",), 1)
         for passes in ("forward", "backward")

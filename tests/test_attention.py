@@ -164,6 +164,7 @@ CASES = [
     case(B=2, Sq=7, Sk=300, H=4, Hk=2, D=64, bias="BHQK", fill="bool", **FEW),
     case(B=2, Sq=1, Sk=1100, H=4, Hk=2, D=64, bias="H_K", fill="alibi", float32=True, **FEW, dtypes=BF16),
     case(B=2, Sq=1531, Sk=1600, H=12, Hk=4, D=128, causal=True, bias="HQK", gpu_only=True, dtypes=HALVES),
+    case(B=4, Sq=509, Sk=515, H=6, Hk=2, D=64, bias="HQK", fill="holes", gpu_only=True),
     case(B=5, Sq=1000, Sk=1301, H=8, D=256, bias="B__K", fill="holes", float32=True, gpu_only=True, dtypes=BF16),
     case(B=9, Sq=1, Sk=9001, H=32, Hk=8, D=128, bias="B__K", fill="bool", **FEW, gpu_only=True, dtypes=BF16),
 ]
@@ -187,6 +188,7 @@ BENCHMARKS = [
     case("near-", B=2, Sq=6001, H=24, D=64, lse=False, rivals=FUSED),
     headline(4096, prefix="near-", suffix="-float16", lse=False, dtypes=(torch.float16,), rivals=("fa2", "cudnn")),
     case(B=4, Sq=2048, H=16, D=128, bias="HQK", lse=False, rivals=BIASED),
+    case(B=16, Sq=509, H=12, D=64, bias="HQK", lse=False, rivals=("sdpa",)),
     case(B=16, Sq=1024, H=16, D=64, bias="B__K", fill="bool", lse=False, ordinary=False, rivals=BIASED),
     headline(40_960, suffix="-x10", lse=False, rivals=FUSED),
 ]
@@ -351,6 +353,18 @@ def test_neither_a_bias_nor_its_gradient_is_expanded_in_memory(trial, axes):
     with GuardedAllocations() as mode:
         trial.attempt(args, trial.gradients)
     assert max(allocation.nbytes for allocation in mode.allocations) < 192 * 192
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1), (0, 2)], ids=["repeated", "overlapping", "repeated-with-gaps"])
+@pytest.mark.dtypes(torch.bfloat16)
+def test_padding_the_rows_of_a_bias_does_not_expand_them(trial, strides):
+    args = trial.inputs(Sq=190, H=1, D=8, bias="QK")
+    args["bias"] = args["bias"].flatten()[:380].clone().as_strided((190, 190), strides)
+    with launches.forcing(0), GuardedAllocations() as mode:
+        results = trial.forward(args)
+    assert max(allocation.nbytes for allocation in mode.allocations) < 190 * 190
+    trial.judge(results, trial.expect(args, results))
 
 
 @pytest.mark.own_code

@@ -1,5 +1,6 @@
 """`packed_attention`: attention within each of many sequences that lie end to end, forward and backward."""
 
+import contextlib
 import functools
 import math
 
@@ -10,6 +11,7 @@ from kernelgate import Batch, Domain, Input, Invalid, Spec, Work
 from kernelgate.kernels._attention_sinks_backward import sinks_backward
 from kernelgate.kernels.packed_attention import packed_attention
 from kernelgate.references import packed_attention as references
+from kernelgate.runtime import launches
 from kernelgate.runtime.memory import watched
 
 from ._banded import assert_same_pairs, one_hot
@@ -84,6 +86,7 @@ def batch_of(count, least, most, prefix="", **settings):
 
 
 GROUPED = {"H": 2, "Hk": 1, "D": 64}
+NARROW = {"H": 4, "Hk": 1, "D": 64}
 LARGE = {"gpu_only": True, "dtypes": BF16}
 TRAINING = {"causal": True, "sinks": 5, "padding": 77}
 CASES = [
@@ -104,6 +107,9 @@ CASES = [
     case(Lq=(70, 9), **GROUPED, window=(7, 7), lse=False, dtypes=HALVES),
     case(Lq=(131,), H=1, D=64, window=(65, 9), causal=True, dtypes=BF16),
     case(Lq=(9, 70), **GROUPED, window=(0, 0), dtypes=BF16),
+    # Sequences that are long enough for the kernel that keeps a narrow window's keys on the chip.
+    case(Lq=(450, 330, 3), Lk=(470, 200, 0), **NARROW, window=(100, 28), sinks=3, padding=5, dtypes=BF16),
+    case(Lq=(600,), **NARROW, window=(64, 0), softcap=2.0, gain=8, dtypes=(torch.float16,)),
     # A cap that logits reach, and one that they pass by far.
     case(Lq=(70, 9), **GROUPED, causal=True, softcap=30.0, gain=8),
     case(Lq=(70,), Lk=(90,), **GROUPED, causal=True, softcap=2.0, gain=8, dtypes=BF16),
@@ -161,6 +167,7 @@ CASES = [
     case(Lq=(1531, 2500), H=8, Hk=2, D=128, causal=True, gain=8, batch_invariant=True, **LARGE),
     case("awkward-", unnamed=AWKWARD, softcap=None, batch_invariant=True, gpu_only=True, dtypes=HALVES),
     case(Lq=(129, 1, 0, 257, 4), Lk=(129, 130, 5, 127, 0), **GROUPED, **TRAINING, batch_invariant=True, **LARGE),
+    case(Lq=(4001, 0, 3001, 70), Lk=(4500, 9, 2500, 0), H=20, Hk=4, D=40, window=(100, 28), **TRAINING, **LARGE),
     case(Lq=(2048,), copies=4, H=16, Hk=8, D=128, causal=True, loose=True, **LARGE),
     case(Lq=(3, 0, 5, 2), copies=17_500, **GROUPED, causal=True, **LARGE),
     batch_of(24, 128, 4096, **LARGE),
@@ -282,6 +289,39 @@ def test_bad_sums_of_keys_never_lead_outside_the_tensors(trial, sums, path):
     args = trial.inputs(Lq=(35, 21), Lk=(30, 15), **GROUPED, causal=True, **path)
     with watched(trial):
         trial.attempt(args | {"cu_seqlens_k": trial.draw.int32(sums)}, trial.gradients)
+
+
+@contextlib.contextmanager
+def on_narrow_groups(trial):
+    """Short sequences would take another kernel."""
+    if trial.device.type == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper takes that kernel")
+    with launches.forcing(1) as picks, watched(trial):
+        yield
+    assert "narrow" in [taken for *_, taken in picks]
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("window", [(0, 0), (64, 0), (0, 64), (33, 32), (127, 0), (64, 64), (0, 128)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"D": 64}, {"D": 24, "scale": -0.3, "softcap": 5.0, "sinks": 2}], ids=["plain", "all"]
+)
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_kernel_for_narrow_groups_is_right_on_awkward_sequences(trial, window, options):
+    args = trial.inputs(Lq=(65, 0, 1, 4, 200), Lk=(260, 5, 33, 0, 63), H=10, Hk=2, window=window, padding=3, **options)
+    with on_narrow_groups(trial):
+        call = trial.attempt(args, None)
+    trial.assess(call)
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize("sums", BAD_SUMS.values(), ids=BAD_SUMS)
+@pytest.mark.parametrize("side", "qk")
+@pytest.mark.dtypes(torch.bfloat16)
+def test_bad_sums_never_lead_the_kernel_for_narrow_groups_outside_the_tensors(trial, sums, side):
+    args = trial.inputs(Lq=(30, 15), **NARROW, window=(127, 0), stale=100)
+    with on_narrow_groups(trial):
+        trial.attempt(args | {f"cu_seqlens_{side}": trial.draw.int32(sums)}, None)
 
 
 @pytest.mark.own_code

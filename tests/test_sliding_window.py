@@ -72,6 +72,10 @@ CASES = [
     case(N=193, H=1, D=128, window=(64, 0), dtypes=BF16),
     case(N=193, H=1, D=64, window=(0, 65), dtypes=BF16),
     case(N=67, H=1, D=128, dtypes=BF16),
+    # The narrowest and the widest window whose keys stay on the chip for a group of heads.
+    case(B=2, N=150, H=10, Hk=2, D=40, window=(40, 25), dtypes=BF16),
+    case(N=600, H=4, Hk=1, D=64, window=(100, 28), dtypes=HALVES),
+    case(B=3, N=3001, H=24, Hk=4, D=64, window=(127, 1), gpu_only=True, dtypes=HALVES),
     # Wide enough for tiles that need no mask.
     case(N=449, H=1, D=64, window=200, dtypes=BF16),
     case(N=131, H=1, D=64, window=(70, 41), scale=-0.1),
