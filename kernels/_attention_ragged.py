@@ -61,6 +61,8 @@ class Call(NamedTuple):
     k: Rows
     v: Rows | None
     pages: Pages | None
+    pitch: tl.tensor | None
+    """A page's stride in tokens, where k and v have the same strides and a token's number then fits in 32 bits."""
     out_ptr: tl.tensor
     lse_ptr: tl.tensor | None
     parts_ptr: tl.tensor
@@ -85,6 +87,18 @@ def _starts(rows: Rows, page: tl.tensor, token: tl.tensor, head: tl.tensor) -> t
     size: tl.constexpr = rows.base.dtype.element_ty.primitive_bitwidth // 8
     starts = token.to(tl.int64) * (rows.token_bytes // size) + head.to(tl.int64) * (rows.head_bytes // size)
     return starts + tl.cast(page, tl.int64) * (rows.page_bytes // size)
+
+
+@triton.jit
+def _starts_of_keys(call: Call, rows: Rows, page: tl.tensor, slot: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """`_starts` in k or v. Addresses take nearly half of a step's instructions, and a pitch spares a third of those."""
+    if call.pitch is None:
+        starts = _starts(rows, page, slot, head)
+    else:
+        size: tl.constexpr = call.k.base.dtype.element_ty.primitive_bitwidth // 8
+        token, stride = page * call.pitch.to(tl.uint32) + slot, tl.cast(call.k.token_bytes // size, tl.uint32)
+        starts = token.to(tl.int64) * stride.to(tl.int64) + head.to(tl.int64) * (call.k.head_bytes // size)
+    return starts
 
 
 @triton.jit
@@ -174,7 +188,7 @@ def _attend(
             slot = columns.to(tl.uint32) % call.pages.slots
         # Read a step ahead, so that the loads of k and v never wait for the table.
         entries = _pages_of(call, sequence, columns + COLUMNS, end)
-        k_starts = _starts(call.k, page, slot, key_head)
+        k_starts = _starts_of_keys(call, call.k, page, slot, key_head)
         k = _load(call.k, k_starts, columns < end, 0, DIMS[0], DTYPE)
         products = matmul(q, k.T)
         if DIMS[1]:
@@ -190,7 +204,8 @@ def _attend(
         if call.v is None:
             v = k
         else:
-            v = _load(call.v, _starts(call.v, page, slot, key_head), columns < end, 0, DIMS[2], DTYPE)
+            v_starts = _starts_of_keys(call, call.v, page, slot, key_head)
+            v = _load(call.v, v_starts, columns < end, 0, DIMS[2], DTYPE)
         peak, total, weighted = accumulate(peak, total, weighted, tile, v, factor)
 
     if call.v_scale is not None:
@@ -213,7 +228,7 @@ def _attend(
 
 @triton.jit(
     do_not_specialize=[
-        *["table_stride", "page_count", "page_slots", "sequences", "most_keys", "capacity"],
+        *["table_stride", "page_count", "page_slots", "page_pitch", "sequences", "most_keys", "capacity"],
         *["queries", "key_heads", "group", "octets", "left", "right", "longest", "after_long"],
     ],
     do_not_specialize_on_alignment=["table_ptr", "cu_q_ptr", "lengths_ptr", "sinks_ptr"],
@@ -226,6 +241,7 @@ def attention_ragged_kernel(
     table_stride: tl.int64,
     page_count: tl.int32,
     page_slots: tl.int32,
+    page_pitch: tl.tensor | None,
     plan_ptr: tl.tensor | None,
     cu_q_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
@@ -268,8 +284,8 @@ def attention_ragged_kernel(
         slots = tl.cast(SLOTS if SLOTS else page_slots, tl.uint32)
         pages = Pages(table_ptr, table_stride, page_count.to(tl.uint32), slots)
     call = Call(
-        q, k, v, pages, out_ptr, lse_ptr, parts_ptr, capacity, queries, key_heads, group, 8 * octets, left, right,
-        log2_scale, log2_cap, sinks_ptr, k_scale, v_scale,
+        q, k, v, pages, page_pitch, out_ptr, lse_ptr, parts_ptr, capacity, queries, key_heads, group, 8 * octets, left,
+        right, log2_scale, log2_cap, sinks_ptr, k_scale, v_scale,
     )  # fmt: skip
     batch = Batch(cu_q_ptr, lengths_ptr, sequences, queries, most_keys)
     if KIND == UNSPLIT:

@@ -34,6 +34,12 @@ def _rows(tensor: Tensor, strides: tuple[int, ...], size: int, dim: int) -> Rows
     return tuple.__new__(Rows, (tensor, page * size, token * size, head * size, dim * size, channel))
 
 
+def _pitch(strides: tuple[int, ...], pool: int, slots: int) -> int | None:
+    page, token, _, _ = strides
+    fits = 0 < token < 2**31 and page % token == 0 and pool * (page // token) + slots < 2**31
+    return page // token if fits else None
+
+
 def _by_head(scale: Tensor) -> tuple[Tensor, int]:
     return scale, scale.stride(0) if scale.dim() else 0
 
@@ -111,13 +117,15 @@ def forward(
     sums = q.new_empty(floats, dtype=torch.float32) if capacity else lse
     if gpu.capability < 89 and k.dtype == torch.float8_e4m3fn:
         k, v = k.view(torch.uint8), v.view(torch.uint8)
-    shared = v_dim == chosen.dims[0] and v.data_ptr() == k.data_ptr() and v_strides == k_strides
+    alike = v_strides == k_strides
+    shared = alike and v_dim == chosen.dims[0] and v.data_ptr() == k.data_ptr()
+    pitch = _pitch(k_strides, pool, slots) if alike and pool else None
     arguments = (
         _rows(q, q.stride(), q.itemsize, dim), _rows(k, k_strides, size, dim),
-        None if shared else _rows(v, v_strides, size, v_dim), table, table_stride, pool, slots, plan, cu_seqlens_q,
-        lengths, batch + 2, most_keys, out, lse, sums, capacity, queries, key_heads, group, v_dim // 8, left, right,
-        log2_scale, variant.log2_cap, sinks, k_scale, v_scale, longest, slots if slots in _USUAL_PAGES else 0,
-        chosen.dims, overlap,
+        None if shared else _rows(v, v_strides, size, v_dim), table, table_stride, pool, slots, pitch, plan,
+        cu_seqlens_q, lengths, batch + 2, most_keys, out, lse, sums, capacity, queries, key_heads, group, v_dim // 8,
+        left, right, log2_scale, variant.log2_cap, sinks, k_scale, v_scale, longest,
+        slots if slots in _USUAL_PAGES else 0, chosen.dims, overlap,
     )  # fmt: skip
     if warp_specialised:
         warp_specialised.forward_long((q, k, v, out, lse), table, plan, variant, most_keys, max_seqlen_k)

@@ -417,13 +417,14 @@ def test_bad_lengths_and_tables_never_lead_outside_the_tensors(trial, name, bad,
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 0, 1, 3), (0, 3, 2, 1)], ids=["slots", "heads", "channels"])
 @pytest.mark.parametrize("queries", [(1, 1), (70, 5)], ids=["decoding", "prefill"])
 @pytest.mark.dtypes(torch.bfloat16)
-def test_a_pool_of_more_than_int32_slots_is_reached_and_never_copied(trial, queries, order):
+@pytest.mark.parametrize("slots", [2**31 - 1024, 2**31, 2**32], ids=["nearly-int32", "int32", "uint32"])
+def test_a_pool_of_billions_of_slots_is_reached_and_never_copied(trial, queries, order, slots):
     """It is mere address space, but for its last pages. Its axes lie in memory in this `order`."""
     if trial.device.type != "cpu":
         pytest.skip("only a CPU gives a pool of 128 GiB as address space")
     args = trial.inputs(Lq=queries, Lk=(70, 21), H=4, Hk=2, D=8, causal=True, stale=100)
     small = args["k_pages"]
-    pages = 2**31 // 16 + len(small)
+    pages = slots // 16 + len(small)
     for name in ("k_pages", "v_pages"):
         pool = unbacked(torch.empty_permuted((pages, *small.shape[1:]), order, dtype=small.dtype, device="meta"))
         pool[-len(small) :] = args[name]
