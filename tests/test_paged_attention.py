@@ -413,16 +413,20 @@ def test_bad_lengths_and_tables_never_lead_outside_the_tensors(trial, name, bad,
         trial.attempt(args, None)
 
 
+# In the first, a head's stride fits in 32 bits, but the last head's offset doesn't.
+HUGE_POOLS = {"heads": (2**27 - 1024, 4), "nearly-int32": (2**31 - 1024, 2), "int32": (2**31, 2), "uint32": (2**32, 2)}
+
+
 @pytest.mark.own_code
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (2, 0, 1, 3), (0, 3, 2, 1)], ids=["slots", "heads", "channels"])
 @pytest.mark.parametrize("queries", [(1, 1), (70, 5)], ids=["decoding", "prefill"])
+@pytest.mark.parametrize(("slots", "heads"), HUGE_POOLS.values(), ids=HUGE_POOLS)
 @pytest.mark.dtypes(torch.bfloat16)
-@pytest.mark.parametrize("slots", [2**31 - 1024, 2**31, 2**32], ids=["nearly-int32", "int32", "uint32"])
-def test_a_pool_of_billions_of_slots_is_reached_and_never_copied(trial, queries, order, slots):
+def test_a_huge_pool_is_reached_and_never_copied(trial, queries, order, slots, heads):
     """It is mere address space, but for its last pages. Its axes lie in memory in this `order`."""
     if trial.device.type != "cpu":
         pytest.skip("only a CPU gives a pool of 128 GiB as address space")
-    args = trial.inputs(Lq=queries, Lk=(70, 21), H=4, Hk=2, D=8, causal=True, stale=100)
+    args = trial.inputs(Lq=queries, Lk=(70, 21), H=4, Hk=heads, D=8, causal=True, stale=100)
     small = args["k_pages"]
     pages = slots // 16 + len(small)
     for name in ("k_pages", "v_pages"):
