@@ -476,6 +476,13 @@ def test_shares_cover_every_key_however_many_there_are(trial, multiprocessors):
         trial.verify(args)
 
 
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_a_share_covers_the_keys_of_a_sequence_that_has_more_queries(trial):
+    """Without a window, what it hides must not be worked out by a subtraction that overflows."""
+    trial.verify(trial.inputs(Lq=(40, 1), Lk=(35, 600), H=1, D=128))
+
+
 def plan_of(trial, queries, keys):
     """For the warp-specialised kernel on 12 multiprocessors. Only a GPU runs that, but its plan is the same here."""
     plan = trial.draw.full(len(keys) + 3, planning.FIELDS.value, value=0, dtype=torch.int32)
@@ -491,7 +498,9 @@ def plan_of(trial, queries, keys):
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
 def test_the_plan_gives_the_warp_specialised_kernel_128_queries_of_a_head_at_a_time(trial):
-    assert plan_of(trial, [129, 128], [2000, 128])[:, planning.LONG.value].tolist() == [0, 0, 2 * 6, 3 * 6, 3 * 6]
+    plan = plan_of(trial, [129, 128], [2000, 128])
+    assert plan[:, planning.LONG.value].tolist() == [0, 0, 2 * 6, 3 * 6, 3 * 6]
+    assert not plan[:, planning.SHORT.value].any()
 
 
 @pytest.mark.own_code
