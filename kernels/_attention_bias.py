@@ -48,5 +48,5 @@ def bias_in_vectors(bias: Tensor | None, q: Tensor, k: Tensor) -> Bias | None:
     return Bias._make((copy, *copy.expand(batch, heads, queries, width).stride(), width))
 
 
-def unit_of(bias: Tensor | None) -> float:
+def unit_of(bias: Tensor | Bias | None) -> float:
     return 1.0 if bias is None else LOG2_E

@@ -104,17 +104,17 @@ def store_tile(
 
 def padded_dim(tensor: Tensor) -> int:
     """The width of a tile of this tensor's rows."""
-    return _padded(tensor.shape[-1])
+    return padded(tensor.shape[-1])
 
 
 @functools.cache
-def _padded(dim: int) -> int:
+def padded(dim: int) -> int:
     return max(32, 1 << (dim - 1).bit_length())
 
 
 @functools.cache
 def _tile_shape(tokens: int, dim: int) -> tuple[tl.constexpr, tl.constexpr]:
-    return tl.constexpr(tokens), tl.constexpr(_padded(dim))
+    return tl.constexpr(tokens), tl.constexpr(padded(dim))
 
 
 def strided(tensor: Tensor, tokens: int) -> Strided:
@@ -147,9 +147,9 @@ def descriptor(
     """
     if packed:
         length, _, dim = tensor.shape[-3:]
-        return overlapping(tensor, length, (1, 1, 1, tokens, width or _padded(dim)), swizzle)
+        return overlapping(tensor, length, (1, 1, 1, tokens, width or padded(dim)), swizzle)
     (batch, length, heads, dim), (batch_step, step, head_step, _) = tensor.shape, tensor.stride()
-    block = 1, 1, tokens, width or _padded(dim)
+    block = 1, 1, tokens, width or padded(dim)
     return Descriptor(tensor, (batch, heads, length, dim), (batch_step, head_step, step, 1), block, swizzle)
 
 

@@ -18,6 +18,9 @@ from kernelgate.kernels._plans import launch
 
 _LEAST_KEYS, _MOST_PARTS = 256, 128
 
+Workspaces = dict[tuple[int, ...], Tensor]
+"""The buffers of `counted_parts`, which their owner keeps between calls. It starts empty."""
+
 
 @triton.jit
 def places(parts_ptr: tl.tensor, index: tl.tensor, count: tl.tensor, dim: tl.tensor):  # type: ignore[no-untyped-def]
@@ -72,7 +75,7 @@ def runs_of(first: tl.tensor, octets: tl.tensor, OCTETS: tl.constexpr):  # type:
 def attention_join_kernel(
     parts_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
+    lse_ptr: "tl.tensor | None",
     parts: tl.int32,
     rows: tl.int64,
     queries: tl.int32,
@@ -86,8 +89,43 @@ def attention_join_kernel(
     weighted_ptr, peak_ptr = places(parts_ptr, row, parts * rows, octets * 8)
     out, lse = joined(weighted_ptr + channel, rows * octets * 8, peak_ptr, 2 * rows, parts, row < rows, PARTS, UNIT)
     tl.store(out_ptr + row * octets * 8 + channel, out, row < rows)
-    lse_ptr += (row // heads // queries * heads + row % heads) * queries + row // heads % queries
-    tl.store(lse_ptr, lse, (row < rows) & leading)
+    if lse_ptr is not None:
+        lse_ptr += (row // heads // queries * heads + row % heads) * queries + row // heads % queries
+        tl.store(lse_ptr, lse, (row < rows) & leading)
+
+
+@triton.jit
+def join_if_last(
+    parts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: "tl.tensor | None",
+    job: tl.tensor,
+    first_row: tl.tensor,
+    job_rows: tl.tensor,
+    parts: tl.tensor,
+    rows: tl.tensor,
+    octets: tl.tensor,
+    UNIT: tl.constexpr,
+) -> None:
+    """Counts this program's part of a job as written. The one that completes the count joins the job's rows.
+
+    A row is a head of a sequence's only query. The counts lie after the parts: they must be 0 at the launch, and are
+    so again afterwards. No program waits, and the bits don't depend on which one is last.
+    """
+    dim = octets * 8
+    count_ptr = (parts_ptr + parts * rows * (dim + 2)).to(tl.pointer_type(tl.int32)) + job
+    # One thread counts for all, so the others' stores must come first.
+    tl.debug_barrier()
+    if tl.atomic_add(count_ptr, 1, sem="acq_rel") == parts - 1:
+        tl.store(count_ptr, 0)
+        for run in range(tl.cdiv(job_rows * octets, 32)):
+            own_row, channel, leading = runs_of(run, octets, 32)
+            row, inside = first_row + own_row, own_row < job_rows
+            weighted_ptr, peak_ptr = places(parts_ptr, row, parts * rows, dim)
+            out, lse = joined(weighted_ptr + channel, rows * dim, peak_ptr, 2 * rows, parts, inside, 16, UNIT)
+            tl.store(out_ptr + row * dim + channel, out, inside)
+            if lse_ptr is not None:
+                tl.store(lse_ptr + row, lse, inside & leading)
 
 
 def worth_splitting(queries: int, keys: int) -> bool:
@@ -124,7 +162,19 @@ def empty_parts(like: Tensor, parts: int, rows: int, dim: int) -> Tensor:
     return like.new_empty(parts * rows * (dim + 2), dtype=torch.float32)
 
 
-def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor, unit: float = 1.0) -> None:
+def counted_parts(like: Tensor, parts: int, rows: int, dim: int, jobs: int, kept: Workspaces) -> Tensor:
+    """`empty_parts` with the counts of `join_if_last`. Calls that follow each other on a stream share one buffer."""
+    floats, device = parts * rows * (dim + 2), like.get_device()
+    key = floats, jobs, device, 0 if device < 0 else torch._C._cuda_getCurrentRawStream(device)
+    if (found := kept.get(key)) is None:
+        found = like.new_zeros(floats + jobs, dtype=torch.float32)
+        # Zeros that are captured in a graph aren't written until it is replayed.
+        if device < 0 or not torch.cuda.is_current_stream_capturing():
+            kept[key] = found
+    return found
+
+
+def join(sums: Tensor, parts: int, out: Tensor, lse: Tensor | None, unit: float = 1.0) -> None:
     """Fills the contiguous out and lse from `empty_parts`, once those are written."""
     batch, queries, heads, dim = out.shape
     at_a_time, octets = choose(((2, 128), (32, 4)), parts > 4)
