@@ -51,11 +51,8 @@ class Operator:
         if forward_ad._current_level >= 0 and _may_have_tangents((args, kwargs)):
             # A custom operator would drop the tangents, which PyTorch reads as a derivative of zero.
             raise RuntimeError(f"{self._name} has no forward-mode derivative (forward_ad, jvp, jacfwd or hessian)")
-        if is_compiling() or kwargs:
+        if kwargs or operators_are_watched():
             return self.registered(*args, **kwargs)
-        # A mode, a transform or a tracer has to see each operator.
-        if _dispatch_modes() or _function_mode() or _transforms() or _is_tracing():
-            return self.registered(*args)
         training = False
         for arg in args:
             if type(arg) not in _VALUES:
@@ -74,6 +71,13 @@ def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
         name: The operator's name in `torch.library`, as in "namespace::name".
     """
     return lambda launcher: Operator(name, launcher)
+
+
+def operators_are_watched() -> bool:
+    """Whether the compiler, a mode, a transform, a tracer or forward-mode autograd has to see each operator."""
+    if is_compiling() or forward_ad._current_level >= 0:
+        return True
+    return bool(_dispatch_modes() or _function_mode() or _transforms() or _is_tracing())
 
 
 def _may_have_tangents(arguments: Any) -> bool:

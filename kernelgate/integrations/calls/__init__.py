@@ -20,6 +20,7 @@ FUNCTIONS = {
     "unified_attention": ("servers:read_vllm", "seqused_k"),
     "decode_attention_fwd": ("servers:read_sglang_decode", "kv_indptr"),
     "extend_attention_fwd": ("servers:read_sglang_extend", "kv_indptr"),
+    "attention_step": ("sdpa:read_step", "workspaces"),
 }
 """The functions that are recorded unasked: each one's reader, and a parameter that its namesakes don't have."""
 

@@ -15,6 +15,12 @@ def read(given: Given) -> Call:
     return _call(given, *given.first(3))
 
 
+def read_step(given: Given) -> Call:
+    """Reads the `given` call of our own decoding step in transformers, which takes its tensors as SDPA does."""
+    given.ignore("workspaces")
+    return read(given)
+
+
 def read_fused(given: Given) -> Call:
     """Reads the `given` call of a fused operator, or of its backward pass. They come with no defaults to compare."""
     return _call(given, given.get("query"), given.get("key"), given.get("value"))

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from kernelgate.integrations.transformers.masks import Mask
 from kernelgate.integrations.transformers.rules import Rule
 from kernelgate.integrations.transformers.sequences import Packed, Sizes
+from kernelgate.kernels._attention_step import attention_step
 from kernelgate.kernels.attention import attention
 
 _MOST_COPIES = 4
@@ -82,6 +83,8 @@ def attend(
     plain = softcap is None and s_aux is None
     if bias is None:
         if mask.dense and plain and dim == v_dim:
+            if queries == 1:
+                return attention_step(query, key, value, mask.bias, scaling, mask.workspaces), None
             q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
             return attention(q, k, v, bias=mask.bias, causal=mask.rule.right == 0, scale=scaling), None
         sequences = mask.sequences()

@@ -12,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 from kernelgate.integrations.transformers.compiled import Deferred
 from kernelgate.integrations.transformers.rules import Rule, rule_of
 from kernelgate.integrations.transformers.sequences import Packed, Paged, Sizes, by_contents, by_row
+from kernelgate.kernels._attention_parts import Workspaces
 
 Sequences = Packed | Paged | Deferred
 
@@ -54,7 +55,8 @@ def make_mask(
 
     keep = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if keep is not None:
-        keep = keep[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)
+        if keep.shape != (batch_size, kv_length):
+            keep = keep[:, kv_offset : kv_offset + kv_length].expand(batch_size, -1)
         # A decoding step waits for the device only where `sdpa` does, to spare every layer the work of padding.
         may_wait = q_length > 1 or options.get("allow_is_causal_skip") or options.get("allow_is_bidirectional_skip")
         if may_wait and not is_tracing(keep) and keep.all():
@@ -81,6 +83,7 @@ class Mask:
         full: Whether the last query stands at the last key, as the kernels assume. A static cache has slots after it.
         paged: Whether the keys are better left in place than gathered.
         dense: Whether `attention` takes the batch as it is, with `bias`.
+        workspaces: What the layers share in a decoding step.
     """
 
     ndim = 4
@@ -108,6 +111,7 @@ class Mask:
         self.bias = self.keep.contiguous()[:, None, None] if queries == 1 and self.keep is not None else None
         simple = self.full and self.rule.left is None and not self.rule.right and self.rule.documents is None
         self.dense = simple and (self.keep is None or queries == 1)
+        self.workspaces: Workspaces = {}
         self._remembered: dict[Any, Any] = {}
         if queries > 1 and not self.dense:
             self._remembered["sequences"] = self._make_sequences()
