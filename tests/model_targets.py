@@ -7,6 +7,7 @@ It needs an idle Hopper GPU, but no network: the weights are random.
 
 import argparse
 import gc
+import statistics
 import sys
 import time
 import traceback
@@ -35,14 +36,16 @@ MODELS = {
 # Two layers, because those of gpt-oss alternate between a window and all keys.
 SHALLOW = {"num_hidden_layers": 2, "vocab_size": 64, "intermediate_size": 64}
 TINY = SHALLOW | {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+NEW_LENGTHS = "generation, new lengths"
 TASKS = [
     ("training", (4096,)),
     ("training", (2048, 2560, 3584)),
     ("generation", (2048,)),
     ("generation", (1024, 2048, 3072, 4096)),
+    (NEW_LENGTHS, (4000,)),
 ]
 NEW_TOKENS = 32
-SECONDS_FOR_A_ROW, LEAST_ROUNDS, MOST_ROUNDS = 2.5, 2, 9
+SECONDS_FOR_A_ROW, LEAST_ROUNDS, MOST_ROUNDS = 15, 3, 21
 
 
 def build(settings, device):
@@ -59,7 +62,7 @@ def build(settings, device):
 
 
 def workload(model, task, lengths, new_tokens):
-    """Returns a function that does the task, and returns a tensor by which to compare implementations."""
+    """Returns a function that does the task in a given round, and returns a tensor by which to compare results."""
     device, vocabulary = model.device, model.config.vocab_size
     mask = torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
     tokens = torch.randint(1, vocabulary, mask.shape, device=device)
@@ -67,14 +70,15 @@ def workload(model, task, lengths, new_tokens):
     # All implementations go on with the same tokens, so that their last logits can be compared.
     scores = torch.rand(len(lengths), vocabulary, device=device)
 
-    def train():
+    def train(_round):
         model(tokens, mask, labels=labels, use_cache=False).loss.backward()
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
-    def generate():
+    def generate(round_):
+        cut = slice(round_ * new_tokens % max(lengths) if task == NEW_LENGTHS else 0, None)
         options = {"max_new_tokens": new_tokens, "do_sample": False, "logits_processor": [lambda *_: scores]}
-        options |= {"attention_mask": left_padded, "output_logits": True, "return_dict_in_generate": True}
-        return model.generate(tokens, **options).logits[-1]
+        options |= {"attention_mask": left_padded[:, cut], "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(tokens[:, cut], **options).logits[-1]
 
     model.train(task == "training")
     return train if task == "training" else generate
@@ -86,6 +90,7 @@ class Measurement:
     """Of each run. The first one compiles and plans."""
     peak_bytes: int = 0
     result: torch.Tensor | None = None
+    """Of the first run."""
     failure: str | None = None
 
     def add_run(self, model, name, work):
@@ -99,12 +104,13 @@ class Measurement:
             torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
         try:
-            result = work()
+            result = work(len(self.seconds))
             if on_gpu:
                 torch.cuda.synchronize()
-                self.peak_bytes = torch.cuda.max_memory_allocated()
+                # Only the second run has the same inputs for all, and is free of compiling.
+                self.peak_bytes = torch.cuda.max_memory_allocated() if len(self.seconds) == 1 else self.peak_bytes
             self.seconds.append(time.perf_counter() - start)
-            self.result = result.cpu().float()
+            self.result = result.cpu().float() if self.result is None else self.result
         except torch.OutOfMemoryError:
             self.failure = "out of memory"
         except Exception:
@@ -112,35 +118,45 @@ class Measurement:
             self.failure = "failed"
 
     @property
-    def best(self):
-        return min(self.seconds[1:])
+    def median(self):
+        return statistics.median(self.seconds[1:])
+
+    def lead_over(self, other):
+        """The median ratio of their times within a round. A host's speed changes by more between rounds."""
+        return statistics.median(b / a for a, b in zip(self.seconds[1:], other.seconds[1:], strict=False))
 
     def __str__(self):
         memory = f", {self.peak_bytes / 2**30:.1f} GiB" if self.peak_bytes else ""
-        return self.failure or f"{1e3 * self.best:,.1f} ms{memory}"
+        return self.failure or f"{1e3 * self.median:,.1f} ms{memory}"
 
 
 def measure(model, work):
-    """Runs the implementations in turn, so that a change in the machine's speed falls on all of them."""
+    """Runs the implementations in rounds, so that a change in the machine's speed falls on all of them."""
     allowed = [name for name in (OURS, *RIVALS) if name != "sdpa" or model._supports_sdpa]
     measurements = {name: Measurement() for name in allowed}
     for rounds in range(MOST_ROUNDS + 1):
         if rounds > LEAST_ROUNDS and sum(sum(m.seconds[1:]) for m in measurements.values()) > SECONDS_FOR_A_ROW:
             break
-        for name, measurement in measurements.items():
-            if not measurement.failure:
-                measurement.add_run(model, name, work)
+        if rounds == LEAST_ROUNDS + 1:
+            allowed = [name for name in allowed if name in (OURS, fastest_rival(measurements))]
+        for name in allowed[:: -1 if rounds % 2 else 1]:
+            if not measurements[name].failure:
+                measurements[name].add_run(model, name, work)
     return measurements
+
+
+def fastest_rival(measurements):
+    ours, rivals = measurements[OURS], [name for name, m in measurements.items() if name != OURS and not m.failure]
+    return None if ours.failure else min(rivals, key=lambda name: ours.lead_over(measurements[name]), default=None)
 
 
 def cells(measurements):
     shown = [str(measurements.get(name, "not allowed")) for name in (OURS, *RIVALS)]
-    ours, rivals = measurements[OURS], [m for name, m in measurements.items() if name != OURS and not m.failure]
-    if ours.failure or not rivals:
+    ours, rival = measurements[OURS], measurements.get(fastest_rival(measurements))
+    if rival is None:
         return [*shown, "", ""]
-    rival = min(rivals, key=lambda measurement: measurement.best)
     difference = (ours.result - rival.result).norm() / rival.result.norm()
-    return [*shown, f"{rival.best / ours.best:.2f}×", f"{difference:.1%}"]
+    return [*shown, f"{ours.lead_over(rival):.2f}×", f"{difference:.1%}"]
 
 
 def main(arguments=None):
@@ -163,7 +179,7 @@ def main(arguments=None):
             lengths = [length // 512 for length in lengths] if options.tiny else lengths
             work = workload(model, task, lengths, 2 if options.tiny else NEW_TOKENS)
             if options.compile_only:
-                work()
+                work(0)
                 continue
             row = [title, task, ", ".join(map(str, lengths)), *cells(measure(model, work))]
             lines.append(f"| {' | '.join(row)} |")
