@@ -15,6 +15,7 @@ from kernelgate import Batch, Domain, Impl, Input, Invalid, Maybe, OneOf, Output
 from kernelgate.checks import skip_if_waived
 from kernelgate.checks.autograd import scaled_loss
 from kernelgate.checks.strides import spread_out_or_skip
+from kernelgate.kernels import _attention_decode
 from kernelgate.kernels.attention import attention
 from kernelgate.references import attention as references
 from kernelgate.runtime import launches
@@ -367,11 +368,15 @@ def test_padding_the_rows_of_a_bias_does_not_expand_them(trial, strides):
     trial.judge(results, trial.expect(args, results))
 
 
+def only_on_triton(trial, what):
+    if trial.impl.name != "triton":
+        pytest.skip(f"only the back end triton {what}")
+
+
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
 def test_a_bias_beside_the_widest_heads_fits_the_card_with_the_least_shared_memory(trial, request):
-    if trial.impl.name != "triton":
-        pytest.skip("only the back end triton takes a bias")
+    only_on_triton(trial, "takes a bias")
     assert_compiles(trial, request, next(c for c in CASES if "bias" in c.params and c.params["D"] == 256), 86)
 
 
@@ -424,7 +429,7 @@ def test_rows_beyond_int32_are_reached(trial):
 
 @pytest.mark.own_code
 @pytest.mark.dtypes(torch.bfloat16)
-def test_parts_beyond_int32_are_reached(trial):
+def test_decoded_rows_beyond_int32_are_reached(trial):
     args = trial.inputs(Sq=3, Sk=35, H=1, D=24)
     with launches.forcing(1, Gpu(capability=90, multiprocessors=1)):
         assert_last_copy_is_right(trial, args, copies=3 * 2**28, axes=["batch"], programs=3, backward=False)
@@ -450,6 +455,39 @@ def test_many_parts_of_widely_spread_logits_are_joined(trial, causal):
     """More than one program's worth of channels, and more parts than it takes at a time."""
     args = trial.inputs(Sq=2, Sk=64 * 37 + 1, H=3, Hk=1, D=24, causal=causal, gain=40)
     with mock.patch.object(overrides, "gpu", Gpu(capability=90, multiprocessors=132)), watched(trial):
+        trial.assess(trial.attempt(args, None))
+
+
+@pytest.mark.own_code
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"B": 2, "Sk": 300, "H": 142, "Hk": 2, "D": 8},
+        {"B": 3, "Sk": 1200, "H": 7, "Hk": 1, "D": 40, "gain": 8, "bias": "B__K", "fill": "bool"},
+    ],
+    ids=["wide-groups", "many-parts"],
+)
+@pytest.mark.dtypes(torch.bfloat16)
+def test_the_last_program_joins_the_parts_and_leaves_the_workspace_ready(trial, params):
+    """As in the layers of a model's decoding step."""
+    only_on_triton(trial, "has the decoding kernel")
+    fill, workspaces = _attention_decode.fill, {}
+    with (
+        mock.patch.object(overrides, "gpu", Gpu(capability=90, multiprocessors=132)),
+        mock.patch.object(_attention_decode, "fill", lambda *args: fill(*args[:-1], workspaces)),
+        watched(trial),
+    ):
+        for _ in range(2):
+            trial.assess(trial.attempt(trial.inputs(Sq=1, **params), None))
+    assert len(workspaces) == 1
+
+
+@pytest.mark.own_code
+@pytest.mark.dtypes(torch.bfloat16)
+def test_decoding_writes_its_own_results_where_it_splits_nothing(trial):
+    only_on_triton(trial, "has the decoding kernel")
+    args = trial.inputs(B=2, Sq=23, Sk=300, H=6, Hk=2, D=40, causal=True, bias="BHQK")
+    with mock.patch.object(_attention_decode, "split_keys", lambda jobs, tiles, *_: (1, tiles)), watched(trial):
         trial.assess(trial.attempt(args, None))
 
 
