@@ -129,7 +129,7 @@ def attention_decode_kernel(
         tl.store(peak_ptr, peak, query < queries)
         tl.store(peak_ptr + 1, total, query < queries)
         if out_ptr is not None:
-            owner, before = batch.to(tl.int64) * key_heads + key_head, own_tile * ROWS
+            owner, before = batch * key_heads + key_head, own_tile * ROWS
             job, first_row = owner * tiles + own_tile, owner * group + before
             job_rows = tl.minimum(group - before, ROWS)
             join_if_last(parts_ptr, out_ptr, lse_ptr, job, first_row, job_rows, parts, rows, octets, UNIT)

@@ -463,7 +463,7 @@ def test_many_parts_of_widely_spread_logits_are_joined(trial, causal):
     "params",
     [
         {"B": 2, "Sk": 300, "H": 142, "Hk": 2, "D": 8},
-        {"B": 3, "Sk": 1200, "H": 7, "Hk": 1, "D": 40, "gain": 8, "bias": "B__K", "fill": "bool"},
+        {"B": 3, "Sk": 1200, "H": 11, "Hk": 1, "D": 24, "gain": 8, "bias": "B__K", "fill": "bool"},
     ],
     ids=["wide-groups", "many-parts"],
 )
