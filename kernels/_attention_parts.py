@@ -15,6 +15,7 @@ from torch import Tensor
 from kernelgate.kernels._attention_softmax import LOWEST, lse_of, reciprocal
 from kernelgate.kernels._helpers import cdiv, choose
 from kernelgate.kernels._plans import launch
+from kernelgate.kernels._reductions import sum_of_products
 
 _LEAST_KEYS, _MOST_PARTS = 256, 128
 
@@ -58,8 +59,8 @@ def joined(  # type: ignore[no-untyped-def]
             totals = tl.load(peak_ptrs + part * peak_stride + 1, given, 0.0)
         new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
         shrink, weights = tl.exp2((peak - new_peak) * UNIT), tl.exp2((peaks - new_peak) * UNIT)
-        total = total * shrink + tl.sum(weights * totals, 0, keep_dims=True)
-        weighted = weighted * shrink + tl.sum(weights * sums, 0, keep_dims=True)
+        total = total * shrink + sum_of_products(weights, totals, 0)
+        weighted = weighted * shrink + sum_of_products(weights, sums, 0)
         peak = new_peak
     return weighted * reciprocal(total), lse_of(peak, total, UNIT)
 

@@ -23,6 +23,7 @@ from kernelgate.kernels._attn_residual_tiles import (
     products_of,
     scale_for,
 )
+from kernelgate.kernels._reductions import sum_of_products
 
 
 class Rows(NamedTuple):
@@ -158,12 +159,12 @@ def attn_residual_groups_bwd_kernel(
     own = (result.token[:, None] == block.token[None, :]) & result.real[:, None]
     p = tl.where(own, tl.exp(_pick_rows(z, result.index[:, None], ROWS[2]) - lse), 0.0)
     a = tl.where(own, tl.sum(g_products, 0), 0.0)
-    mean = tl.sum(p * a, 1, keep_dims=True)
+    mean = sum_of_products(p, a, 1)
     finite = result.real[:, None] & (tl.abs(mean) < float("inf"))
     # From here on, e has a row for each query again.
     e_rows = tl.minimum((tl.arange(0, ROWS[0]) // blocks)[None, :] * queries + query, ROWS[2] - 1)
     e = tl.where(query < queries, _pick_rows(p * (a - mean + grad_lse), e_rows, ROWS[1]) * r, 0.0)
-    c = tl.sum(e * z * r, 0)[:, None] / dim
+    c = sum_of_products(e * z, r, 0).T / dim
     place = block.index * tokens + block.token
     tl.store(e_ptr + place[None, :] * ROWS[1] + query, e, block.real[None, :])
 

@@ -1,4 +1,4 @@
-"""Looks for a miscompilation of ptxas 12.8 in Hopper's machine code, which needs no GPU."""
+"""Looks for a miscompilation of ptxas 12.8, and for a race, in the code for Hopper. That needs no GPU."""
 
 import contextlib
 import re
@@ -6,9 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from kernelgate.isolation.sidecar import Sidecar
 from kernelgate.kernels import _attention_ragged_schedule as schedule
+from kernelgate.kernels._attention_step import attention_step
+from kernelgate.kernels.attention import attention
+from kernelgate.kernels.attn_residual import attn_residual
 from kernelgate.kernels.paged_attention import paged_attention
 from kernelgate.runtime import compiling, layouts
 
@@ -60,3 +65,35 @@ def test_narrow_values_beside_wider_keys_get_whole_descriptors():
 def test_pages_whose_channels_lie_apart_get_no_descriptors():
     with contextlib.closing(Sidecar(120)) as sidecar:
         assert [sidecar.call(faults_with_transposed, names) for names in ("", "k", "v")] == [[[]], [], []]
+
+
+def shuffles_a_product(ptx):
+    """Whether a sum over a warp starts from a bare product, which ptxas then fuses: see `sum_of_products`."""
+    products = set(re.findall(r"\bmul\.f32\s+(%\w+)", ptx))
+    return not products.isdisjoint(re.findall(r"shfl\.sync\.bfly\.b32\s+%\w+, (%\w+)", ptx))
+
+
+def plain_sum(x_ptr):
+    x = tl.load(x_ptr + tl.arange(0, 32))
+    tl.store(x_ptr, tl.sum(x * x))
+
+
+def kernels_that_shuffle_products():
+    q, k = (torch.empty(1, heads, length, 64, dtype=torch.bfloat16) for heads, length in [(32, 1), (8, 2048)])
+    values, queries = (
+        torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(8, 1, 64, 128), (8, 128)]
+    )
+    with compiling.compile_only(90) as kernels:
+        triton.jit(plain_sum)[(1,)](torch.empty(32))
+        attn_residual(values, queries)[0].sum().backward()
+        with torch.no_grad():
+            attention(q.transpose(1, 2), k.transpose(1, 2), k.transpose(1, 2))
+            attention_step(q, k, k, None, 0.1, {})
+    assert {"attention_join_kernel", "attn_residual_groups_bwd_kernel"} <= {kernel.name for kernel in kernels}
+    return [kernel.name for kernel in kernels if shuffles_a_product(kernel.asm["ptx"])]
+
+
+@pytest.mark.usefixtures("interpreter_only")
+def test_the_threads_of_a_warp_agree_on_their_sums():
+    with contextlib.closing(Sidecar(120)) as sidecar:
+        assert sidecar.call(kernels_that_shuffle_products) == ["plain_sum"]
