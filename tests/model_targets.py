@@ -45,7 +45,8 @@ TASKS = [
     (NEW_LENGTHS, (4000,)),
 ]
 NEW_TOKENS = 32
-SECONDS_FOR_A_ROW, LEAST_ROUNDS, MOST_ROUNDS = 15, 3, 21
+LEAST_ROUNDS, MOST_ROUNDS = 3, 120
+"""With more, new lengths would run out."""
 
 
 def build(settings, device):
@@ -130,12 +131,12 @@ class Measurement:
         return self.failure or f"{1e3 * self.median:,.1f} ms{memory}"
 
 
-def measure(model, work):
+def measure(model, work, seconds):
     """Runs the implementations in rounds, so that a change in the machine's speed falls on all of them."""
     allowed = [name for name in (OURS, *RIVALS) if name != "sdpa" or model._supports_sdpa]
     measurements = {name: Measurement() for name in allowed}
     for rounds in range(MOST_ROUNDS + 1):
-        if rounds > LEAST_ROUNDS and sum(sum(m.seconds[1:]) for m in measurements.values()) > SECONDS_FOR_A_ROW:
+        if rounds > LEAST_ROUNDS and sum(sum(m.seconds[1:]) for m in measurements.values()) > seconds:
             break
         if rounds == LEAST_ROUNDS + 1:
             allowed = [name for name in allowed if name in (OURS, fastest_rival(measurements))]
@@ -163,6 +164,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--write", type=Path, metavar="PAGE.md", help="also put the table between this page's markers")
     parser.add_argument("--compile-only", action="store_true", help="only fill Triton's cache, with two-layer models")
+    parser.add_argument("--seconds", type=float, default=15, help="for each row (default: 15); a busy host needs more")
     parser.add_argument("--tiny", action="store_true", help="try the script with toy sizes, which a CPU can run too")
     options = parser.parse_args(arguments)
     device = devices.activate(devices.choose(None if options.tiny else "cuda"))
@@ -181,7 +183,7 @@ def main(arguments=None):
             if options.compile_only:
                 work(0)
                 continue
-            row = [title, task, ", ".join(map(str, lengths)), *cells(measure(model, work))]
+            row = [title, task, ", ".join(map(str, lengths)), *cells(measure(model, work, options.seconds))]
             lines.append(f"| {' | '.join(row)} |")
             print(lines[-1], flush=True)
         del model, work

@@ -38,7 +38,7 @@ def test_a_rival_that_runs_out_of_memory_loses_only_its_cell(context):
             raise torch.OutOfMemoryError
         return torch.ones(1)
 
-    ours, sdpa, eager, _, difference = model_targets.cells(model_targets.measure(model, work))
+    ours, sdpa, eager, _, difference = model_targets.cells(model_targets.measure(model, work, seconds=1))
     assert (" ms" in ours, " ms" in sdpa, eager, difference) == (True, True, "out of memory", "0.0%")
 
 
