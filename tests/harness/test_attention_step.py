@@ -7,12 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.functional import pad
 from torch.utils.flop_counter import FlopCounterMode
 
 from kernelgate.kernels import _attention_decode, _attention_step
 from kernelgate.kernels._attention_step import attention_step
 from kernelgate.kernels._helpers import Gpu, overrides
 from kernelgate.kernels.attention import attention
+from kernelgate.runtime import layouts
 from kernelgate.suite import implementations
 from kernelgate.trial import Trial
 
@@ -69,22 +71,14 @@ def usual(device, keys=9, dim=16):
     return {"q": q, "k": k, "v": v, "attn_mask": (k[:, :1, None, :, 0] > -1).contiguous(), "scale": 0.3}
 
 
-def misaligned(x):
-    return x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
-
-
-def with_gaps(x, channels=1, spare=0):
-    return x.new_empty(*x.shape[:3], x.shape[3] * channels + spare)[..., : x.shape[3] * channels : channels].copy_(x)
-
-
 class Subclass(torch.Tensor):
     pass
 
 
 FOR_ANY_TENSOR = {
-    "misaligned": misaligned,
-    "odd rows": lambda x: with_gaps(x, spare=1),
-    "channels apart": lambda x: with_gaps(x, channels=2),
+    "misaligned": layouts.odd_offset,
+    "odd rows": lambda x: pad(x, (0, 1))[..., :-1],
+    "channels apart": lambda x: layouts.with_gaps(x, 2, dense_rows=False),
     "negated lazily": torch._neg_view,
     "of a subclass": lambda x: x.as_subclass(Subclass),
     "in another dtype": torch.Tensor.half,
@@ -106,7 +100,7 @@ UNUSUAL = {
     "float64": dict.fromkeys("qkv", torch.Tensor.double),
     "a mask of numbers": {"attn_mask": torch.Tensor.float},
     "one mask for all rows": {"attn_mask": lambda mask: mask[:1]},
-    "a mask with gaps": {"attn_mask": lambda mask: with_gaps(mask, spare=3)},
+    "a mask with gaps": {"attn_mask": layouts.padded},
     "a mask on another device": {"attn_mask": lambda mask: mask.to("meta")},
 }
 

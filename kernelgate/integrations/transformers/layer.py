@@ -86,7 +86,7 @@ def attend(
             if queries == 1:
                 return attention_step(query, key, value, mask.bias, scaling, mask.workspaces), None
             q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-            return attention(q, k, v, bias=mask.bias, causal=mask.rule.right == 0, scale=scaling), None
+            return attention(q, k, v, causal=mask.rule.right == 0, scale=scaling), None
         sequences = mask.sequences()
         if sequences is not None and not (plain and _copies_much(sequences, batch * keys)):
             return sequences.attend(query, key, value, options), None
